@@ -1,0 +1,1 @@
+"""Every private or version-dependent import of JAX and of torch."""

@@ -1,0 +1,1 @@
+"""Moves arrays and functions between JAX and torch."""

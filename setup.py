@@ -1,0 +1,65 @@
+"""Builds the native handler: one abi3 extension that links neither libtorch nor CUDA."""
+
+import importlib.util
+import os
+import sys
+from pathlib import Path
+
+from setuptools import Extension, find_packages, setup
+from setuptools.command.build_ext import build_ext
+
+# (package, folder inside it) for each header, in order of preference.
+HEADERS = {
+    "xla/ffi/api/c_api.h": [("jaxlib", "include")],
+    "dlpack.h": [("tvm_ffi", "include/dlpack"), ("torch", "include/ATen")],
+}
+
+
+def include_dir(header: str) -> Path:
+    """Finds a header in an installed package, without importing the package."""
+    for package, folder in HEADERS[header]:
+        spec = importlib.util.find_spec(package)
+        for root in (spec and spec.submodule_search_locations) or ():
+            if Path(root, folder, header).exists():
+                return Path(root, folder)
+    raise SystemExit(
+        f"Cannot find {header}. Build with isolation (plain `pip install .`), "
+        "or first run `pip install jaxlib apache-tvm-ffi`."
+    )
+
+
+class BuildHandler(build_ext):
+    """Looks for headers only when compiling, so that an sdist needs none."""
+
+    def build_extension(self, ext: Extension) -> None:
+        for header in HEADERS:
+            # Searched last, so that nothing in these folders hides a system header.
+            ext.extra_compile_args += ["-idirafter", str(include_dir(header))]
+        super().build_extension(ext)
+
+
+if sys.platform != "linux":
+    raise SystemExit(f"jaxtorch_prim supports Linux only, and this is {sys.platform}.")
+
+flags = ["-std=c++17", "-O2", "-fvisibility=hidden", "-Wall", "-Wextra"]
+if os.environ.get("JAXTORCH_PRIM_WERROR"):
+    flags.append("-Werror")
+
+setup(
+    packages=find_packages(include=["jaxtorch_prim*"]),
+    package_dir={"jaxtorch_prim.kernels": "kernels"},
+    package_data={"jaxtorch_prim": ["py.typed", "*.pyi"]},
+    include_package_data=False,
+    ext_modules=[
+        Extension(
+            "jaxtorch_prim._native",
+            sources=sorted(map(str, Path("cuda").glob("*.cc"))),
+            depends=sorted(map(str, Path("cuda").glob("*.h"))),
+            define_macros=[("Py_LIMITED_API", "0x030B0000")],
+            extra_compile_args=flags,
+            py_limited_api=True,
+        )
+    ],
+    cmdclass={"build_ext": BuildHandler},
+    options={"bdist_wheel": {"py_limited_api": "cp311"}},
+)

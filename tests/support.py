@@ -1,0 +1,46 @@
+"""What the tests share. They run on whichever device JAX chooses."""
+
+import subprocess
+import sys
+import textwrap
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import torch
+
+DEVICE = torch.device("cuda" if jax.default_backend() == "gpu" else "cpu")
+
+
+def normal(*shape, seed=0, dtype=np.float32):
+    return jnp.asarray(np.random.default_rng([seed, *shape]).standard_normal(shape), dtype)
+
+
+def tensor(array, requires_grad=False):
+    """A torch copy made through NumPy, so independent of the code under test."""
+    return torch.tensor(np.asarray(array), device=DEVICE, requires_grad=requires_grad)
+
+
+def _numpy(value):
+    if isinstance(value, torch.Tensor):
+        return value.detach().cpu().resolve_conj().numpy()
+    return np.asarray(value)
+
+
+def assert_close(actual, expected, rtol=1e-5, atol=1e-6):
+    """Compares pytrees of JAX, NumPy or torch arrays, shapes included."""
+
+    def compare(path, a, e):
+        a, e = _numpy(a), _numpy(e)
+        assert a.shape == e.shape, jax.tree_util.keystr(path)
+        np.testing.assert_allclose(a, e, rtol, atol, err_msg=jax.tree_util.keystr(path))
+
+    jax.tree.map_with_path(compare, actual, expected)
+
+
+def run_python(source, *args, timeout=180, check=True, **options):
+    """Runs a program in a process of its own, for what could crash or hang."""
+    command = [sys.executable, "-c", textwrap.dedent(source), *map(str, args)]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=timeout, **options)
+    assert not check or done.returncode == 0, done.stdout + done.stderr
+    return done
