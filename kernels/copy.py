@@ -1,0 +1,63 @@
+"""Copies tensors of any layout into dense, row-major buffers."""
+
+from collections.abc import Sequence
+
+import torch
+
+from .planner import Plan, Request, plan
+from .toolchain import triton_is_usable
+
+_PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+
+
+def copy_into(sources: Sequence[torch.Tensor], destinations: Sequence[torch.Tensor]) -> None:
+    """Writes each source's values into its destination, on torch's current stream.
+
+    All tensors are on one device. A destination is dense and row-major, has its source's shape
+    and dtype, and overlaps no source, unless that source is the very same memory and layout.
+    Never synchronises, and keeps no reference to a tensor.
+    """
+    if len(sources) != len(destinations):
+        raise ValueError(f"Got {len(sources)} sources for {len(destinations)} destinations.")
+    plain: Sequence[int] = range(len(sources))
+    if destinations and destinations[0].is_cuda:
+        chosen, reads, writes = plan_copies(sources, destinations)
+        if not chosen.launches:
+            plain = chosen.plain
+        elif triton_is_usable():
+            plain = chosen.plain
+            _launch(chosen, reads, writes, destinations[0].get_device())
+    for position in plain:
+        source = sources[position]
+        # Autograd would tie the destination to the source's graph, and so keep that alive.
+        destinations[position].copy_(source.detach() if source.requires_grad else source)
+
+
+def plan_copies(
+    sources: Sequence[torch.Tensor], destinations: Sequence[torch.Tensor]
+) -> tuple[Plan, list[int], list[int]]:
+    """The plan, and the addresses to read and to write. Works on any device."""
+    # Zero marks memory that does not hold the values: a subclass may keep them elsewhere, a
+    # conjugate or negative bit changes them, and a ZeroTensor's address is zero already.
+    reads = [
+        source.data_ptr()
+        if type(source) in _PLAIN_TYPES and not (source.is_conj() or source.is_neg())
+        else 0
+        for source in sources
+    ]
+    writes = [destination.data_ptr() for destination in destinations]
+    requests: list[Request] = [
+        (source.shape, source.stride(), source.itemsize, read & 15, write & 15, read == write)
+        if read
+        else None
+        for source, read, write in zip(sources, reads, writes, strict=True)
+    ]
+    return plan(tuple(requests)), reads, writes
+
+
+def _launch(chosen: Plan, reads: list[int], writes: list[int], device: int) -> None:
+    from . import launcher
+
+    with torch.cuda.device(device):
+        for launch in chosen.launches:
+            launcher.run(launch, reads, writes, device)
