@@ -1,0 +1,69 @@
+"""Runs Triton's real launcher against a fake CUDA driver, which records what it is given."""
+
+import os
+import subprocess
+from pathlib import Path
+
+from support import run_python
+
+PROGRAM = """
+    import ctypes, os, re, sys
+    from ctypes import POINTER, c_int32, c_int64, c_uint, c_void_p
+
+    fake = ctypes.CDLL(sys.argv[1], ctypes.RTLD_GLOBAL)
+
+    import jax, triton
+    from triton.backends.nvidia.driver import CudaDriver
+    from jaxtorch_prim.kernels import launcher, planner
+
+    # Triton's modules name more driver functions than a launch calls.
+    sys.setdlopenflags(os.RTLD_LAZY)
+    STREAM = 0x5000
+    driver = CudaDriver()
+    driver.get_current_device = lambda: 0
+    driver.get_current_stream = lambda device: STREAM
+    driver.get_device_capability = lambda device: (9, 0)
+    triton.runtime.driver.set_active(driver)
+
+    received = []
+
+    @ctypes.CFUNCTYPE(None, c_uint, c_void_p, POINTER(c_void_p))
+    def on_launch(programs, stream, parameters):
+        # Read as the device would, with the widths that the compiled kernel declares.
+        ptx = launcher._loaded[launch.variant, 0].asm["ptx"]
+        widths = re.findall(r"^\\s*\\.param \\.[bus](\\d+)", ptx, re.MULTILINE)
+        types = [c_int64 if width == "64" else c_int32 for width in widths]
+        received[:] = programs, stream, *(
+            kind.from_address(parameters[i]).value for i, kind in enumerate(types)
+        )
+
+    c_void_p.in_dll(fake, "on_launch").value = ctypes.cast(on_launch, c_void_p).value
+
+    requests = [
+        ((1000,), (3,), 4, 0, 0, False),
+        ((3, 2**16, 2**16), (2**32, 1, 2**16), 2, 0, 0, False),
+        *(((4 * n,), (1,), 4, 0, 0, False) for n in range(1, 6)),
+    ]
+    sources = [2**46 + 4096 * i for i in range(len(requests))]
+    destinations = [2**45 + 4096 * i for i in range(len(requests))]
+    for launch in planner.plan(tuple(requests)).launches:
+        launcher.run(launch, sources, destinations, 0)
+        arguments = jax.tree.leaves(launch.arguments(sources, destinations))
+        # Triton appends two scratch pointers.
+        assert received == [launch.programs, STREAM, *arguments, 0, 0], received
+        print(launch.variant.kernel)
+"""
+
+
+def test_each_kernel_reaches_the_driver_with_its_arguments(tmp_path):
+    library = tmp_path / "libcuda.so.1"
+    source = Path(__file__).with_name("fake_driver.c")
+    compiler = os.environ.get("CC", "cc")
+    subprocess.run(
+        [compiler, "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", source, "-o", library],
+        check=True,
+    )
+    (tmp_path / "libcuda.so").symlink_to(library)
+    settings = {"TRITON_LIBCUDA_PATH": str(tmp_path), "TRITON_CACHE_DIR": str(tmp_path / "cache")}
+    done = run_python(PROGRAM, library, env={**os.environ, **settings})
+    assert set(done.stdout.split()) == {"strided_copy", "tiled_transpose", "many_copies"}
