@@ -1,0 +1,128 @@
+"""Turns a JAX function into a torch function."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+import torch
+
+from jaxtorch_prim._compat.exchange import hidden_from_dynamo
+
+from .autograd import Call, apply
+from .dtypes import shared_dtype_name
+from .exchange import check_layout, replaced
+from .flat_function import Arrays, FlatFunction
+from .narrowing import copy_numpy, jax_dtype_name
+
+# Compiled code is kept for this many signatures of each function.
+_MAX_SIGNATURES = 256
+
+
+class _Operand(NamedTuple):
+    is_tensor: bool
+    shape: tuple[int, ...]
+    dtype: Any
+    weak_type: bool = False
+
+
+class _Static(NamedTuple):
+    value: Any
+    # Equal values can behave differently: 1, 1.0 and True, or 0.0 and -0.0.
+    kind: type
+    spelling: str
+
+
+class _Traced(NamedTuple):
+    function: FlatFunction
+    result_structure: Any
+
+
+def make_torch_function(jax_fn: Callable[..., Any]) -> Callable[..., Any]:
+    """Wraps a JAX function so that it takes and returns torch tensors, inside torch's autograd.
+
+    The result supports backward to any order, forward mode, `torch.vmap` and `torch.func`.
+    Arguments and results may be pytrees. JAX and NumPy arrays among the arguments (a random key,
+    say) are passed on without gradients. Any other argument is static: it must be hashable, and
+    each new value compiles the function again.
+    """
+    if not callable(jax_fn):
+        raise TypeError(f"make_torch_function needs a function, and got {type(jax_fn).__name__}.")
+
+    @functools.lru_cache(maxsize=_MAX_SIGNATURES)
+    def trace(structure: Any, signature: tuple[_Operand | _Static, ...], x64: bool) -> _Traced:
+        return _trace(jax_fn, structure, signature)
+
+    # A jitted function's attributes, such as `lower`, would not work on tensors.
+    @functools.wraps(jax_fn, updated=())
+    @hidden_from_dynamo
+    def torch_function(*args: Any, **kwargs: Any) -> Any:
+        pairs, structure = jax.tree.flatten_with_path((args, kwargs))
+        tensors, names, constants, signature = [], [], [], []
+        for path, leaf in pairs:
+            where = ("args", "kwargs")[path[0].idx] + jax.tree_util.keystr(path[1:])
+            if isinstance(leaf, np.ndarray):
+                leaf = copy_numpy(leaf, where)
+            signature.append(_describe(leaf, where))
+            if isinstance(leaf, torch.Tensor):
+                tensors.append(leaf)
+                names.append(where)
+            elif isinstance(leaf, jax.Array | np.ndarray):
+                constants.append(leaf)
+        x64 = jax.enable_x64.value
+        function, result_structure = trace(structure, tuple(signature), x64)
+        return result_structure.unflatten(apply(Call(function, constants, x64, names), tensors))
+
+    return torch_function
+
+
+def _describe(leaf: Any, where: str) -> _Operand | _Static:
+    if isinstance(leaf, torch.Tensor):
+        check_layout(leaf, where)
+        return _Operand(True, tuple(leaf.shape), jax_dtype_name(leaf.dtype, where))
+    if isinstance(leaf, jax.core.Tracer):
+        raise TypeError(
+            f"{where} is a JAX tracer. Inside jit, grad or vmap, call the JAX function itself."
+        )
+    if isinstance(leaf, jax.Array | np.ndarray):
+        return _Operand(False, leaf.shape, leaf.dtype, getattr(leaf, "weak_type", False))
+    try:
+        hash(leaf)
+    except TypeError:
+        raise TypeError(
+            f"{where} is a {type(leaf).__name__}, which is neither an array nor hashable. Make it "
+            "hashable, or, if it holds tensors, register its type as a JAX pytree."
+        ) from None
+    return _Static(leaf, type(leaf), repr(leaf) if isinstance(leaf, float | complex) else "")
+
+
+def _trace(
+    jax_fn: Callable[..., Any], structure: Any, signature: tuple[_Operand | _Static, ...]
+) -> _Traced:
+    statics = [entry.value if isinstance(entry, _Static) else None for entry in signature]
+    operands = {i: entry for i, entry in enumerate(signature) if isinstance(entry, _Operand)}
+    constant_positions = [i for i, entry in operands.items() if not entry.is_tensor]
+    tensor_positions = [i for i, entry in operands.items() if entry.is_tensor]
+
+    # Every derived function calls this one, so `jax_fn` itself is traced once.
+    @jax.jit
+    def structured(constants: Arrays, arrays: Arrays) -> Any:
+        leaves = replaced(statics, constant_positions + tensor_positions, [*constants, *arrays])
+        args, kwargs = structure.unflatten(leaves)
+        return jax_fn(*args, **kwargs)
+
+    def flat(constants: Arrays, arrays: Arrays) -> Arrays:
+        return jax.tree.leaves(structured(list(constants), list(arrays)))
+
+    specs = {
+        i: jax.ShapeDtypeStruct(entry.shape, entry.dtype, weak_type=entry.weak_type)
+        for i, entry in operands.items()
+    }
+    results = structured.eval_shape(
+        [specs[i] for i in constant_positions], [specs[i] for i in tensor_positions]
+    )
+    pairs, result_structure = jax.tree.flatten_with_path(results)
+    for path, result in pairs:
+        shared_dtype_name(result.dtype, f"result{jax.tree_util.keystr(path)}")
+    return _Traced(FlatFunction(flat), result_structure)
