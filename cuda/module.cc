@@ -1,0 +1,77 @@
+// The Python module `jaxtorch_prim._native`. Its functions are described in _native.pyi.
+#include "python_scope.h"
+
+#include "handler.h"
+#include "registry.h"
+#include "scopes.h"
+#include "tensors.h"
+
+namespace jaxtorch {
+namespace {
+
+constexpr char kPinName[] = "jaxtorch_prim.Pin";
+
+PyObject* PyUseExchangeApi(PyObject*, PyObject* capsule) {
+  return UseExchangeApi(capsule) ? NewRef(Py_None) : nullptr;
+}
+
+PyObject* PyUseCudaShim(PyObject*, PyObject* args) {
+  unsigned long long get_stream, create_guard, delete_guard;
+  if (!PyArg_ParseTuple(args, "KKK", &get_stream, &create_guard, &delete_guard)) return nullptr;
+  cuda_shim = {reinterpret_cast<decltype(CudaShim::get_current_stream)>(get_stream),
+               reinterpret_cast<decltype(CudaShim::create_stream_guard)>(create_guard),
+               reinterpret_cast<decltype(CudaShim::delete_stream_guard)>(delete_guard)};
+  Py_RETURN_NONE;
+}
+
+PyObject* PyRegister(PyObject*, PyObject* args) {
+  const char* key;
+  PyObject *run, *write;
+  if (!PyArg_ParseTuple(args, "sOO", &key, &run, &write)) return nullptr;
+  DrainDecrefs();
+  return PyCapsule_New(new Pin(Register(key, run, write)), kPinName, [](PyObject* capsule) {
+    delete static_cast<Pin*>(PyCapsule_GetPointer(capsule, kPinName));
+  });
+}
+
+PyObject* PyTargetCount(PyObject*, PyObject*) { return PyLong_FromSize_t(TargetCount()); }
+
+PyObject* PyCallerStream(PyObject*, PyObject*) { return PyLong_FromVoidPtr(caller_stream); }
+
+PyObject* PyClose(PyObject*, PyObject*) {
+  PyThreadState* state = PyEval_SaveThread();
+  ClosePython();
+  PyEval_RestoreThread(state);
+  Py_RETURN_NONE;
+}
+
+bool AddHandler(PyObject* module, const char* name, XLA_FFI_Handler* handler) {
+  Ref capsule(PyCapsule_New(reinterpret_cast<void*>(handler), nullptr, nullptr));
+  return capsule && PyModule_AddObjectRef(module, name, capsule.get()) == 0;
+}
+
+PyMethodDef methods[] = {
+    {"use_exchange_api", PyUseExchangeApi, METH_O, nullptr},
+    {"use_cuda_shim", PyUseCudaShim, METH_VARARGS, nullptr},
+    {"register", PyRegister, METH_VARARGS, nullptr},
+    {"target_count", PyTargetCount, METH_NOARGS, nullptr},
+    {"caller_stream", PyCallerStream, METH_NOARGS, nullptr},
+    {"close", PyClose, METH_NOARGS, nullptr},
+    {nullptr, nullptr, 0, nullptr},
+};
+
+PyModuleDef definition = {
+    PyModuleDef_HEAD_INIT, "_native", nullptr, -1, methods, nullptr, nullptr, nullptr, nullptr};
+
+}  // namespace
+}  // namespace jaxtorch
+
+PyMODINIT_FUNC PyInit__native() {
+  using namespace jaxtorch;
+  Ref module(PyModule_Create(&definition));
+  const bool complete =
+      module && AddHandler(module.get(), "cpu_instantiate", jaxtorch_prim_cpu_instantiate) &&
+      AddHandler(module.get(), "cpu_execute", jaxtorch_prim_cpu_execute) &&
+      AddHandler(module.get(), "cuda_execute", jaxtorch_prim_cuda_execute);
+  return complete ? module.release() : nullptr;
+}

@@ -1,0 +1,54 @@
+#include "registry.h"
+
+#include <map>
+#include <mutex>
+
+namespace jaxtorch {
+namespace {
+
+// Nothing waits for the GIL, or runs Python, while it holds this mutex.
+struct Registry {
+  std::mutex mutex;
+  std::map<std::string, std::weak_ptr<const Target>, std::less<>> targets;
+};
+
+// Never destroyed: XLA may free an executable after static destructors have run.
+Registry& Global() {
+  static auto* registry = new Registry;
+  return *registry;
+}
+
+void Release(const Target* target) {
+  {
+    std::lock_guard lock(Global().mutex);
+    auto found = Global().targets.find(target->key);
+    // The key may have been registered again since the last pin went.
+    if (found != Global().targets.end() && found->second.expired()) Global().targets.erase(found);
+  }
+  DecrefLater(target->run);
+  DecrefLater(target->write);
+  delete target;
+}
+
+}  // namespace
+
+Pin Register(std::string_view key, PyObject* run, PyObject* write) {
+  std::lock_guard lock(Global().mutex);
+  std::weak_ptr<const Target>& slot = Global().targets[std::string(key)];
+  Pin pin = slot.lock();
+  if (!pin) slot = pin = Pin(new Target{std::string(key), NewRef(run), NewRef(write)}, Release);
+  return pin;
+}
+
+Pin Find(std::string_view key) {
+  std::lock_guard lock(Global().mutex);
+  auto found = Global().targets.find(key);
+  return found == Global().targets.end() ? nullptr : found->second.lock();
+}
+
+size_t TargetCount() {
+  std::lock_guard lock(Global().mutex);
+  return Global().targets.size();
+}
+
+}  // namespace jaxtorch

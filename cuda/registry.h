@@ -1,0 +1,29 @@
+// Finds the Python callables behind the program key that a custom call carries.
+#pragma once
+
+#include <memory>
+#include <string>
+#include <string_view>
+
+#include "python_scope.h"
+
+namespace jaxtorch {
+
+struct Target {
+  std::string key;
+  PyObject* run;    // run(device_index, *operands) -> sequence of tensors
+  PyObject* write;  // write(results, {position: destination}), for what memcpy cannot do
+};
+
+// A target stays registered for as long as anything holds a pin to it.
+using Pin = std::shared_ptr<const Target>;
+
+// Pins the target under `key`, registering these callables if there is none. Needs the GIL.
+Pin Register(std::string_view key, PyObject* run, PyObject* write);
+
+// Null if there is no such target. Needs no GIL.
+Pin Find(std::string_view key);
+
+size_t TargetCount();
+
+}  // namespace jaxtorch

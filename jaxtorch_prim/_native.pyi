@@ -1,0 +1,32 @@
+"""The extension built from cuda/."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+
+cpu_instantiate: object
+cpu_execute: object
+cuda_execute: object
+
+def use_exchange_api(capsule: object, /) -> None:
+    """Gives the handler torch's DLPack C exchange API."""
+
+def use_cuda_shim(get_stream: int, create_guard: int, delete_guard: int, /) -> None:
+    """Gives the handler the addresses of libtorch's stream functions."""
+
+def register(
+    key: str,
+    run: Callable[..., Sequence[torch.Tensor]],
+    write: Callable[[Sequence[torch.Tensor], dict[int, torch.Tensor]], None],
+    /,
+) -> object:
+    """Returns a pin. The key resolves while any pin, or any CPU executable that calls it, lives."""
+
+def target_count() -> int:
+    """How many keys resolve."""
+
+def caller_stream() -> int:
+    """Inside a CUDA call: the stream that was torch's current one before it."""
+
+def close() -> None:
+    """Refuses further calls, and waits for those under way."""
