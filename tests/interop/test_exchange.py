@@ -8,11 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
-from support import DEVICE, normal, run_python
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 from jaxtorch_prim.interop.dtypes import SHARED_DTYPES
 from jaxtorch_prim.interop.exchange import to_jax, to_torch
+from support import DEVICE, normal, run_python
 
 
 def counting(*shape):

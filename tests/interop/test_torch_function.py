@@ -6,12 +6,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
-from support import DEVICE, run_python
 from torch.func import grad, hessian, jacfwd, jacrev, vmap
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 
 from jaxtorch_prim.interop.torch_function import make_torch_function
+from support import DEVICE, run_python
 
 
 def randn(*shape, dtype=torch.float32, requires_grad=True):

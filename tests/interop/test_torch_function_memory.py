@@ -7,11 +7,11 @@ import jax
 import jax.numpy as jnp
 import pytest
 import torch
-from support import DEVICE
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 from jaxtorch_prim.interop.torch_function import make_torch_function
+from support import DEVICE
 
 
 def randn(*shape, dtype=torch.float32, requires_grad=True):

@@ -9,6 +9,7 @@ import sys
 import torch
 from hypothesis import HealthCheck, given, seed, settings
 from hypothesis import strategies as st
+
 from jaxtorch_prim.kernels.copy import plan_copies
 
 DTYPES = [

@@ -5,11 +5,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+
+from jaxtorch_prim.kernels import toolchain
 from jaxtorch_prim.kernels.copy import copy_into
 from layout_cases import DTYPES, check_copy, random_bits
 from support import DEVICE, run_python
-
-from jaxtorch_prim.kernels import toolchain
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)

@@ -2,10 +2,10 @@ import re
 
 import pytest
 import torch
-from jaxtorch_prim.kernels.launcher import compile_kernel
 from triton.backends.compiler import GPUTarget
 
 from jaxtorch_prim.kernels import planner
+from jaxtorch_prim.kernels.launcher import compile_kernel
 
 pytestmark = pytest.mark.parametrize("architecture", [80, 90])
 

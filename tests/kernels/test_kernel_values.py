@@ -2,9 +2,10 @@ import os
 import subprocess
 import sys
 
-import layout_cases
 import pytest
 import torch
+
+import layout_cases
 from jaxtorch_prim.kernels.copy import copy_into
 from jaxtorch_prim.kernels.toolchain import find_problem
 from layout_cases import CHECKS, check_copy, random_bits

@@ -1,5 +1,6 @@
 import pytest
 import torch
+
 from jaxtorch_prim.kernels.copy import plan_copies
 from jaxtorch_prim.kernels.layout import simplify
 from jaxtorch_prim.kernels.planner import plan

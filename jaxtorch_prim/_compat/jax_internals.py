@@ -1,0 +1,107 @@
+"""The parts of JAX that the primitive needs and JAX does not export."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NoReturn
+
+import jax
+from jax._src import core, effects, tree_util
+from jax._src.interpreters import ad, batching, mlir, partial_eval
+from jax.extend.core import Primitive
+
+from jaxtorch_prim._compat.versions import release
+
+# Gives every operand the union of the operands' varying mesh axes, as JAX's own operators do.
+match_varying_axes = core.auto_insert_reshard
+
+
+@dataclasses.dataclass(frozen=True)
+class _TorchEffect(effects.Effect):
+    def __str__(self) -> str:
+        return "Torch"
+
+
+effects.lowerable_effects.add_type(_TorchEffect)
+effects.control_flow_allowed_effects.add_type(_TorchEffect)
+SIDE_EFFECT = _TorchEffect()
+
+
+def result_aval(shape: tuple[int, ...], dtype: Any, operands: Sequence[Any]) -> core.ShapedArray:
+    """A result's type: replicated on the current mesh, and varying where the operands vary."""
+    varying = frozenset().union(*(aval.mat.varying for aval in operands))
+    meshes = (aval.sharding.mesh for aval in operands if not aval.sharding.mesh.empty)
+    mesh = jax.sharding.get_abstract_mesh()
+    sharding = jax.NamedSharding(next(meshes, mesh) if mesh.empty else mesh, jax.P())
+    manual = core.ManualAxisType(varying=varying)
+    return core.ShapedArray(shape, dtype, sharding=sharding, manual_axis_type=manual)
+
+
+def register_linearization(primitive: Primitive, rule: Callable[..., Any]) -> None:
+    """Registers `rule(nonzero, *primals, **params) -> (results, nonzero, residuals, linear)`.
+
+    It is the only hook that tells reverse mode from forward mode.
+    """
+
+    def adapted(_is_vjp: bool, nonzero: Sequence[bool], *primals: Any, **params: Any) -> Any:
+        results, nonzero_out, residuals, linear = rule(nonzero, *primals, **params)
+        if release(jax.__version__) < (0, 11):
+            return results, nonzero_out, residuals, linear
+        # JAX 0.11 added structured residuals, of which there are none here.
+        return results, nonzero_out, residuals, None, lambda saved, _, *ts: linear(saved, *ts)
+
+    ad.primitive_linearizations[primitive] = adapted
+
+
+def forget_rules(primitive: Primitive) -> None:
+    """Takes a primitive out of JAX's global tables, which would otherwise grow for ever."""
+    tables: list[Any] = [
+        ad.primitive_jvps,
+        ad.primitive_transposes,
+        ad.primitive_linearizations,
+        batching.fancy_primitive_batchers,
+        partial_eval.dce_rules,
+        mlir._lowerings,
+        *mlir._platform_specific_lowerings.values(),
+    ]
+    for table in tables:
+        table.pop(primitive, None)
+
+
+def is_exporting(context: mlir.LoweringRuleContext) -> bool:
+    return context.module_context.lowering_parameters.for_export
+
+
+def is_pytree_type(cls: type) -> bool:
+    return cls in tree_util._registry
+
+
+class _RefusingTrace(core.Trace):
+    def __init__(self, message: str) -> None:
+        super().__init__()
+        self.message = message
+
+    def refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise RuntimeError(self.message)
+
+    stage_value = process_primitive = process_call = refuse
+    process_custom_jvp_call = process_custom_vjp_call = refuse
+
+
+_REFUSING_TRACE = _RefusingTrace(
+    "The wrapped torch code called JAX, or another wrapped function. It runs on a thread that "
+    "XLA is waiting for, so that could deadlock. Move the JAX call outside the function, or call "
+    "the inner torch code directly."
+)
+
+
+@contextlib.contextmanager
+def forbid_jax() -> Iterator[None]:
+    """Makes every JAX operation on this thread an error."""
+    with core.set_current_trace(_REFUSING_TRACE):
+        yield
+
+
+def raise_if_jax_is_forbidden() -> None:
+    if core.trace_ctx.trace is _REFUSING_TRACE:
+        _REFUSING_TRACE.refuse()

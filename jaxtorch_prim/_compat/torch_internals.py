@@ -1,0 +1,206 @@
+"""The parts of torch's dispatcher, tensors and autograd that torch does not export."""
+
+import contextlib
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
+from torch._ops import OpOverload as OpOverload
+from torch._subclasses import fake_tensor
+from torch._subclasses.fake_tensor import FakeTensor as FakeTensor
+from torch.utils import _python_dispatch
+
+_C: Any = torch._C
+
+# Operators.
+
+
+def schema(op: OpOverload) -> torch.FunctionSchema:
+    return op._schema
+
+
+def kernel(op: OpOverload) -> Callable[..., Any]:
+    """The operator without its Python wrapper, which costs as much as a small kernel."""
+    return op._op
+
+
+def has_batching_rule(op: OpOverload) -> bool:
+    keys = ("FuncTorchBatched", "FuncTorchBatchedDecomposition")
+    return any(_C._dispatch_has_kernel_for_dispatch_key(op.name(), key) for key in keys)
+
+
+# Tensors.
+
+
+def storage_id(tensor: torch.Tensor) -> int:
+    """Equal for tensors that share memory, while they live. 0 if there is no single storage."""
+    return _C._storage_id(tensor) if _C._has_storage(tensor) else 0
+
+
+def version(tensor: torch.Tensor) -> int:
+    """Counts in-place writes. Tensors made in inference mode have no counter."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def is_batched(tensor: torch.Tensor) -> bool:
+    return _C._functorch.is_batchedtensor(tensor)
+
+
+def unbatched(tensor: torch.Tensor) -> torch.Tensor:
+    """All rows of a tensor that `torch.vmap` shows one row of."""
+    while is_batched(tensor):
+        tensor = _C._functorch.get_unwrapped(tensor)
+    return tensor
+
+
+def mark_as_parameter(tensor: torch.Tensor) -> None:
+    """Makes `isinstance(tensor, nn.Parameter)` true."""
+    vars(tensor)["_is_param"] = True
+
+
+def gradient_hooks(tensor: torch.Tensor) -> list[Callable[..., Any]]:
+    return list((tensor._backward_hooks or {}).values())
+
+
+def can_revoke_storage() -> bool:
+    # Torch 2.11 lacks the first, and the second is in CUDA builds only.
+    return hasattr(torch.UntypedStorage, "_swap_data_ptr_") or hasattr(
+        _C, "_set_storage_data_ptr_access_error_msg"
+    )
+
+
+def revoke_if_shared(tensor: torch.Tensor, message: str) -> None:
+    """Cuts a tensor's storage off from borrowed memory, if any other tensor holds it.
+
+    Those tensors keep their values, or raise `message` when read, by the version of torch.
+    """
+    storage = tensor.untyped_storage()
+    # One count is the tensor's, and one is this handle's.
+    if _C._storage_Use_Count(storage._cdata) <= 2:
+        return
+    if hasattr(storage, "_swap_data_ptr_"):
+        storage._swap_data_ptr_(storage.clone())
+    else:
+        _C._set_storage_data_ptr_access_error_msg(storage._cdata, message)
+
+
+# Fake tensors.
+
+DATA_DEPENDENT_ERRORS = (
+    fake_tensor.DataDependentOutputException,
+    fake_tensor.DynamicOutputShapeException,
+)
+
+
+def new_fake_mode() -> fake_tensor.FakeTensorMode:
+    # A fallback kernel would run the real operator on zeros, and believe the shapes it got.
+    mode = fake_tensor.FakeTensorMode(allow_fallback_kernels=False)
+    # Otherwise a raw kernel launch would get a null pointer, and vanish from the graph.
+    mode._allow_unsafe_data_ptr_access = False
+    return mode
+
+
+@contextlib.contextmanager
+def quiet_fake_tensors() -> Iterator[None]:
+    """Keeps torch from logging failures that the caller reports or recovers from."""
+    was_disabled, fake_tensor.log.disabled = fake_tensor.log.disabled, True
+    try:
+        yield
+    finally:
+        fake_tensor.log.disabled = was_disabled
+
+
+def with_lazy_bits_of(tensor: torch.Tensor, model: torch.Tensor) -> torch.Tensor:
+    _C._set_conj(tensor, model.is_conj())
+    _C._set_neg(tensor, model.is_neg())
+    return tensor
+
+
+# Modes and thread-local state.
+
+
+class DispatchMode(_python_dispatch.TorchDispatchMode):
+    """A dispatch mode that is safe on many threads: the base class also sets process-wide flags."""
+
+    supports_higher_order_operators = True
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        # Skipping costs microseconds an operator, and Dynamo stays out under a mode anyway.
+        return False
+
+    def __enter__(self) -> Any:
+        _C._push_on_torch_dispatch_stack(self)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        _C._pop_torch_dispatch_stack(None)
+
+
+no_dispatch_modes = _python_dispatch._disable_current_modes
+
+_autocast_enabled = _C._is_any_autocast_enabled
+_dispatch_modes = _C._len_torch_dispatch_stack
+_function_modes = _C._len_torch_function_stack
+_transforms_active = _C._are_functorch_transforms_active
+
+
+def has_ambient_state() -> bool:
+    """Whether this thread is inside something that changes what an ATen operator does."""
+    return _autocast_enabled() or _dispatch_modes() or _function_modes() or _transforms_active()
+
+
+@contextlib.contextmanager
+def clean_thread_state() -> Iterator[None]:
+    """Gives torch a new thread's state, except that autograd stays on this thread."""
+    with contextlib.ExitStack() as stack:
+        if _transforms_active():
+            stack.enter_context(temporarily_clear_interpreter_stack())
+        if _dispatch_modes():
+            stack.enter_context(no_dispatch_modes())
+        while _function_modes():
+            stack.callback(_C._push_on_torch_function_stack, _C._pop_torch_function_stack())
+        if torch.is_inference_mode_enabled():
+            stack.enter_context(torch.inference_mode(False))
+        for device_type in ("cpu", "cuda"):
+            if torch.is_autocast_enabled(device_type):
+                torch.set_autocast_enabled(device_type, False)
+                stack.callback(torch.set_autocast_enabled, device_type, True)
+        stack.enter_context(torch.enable_grad())
+        stack.enter_context(torch.autograd.set_multithreading_enabled(False))
+        yield
+
+
+@contextlib.contextmanager
+def uncompiled() -> Iterator[None]:
+    """Runs `torch.compile`d code as plain Python, and leaves what it has compiled alone."""
+    if "torch._dynamo" not in sys.modules:
+        yield
+        return
+    with torch.compiler.set_stance("force_eager"):
+        yield
+
+
+# Autograd.
+
+
+def backward_id() -> int:
+    """Identifies the backward pass that this thread is in. -1 outside of any."""
+    return _C._current_graph_task_id()
+
+
+def is_engine_frame(frame: Any) -> bool:
+    """Whether this is the Python frame that entered autograd's C++ engine."""
+    return frame.f_code is torch.autograd.graph._engine_run_backward.__code__
+
+
+def is_custom_node(node: Any) -> bool:
+    """Whether an autograd node is a user's Function, written in Python or in C++."""
+    return isinstance(node, _C._FunctionBase) or "CppNode" in node.name()
+
+
+def saved_by(node: Any, name: str, default: Any = None) -> Any:
+    """An argument that a built-in autograd node saved in the forward pass."""
+    return getattr(node, f"_saved_{name}", default)

@@ -1,0 +1,1 @@
+"""make_primitive: from Python calls and modules to flat programs, and back."""

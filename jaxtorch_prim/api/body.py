@@ -1,0 +1,109 @@
+"""The user's function or module, at one signature, as a function of flat tensors."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from jaxtorch_prim._compat.jax_internals import forbid_jax
+from jaxtorch_prim.api import structure
+from jaxtorch_prim.api.bound_module import BoundModule
+from jaxtorch_prim.api.replica import replicate
+from jaxtorch_prim.api.results import ResultLayout
+from jaxtorch_prim.programs.graphs.recorder import Recorder
+from jaxtorch_prim.programs.guard import Guard
+from jaxtorch_prim.programs.program import Tensors
+from jaxtorch_prim.programs.spec import Spec
+
+
+@dataclasses.dataclass(frozen=True)
+class Code:
+    """What was wrapped. With a module, `function` takes a copy of it before the arguments."""
+
+    function: Callable[..., Any]
+    module: nn.Module | None
+    widen_ints: bool
+    # Each submodule's `training` at wrapping, or the argument for `module.train`.
+    mode: dict[str, bool] | bool
+
+
+class Signature(NamedTuple):
+    """Everything about a call that one trace depends on."""
+
+    parameter_names: tuple[str, ...]
+    # None unless the call returns new buffers.
+    buffer_names: tuple[str, ...] | None
+    has_key: bool
+    x64: bool
+    inputs: tuple[Spec, ...]
+    args: Any
+    kwargs: Any
+
+
+def training_flags(module: nn.Module) -> dict[str, bool]:
+    return {name: part.training for name, part in module.named_modules()}
+
+
+class Body:
+    def __init__(self, code: Code, signature: Signature) -> None:
+        self._code, self._signature = code, signature
+        self.state_names = signature.buffer_names or ()
+        self.weight_names = signature.parameter_names + self.state_names
+        self.weight_count, self.state_count = len(self.weight_names), len(self.state_names)
+        self.has_key = signature.has_key
+        self.results = ResultLayout(signature.x64)
+        # Derivatives are traced later, and must see the attributes that the call saw.
+        self._template = None if code.module is None else replicate(code.module, {})
+
+    def describe_output(self, position: int) -> str:
+        paths = self.results.paths or []
+        if position < len(paths):
+            return structure.show(paths[position])
+        return f"the buffer '{self.state_names[position - len(paths)]}'"
+
+    def fingerprint(self) -> str:
+        module = self._code.module
+        function = self._code.function if module is None else type(module).forward
+        bytecode = getattr(getattr(function, "__code__", None), "co_code", b"")
+        return f"{getattr(function, '__qualname__', type(function).__name__)} {bytecode.hex()}"
+
+    def arguments(self, leaves: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        remaining = iter(leaves)
+        args = structure.unflatten(self._signature.args, remaining)
+        return args, structure.unflatten(self._signature.kwargs, remaining)
+
+    def __call__(self, guard: Guard, tensors: Tensors) -> Tensors:
+        code, count = self._code, self.weight_count
+        guard.begin_call(tensors[count] if self.has_key else None)
+        arrays = tensors[count + self.has_key :]
+        if code.widen_ints and not self._signature.x64:
+            arrays = [t.long() if t.dtype == torch.int32 else t for t in arrays]
+        args, kwargs = self.arguments(arrays)
+        with forbid_jax():
+            if code.module is None:
+                return self.results.flatten(code.function(*args, **kwargs), guard)
+            is_declared = guard.source.options.has_side_effect
+            if is_declared and not count and code.mode == training_flags(code.module):
+                return self.results.flatten(code.function(code.module, *args, **kwargs), guard)
+            given = dict(zip(self.weight_names, tensors, strict=False))
+            module = self._template if isinstance(guard, Recorder) else code.module
+            assert module is not None
+            bound = BoundModule(module, given, frozenset(self.state_names), guard)
+            _set_mode(bound.module, code.mode)
+            results = self.results.flatten(code.function(bound.module, *args, **kwargs), guard)
+        state = bound.new_state()
+        for name in self.state_names:
+            narrow = self.results.narrowed(state[name], f"The buffer '{name}'", guard)
+            results.append(narrow.to(given[name].dtype))
+        return results
+
+
+def _set_mode(module: nn.Module, mode: dict[str, bool] | bool) -> None:
+    if isinstance(mode, bool):
+        module.train(mode)
+        return
+    for name, part in module.named_modules():
+        if part.training != mode.get(name, part.training):
+            part.training = mode[name]

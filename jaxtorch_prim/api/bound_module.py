@@ -1,0 +1,126 @@
+"""One call's private copy of a module, with that call's weights in it."""
+
+from collections.abc import Collection, Mapping
+
+import torch
+from torch import nn
+
+from jaxtorch_prim._compat import torch_internals as internals
+from jaxtorch_prim.api import weights
+from jaxtorch_prim.api.replica import replicate
+from jaxtorch_prim.api.weights import PARAMETER, Slot
+from jaxtorch_prim.programs.errors import Refusal
+from jaxtorch_prim.programs.guard import Guard
+from jaxtorch_prim.programs.tracing import Trial
+
+
+class BoundModule:
+    def __init__(
+        self,
+        module: nn.Module,
+        given: Mapping[str, torch.Tensor],
+        state_names: Collection[str],
+        guard: Guard,
+    ) -> None:
+        """`given` replaces weights by name. The buffers in `state_names` may be updated."""
+        self._guard, self._state_names = guard, state_names
+        self._is_pure = not guard.source.options.has_side_effect
+        originals = {slot.name: slot for slot in weights.slots(module)}
+        bound = {name: self._bind(slot, given.get(name)) for name, slot in originals.items()}
+        kept = {internals.storage_id(s.tensor) for n, s in originals.items() if n not in given}
+        for name in given:
+            if internals.storage_id(originals[name].tensor) not in kept:
+                guard.forbid(originals[name].tensor, _reaches_original(name))
+        self.module = replicate(module, {id(s.tensor): bound[n] for n, s in originals.items()})
+        self._slots = list(weights.slots(self.module))
+        self._storages = [_storage(slot.tensor) for slot in self._slots]
+        # Only a trial can afford to look for writes that go around torch's operators.
+        is_trial = isinstance(guard, Trial)
+        self._snapshots = {n: t.detach().clone() for n, t in bound.items()} if is_trial else {}
+
+    def _bind(self, slot: Slot, given: torch.Tensor | None) -> torch.Tensor:
+        original, guard = slot.tensor, self._guard
+        if given is None:
+            tensor = self._own(slot)
+        elif original.dtype == torch.int64 and given.dtype == torch.int32:
+            tensor = given.long()
+        else:
+            tensor = given
+        if slot.name in self._state_names:
+            return tensor.clone()
+        if not self._is_pure:
+            return tensor
+        if slot.kind == PARAMETER:
+            if not tensor.requires_grad and not internals.is_batched(tensor):
+                # As in the module, for code that calls autograd or picks kernels by the flag.
+                tensor = tensor.detach().requires_grad_(original.requires_grad)
+            elif hooks := internals.gradient_hooks(original):
+                tensor = tensor.view_as(tensor)
+                for hook in hooks:
+                    tensor.register_hook(hook)
+            internals.mark_as_parameter(tensor)
+            vars(tensor).update((k, v) for k, v in vars(original).items() if k not in vars(tensor))
+        guard.protect(tensor, _writes_to(slot))
+        return tensor
+
+    def _own(self, slot: Slot) -> torch.Tensor:
+        tensor, device = slot.tensor, self._guard.device
+        if tensor.device.type != device.type and tensor.dim():
+            raise Refusal(
+                f"The {slot.kind} '{slot.name}' is on {tensor.device}, but the call runs on "
+                f"{device}. Move the module with module.to('{device.type}'), or the arrays with "
+                "jax.device_put."
+            )
+        if not self._is_pure:
+            return tensor
+        if isinstance(self._guard, Trial) or tensor.is_inference():
+            return tensor.detach().clone()
+        on_another_gpu = tensor.is_cuda and device.index not in (None, tensor.device.index)
+        return tensor.detach().to(device) if on_another_gpu else tensor.detach()
+
+    def new_state(self) -> dict[str, torch.Tensor]:
+        """The buffers that may change, after checking that nothing else has."""
+        state: dict[str, torch.Tensor] = {}
+        for slot, storage in zip(self._slots, self._storages, strict=True):
+            now = slot.table[slot.attribute] if slot.attribute in slot.table else None
+            if slot.name in self._state_names:
+                if now is None or now.shape != slot.tensor.shape:
+                    raise Refusal(
+                        f"The buffer '{slot.name}' changes shape or is removed, and JAX state "
+                        "cannot. Allocate it at its full size and write into it."
+                    )
+                if slot.name not in state or now is not slot.tensor:
+                    state[slot.name] = now
+            elif self._is_pure and (now is None or _storage(now) != storage or self._differs(slot)):
+                raise Refusal(_writes_to(slot))
+        return state
+
+    def _differs(self, slot: Slot) -> bool:
+        before, now = self._snapshots.get(slot.name), slot.tensor
+        if before is None or now.layout != torch.strided:
+            return False
+        return bool(((before != now) & (before == before)).any())
+
+
+def _storage(tensor: torch.Tensor) -> int:
+    return internals.storage_id(internals.unbatched(tensor))
+
+
+def _writes_to(slot: Slot) -> str:
+    if slot.kind == PARAMETER:
+        return (
+            f"The torch code writes to the parameter '{slot.name}', as Embedding(max_norm=...) "
+            "does. Apply the change to the params dict in JAX, or set has_side_effect=True."
+        )
+    return (
+        f"The torch code updates the buffer '{slot.name}'. Call f.apply_stateful(params, buffers, "
+        "...) with that buffer, which returns its new value, or use f.eval()."
+    )
+
+
+def _reaches_original(name: str) -> str:
+    return (
+        f"The torch code reaches the module's own '{name}' through a closure, a global or a "
+        "helper object, so it would ignore the value that was passed for it. Reach it through "
+        "self, or through the module that method= is given."
+    )

@@ -1,0 +1,106 @@
+"""Structural copies of modules. A call binds its weights into one, and never into the original."""
+
+import collections
+import functools
+import types
+from typing import Any
+
+import torch
+from torch import nn
+
+from jaxtorch_prim._compat import torch_modules
+
+_MAPPINGS = (dict, collections.OrderedDict, collections.defaultdict)
+_CALLABLES = (types.FunctionType, types.MethodType, functools.partial)
+_ATOMS = frozenset({bool, int, float, str, type(None)})
+
+
+def replicate(module: nn.Module, replacements: dict[int, torch.Tensor]) -> nn.Module:
+    """Copies the modules and the containers on them, and swaps in tensors by the originals' ids.
+
+    Other objects are shared. What the code then stores on the copy goes away with it.
+    """
+    return _Replicator(replacements).run(module)
+
+
+class _Replicator:
+    def __init__(self, replacements: dict[int, torch.Tensor]) -> None:
+        self._copies: dict[int, Any] = dict(replacements)
+        self._modules: list[nn.Module] = []
+        self._callables: list[tuple[Any, Any]] = []
+
+    def run(self, module: nn.Module) -> nn.Module:
+        replica = self._copy(module)
+        # Last, when it is known what has been copied.
+        for container, key in self._callables:
+            container[key] = self._rebound(container[key])
+        for copied in self._modules:
+            torch_modules.drop_compilation(copied)
+            torch_modules.refresh_cached_weights(copied)
+        return replica
+
+    def _copy(self, value: Any) -> Any:
+        kind = type(value)
+        if id(value) in self._copies:
+            return self._copies[id(value)]
+        if kind in _MAPPINGS or kind is list or kind is set:
+            copied = self._copies[id(value)] = value.copy()
+            if copied and kind is not set:
+                self._fill(copied)
+            return copied
+        if kind is tuple:
+            return tuple(map(self._copy, value))
+        if isinstance(value, torch.jit.ScriptModule):
+            return self._copy_scripted(value)
+        if isinstance(value, nn.Module):
+            replica = self._copies[id(value)] = object.__new__(kind)
+            vars(replica).update(vars(value))
+            self._fill(vars(replica))
+            self._modules.append(replica)
+            return replica
+        return value
+
+    def _fill(self, container: Any) -> None:
+        for key, item in enumerate(container) if type(container) is list else container.items():
+            if type(item) in _CALLABLES:
+                self._callables.append((container, key))
+            elif type(item) not in _ATOMS:
+                container[key] = self._copy(item)
+
+    def _copy_scripted(self, module: torch.jit.ScriptModule) -> nn.Module:
+        replica = self._copies[id(module)] = torch_modules.copy_scripted(module)
+        for part in replica.modules():
+            for table in (torch_modules.parameter_table(part), torch_modules.buffer_table(part)):
+                for name, tensor in table.items():
+                    table[name] = self._copies.get(id(tensor), tensor)
+        return replica
+
+    def _rebound(self, value: Any, depth: int = 3) -> Any:
+        """A hook or a stored closure that reaches the copy, where it reached the original."""
+        if type(value) not in _CALLABLES or not depth:
+            return self._copies.get(id(value), value)
+        rebound = functools.partial(self._rebound, depth=depth - 1)
+        if isinstance(value, types.MethodType):
+            return types.MethodType(value.__func__, rebound(value.__self__))
+        if isinstance(value, functools.partial):
+            keywords = {name: rebound(item) for name, item in value.keywords.items()}
+            return functools.partial(rebound(value.func), *map(rebound, value.args), **keywords)
+        cells = value.__closure__ or ()
+        new_cells = tuple(_with_contents(cell, rebound) for cell in cells)
+        if all(new is old for new, old in zip(new_cells, cells, strict=True)):
+            return value
+        function = types.FunctionType(
+            value.__code__, value.__globals__, value.__name__, value.__defaults__, new_cells
+        )
+        function.__kwdefaults__ = value.__kwdefaults__
+        vars(function).update(vars(value))
+        return function
+
+
+def _with_contents(cell: types.CellType, convert: Any) -> types.CellType:
+    try:
+        contents = cell.cell_contents
+    except ValueError:  # Not assigned yet.
+        return cell
+    converted = convert(contents)
+    return cell if converted is contents else types.CellType(converted)

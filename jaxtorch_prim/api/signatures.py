@@ -1,0 +1,128 @@
+"""From a Python call to a program and its operands, tracing once for each signature."""
+
+import collections
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import torch
+
+from jaxtorch_prim._compat.jax_internals import raise_if_jax_is_forbidden
+from jaxtorch_prim.api import structure, weights
+from jaxtorch_prim.api.body import Body, Code, Signature
+from jaxtorch_prim.api.operands import is_array, key_words, operand
+from jaxtorch_prim.api.weights import BUFFER, PARAMETER
+from jaxtorch_prim.programs.call import Call
+from jaxtorch_prim.programs.errors import Refusal
+from jaxtorch_prim.programs.source import Options, Source
+
+MAX_LEAVES = 100_000
+_CACHE_LIMIT = 128
+# So many traces that differ in static values alone are a loop variable, not a set of modes.
+_CHURN_LIMIT = 16
+
+
+class Programs:
+    """The root programs of one wrapper."""
+
+    def __init__(self, code: Code, options: Options, out_shapes: Any) -> None:
+        self._code, self._options, self._out_shapes = code, options, out_shapes
+        self._cache: collections.OrderedDict[Signature, tuple[Call, Body]] = (
+            collections.OrderedDict()
+        )
+        self._has_warned = False
+
+    def lookup(
+        self,
+        parameters: Mapping[str, Any],
+        buffers: Mapping[str, Any] | None,
+        rng: Any,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+    ) -> tuple[Call, Body, list[Any]]:
+        raise_if_jax_is_forbidden()
+        name = self._options.name
+        leaves: dict[structure.Path, Any] = {("params", n): x for n, x in parameters.items()}
+        leaves.update((("buffers", n), x) for n, x in (buffers or {}).items())
+        if rng is not None:
+            leaves["rng",] = key_words(rng, name)
+        flat_args = structure.flatten(args, is_array, ("args",), leaves)
+        flat_kwargs = structure.flatten(kwargs, is_array, ("kwargs",), leaves)
+        if len(leaves) > MAX_LEAVES:
+            raise ValueError(
+                f"'{name}' got {len(leaves)} arrays, and takes {MAX_LEAVES} at most. Stack them."
+            )
+        checked = [
+            operand(array, lambda path=path: f"'{name}': {structure.show(path)}")
+            for path, array in leaves.items()
+        ]
+        signature = Signature(
+            tuple(parameters),
+            None if buffers is None else tuple(buffers),
+            rng is not None,
+            jax.config.jax_enable_x64,
+            tuple(spec for _, spec in checked),
+            flat_args,
+            flat_kwargs,
+        )
+        entry = self._cache.pop(signature, None)
+        if entry is None or entry[0].source.watch.changed():
+            entry = self._trace(signature)
+        self._cache[signature] = entry
+        if len(self._cache) > _CACHE_LIMIT:
+            self._cache.popitem(last=False)
+        return *entry, [array for array, _ in checked]
+
+    def _trace(self, signature: Signature) -> tuple[Call, Body]:
+        self._warn_of_churn(signature)
+        module, name = self._code.module, self._options.name
+        body = Body(self._code, signature)
+        own = []
+        if module is not None:
+            given = dict(zip(body.weight_names, signature.inputs, strict=False))
+            for kind, names in ((PARAMETER, signature.parameter_names), (BUFFER, body.state_names)):
+                weights.check_against(module, kind, {n: given[n] for n in names}, name)
+            own = [slot for slot in weights.slots(module) if slot.name not in given]
+        source = Source(self._options, _likely_device_type([slot.tensor for slot in own]))
+        if not self._options.has_side_effect:
+            source.watch.add_slots((slot.table, slot.attribute, slot.tensor) for slot in own)
+        try:
+            return Call(source, body, signature.inputs, self._declared(body, signature)), body
+        except Refusal as error:
+            error.args = (f"'{name}': {error}",)
+            raise
+
+    def _declared(self, body: Body, signature: Signature) -> list[Any] | None:
+        out_shapes = self._out_shapes
+        if out_shapes is None:
+            return None
+        if callable(out_shapes):
+            specs = signature.inputs[body.weight_count + body.has_key :]
+            structs = (jax.ShapeDtypeStruct(spec.shape, jnp.dtype(spec.dtype)) for spec in specs)
+            args, kwargs = body.arguments(structs)
+            out_shapes = out_shapes(*args, **kwargs)
+        state = signature.inputs[len(signature.parameter_names) : body.weight_count]
+        return [*body.results.declare(out_shapes), *state]
+
+    def _warn_of_churn(self, signature: Signature) -> None:
+        known = list(self._cache)
+        alike = sum(other.inputs == signature.inputs for other in known)
+        if self._has_warned or (alike < _CHURN_LIMIT and len(known) < _CACHE_LIMIT):
+            return
+        self._has_warned = True
+        warnings.warn(
+            f"'{self._options.name}' keeps being traced and compiled again, because its signature "
+            "keeps changing. Pass a Python number that varies as an array, with jnp.asarray, and "
+            "pad arrays to a few fixed shapes.",
+            stacklevel=6,
+        )
+
+
+def _likely_device_type(own_weights: list[torch.Tensor]) -> str:
+    """Where the call will run is not known until it is lowered. A wrong guess costs a trace."""
+    for tensor in own_weights:
+        if tensor.dim():
+            return tensor.device.type
+    return "cuda" if jax.default_backend() == "gpu" and torch.cuda.is_available() else "cpu"

@@ -1,0 +1,143 @@
+"""The object that `make_primitive` returns."""
+
+import dataclasses
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import torch
+from jax.extend.core import Primitive
+from torch import nn
+
+from jaxtorch_prim.api import weights
+from jaxtorch_prim.api.body import Code, training_flags
+from jaxtorch_prim.api.signatures import Programs
+from jaxtorch_prim.api.weights import BUFFER, PARAMETER
+from jaxtorch_prim.backends.plan import choose
+from jaxtorch_prim.primitive.binding import bind
+from jaxtorch_prim.primitive.definition import Definition
+from jaxtorch_prim.programs.source import Options
+from jaxtorch_prim.runtime.handler import wait_for_pending_calls
+
+Weights = Mapping[str, Any]
+
+
+class TorchPrimitive:
+    """A torch function or module that JAX can transform. Made by `make_primitive`."""
+
+    def __init__(
+        self, code: Code, options: Options, out_shapes: Any, sibling: "TorchPrimitive | None" = None
+    ) -> None:
+        self._code, self._options, self._out_shapes = code, options, out_shapes
+        self._programs = Programs(code, options, out_shapes)
+        self._definition: Definition = sibling._definition if sibling else Definition(options)
+        self._modes: dict[bool, TorchPrimitive] = sibling._modes if sibling else {}
+        self.__name__ = self.__qualname__ = options.name
+
+    def __repr__(self) -> str:
+        return f"<TorchPrimitive {self._options.name}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # New options, since a primitive's rules live as long as its options do.
+        return TorchPrimitive, (self._code, dataclasses.replace(self._options), self._out_shapes)
+
+    @property
+    def primitive(self) -> Primitive:
+        """This function's own JAX primitive."""
+        return self._definition.primitive
+
+    def __call__(self, /, *args: Any, rng: Any = None, **kwargs: Any) -> Any:
+        """Runs on the module's own weights, which JAX treats as constants."""
+        return self._call({}, None, rng, args, kwargs)[0]
+
+    def apply(self, params: Weights, /, *args: Any, rng: Any = None, **kwargs: Any) -> Any:
+        """Runs with these parameters. A name that is left out keeps the module's value."""
+        self._module("apply")
+        weights.check_mapping(params, PARAMETER, self.__name__)
+        return self._call(params, None, rng, args, kwargs)[0]
+
+    def apply_stateful(
+        self, params: Weights, buffers: Weights, /, *args: Any, rng: Any = None, **kwargs: Any
+    ) -> tuple[Any, dict[str, jax.Array]]:
+        """Returns the result, and these buffers advanced by one step."""
+        self._module("apply_stateful")
+        weights.check_mapping(params, PARAMETER, self.__name__)
+        weights.check_mapping(buffers, BUFFER, self.__name__)
+        return self._call(params, buffers, rng, args, kwargs)
+
+    def params(self) -> dict[str, jax.Array]:
+        """Copies of the module's parameters, under torch's names. A tied weight appears once."""
+        return weights.copies(self._module("params"), PARAMETER)
+
+    def buffers(self) -> dict[str, jax.Array]:
+        """Copies of the module's buffers, the non-persistent ones included."""
+        return weights.copies(self._module("buffers"), BUFFER)
+
+    def train(self) -> "TorchPrimitive":
+        """The wrapper that runs the same module in training mode."""
+        return self._in_mode(True)
+
+    def eval(self) -> "TorchPrimitive":
+        """The wrapper that runs the same module in evaluation mode."""
+        return self._in_mode(False)
+
+    def load(self, params: Weights, buffers: Weights | None = None) -> None:
+        """Waits for pending calls, then writes these values into the module: all, or none."""
+        module, updates = self._module("load"), []
+        for kind, values in ((PARAMETER, params), (BUFFER, {} if buffers is None else buffers)):
+            weights.check_mapping(values, kind, self.__name__)
+            weights.check_against(module, kind, values, self.__name__)
+            own = weights.named(module, kind)
+            updates += [
+                (own[name], weights.as_tensor(value, f"The {kind} {name!r}"))
+                for name, value in values.items()
+            ]
+        wait_for_pending_calls()
+        with torch.no_grad():
+            for tensor, value in updates:
+                tensor.copy_(value)
+
+    def explain(self, /, *args: Any, rng: Any = None, **kwargs: Any) -> str:
+        """The backend that this call would use and why, its ATen graph, and its StableHLO."""
+        program, _, operands = self._programs.lookup({}, None, rng, args, kwargs)
+        plan = choose(program, program.source.device_type)
+        lowered = self._definition.compiled(program).lower(*operands)
+        graph = plan.graph or "None: the Python runs on every call."
+        return (
+            f"Backend: {plan.backend}, because {plan.reason}.\n\n"
+            f"ATen graph:\n{graph}\n\nStableHLO:\n{lowered.as_text()}"
+        )
+
+    def _call(
+        self, params: Weights, buffers: Weights | None, rng: Any, args: Any, kwargs: Any
+    ) -> tuple[Any, dict[str, jax.Array]]:
+        self._warn_if_mode_changed()
+        program, body, operands = self._programs.lookup(params, buffers, rng, args, kwargs)
+        outputs = iter(bind(self.primitive, program, operands))
+        return body.results.unflatten(outputs), dict(zip(body.state_names, outputs, strict=True))
+
+    def _module(self, member: str) -> nn.Module:
+        if self._code.module is None:
+            raise TypeError(
+                f"'{self.__name__}' is a plain function, so it has no {member}(). Wrap the "
+                "nn.Module itself, with method= if need be, or pass weights as arguments."
+            )
+        return self._code.module
+
+    def _in_mode(self, training: bool) -> "TorchPrimitive":
+        self._module("train" if training else "eval")
+        if training not in self._modes:
+            code = dataclasses.replace(self._code, mode=training)
+            wrapper = TorchPrimitive(code, self._options, self._out_shapes, self)
+            self._modes.setdefault(training, wrapper)
+        return self._modes[training]
+
+    def _warn_if_mode_changed(self) -> None:
+        module, mode = self._code.module, self._code.mode
+        if module is not None and not isinstance(mode, bool) and training_flags(module) != mode:
+            warnings.warn(
+                f"The module's train/eval mode has changed, but '{self.__name__}' keeps the mode "
+                "that it was wrapped in. Use f.train() or f.eval() to choose one.",
+                stacklevel=4,
+            )

@@ -1,0 +1,147 @@
+"""The graph backend: a recorded graph as straight-line Python that calls libtorch's kernels."""
+
+import itertools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from jaxtorch_prim._compat import torch_internals as internals
+from jaxtorch_prim._compat.jax_internals import forbid_jax
+from jaxtorch_prim._compat.torch_internals import OpOverload
+from jaxtorch_prim.programs.graphs.graph import Graph, Node, Value
+from jaxtorch_prim.programs.graphs.rows import restrided
+from jaxtorch_prim.programs.program import Tensors
+
+aten = torch.ops.aten
+
+_VIEWS = (aten.view.default, aten._unsafe_view.default)
+_KEPT_TENSOR = (
+    "This tensor was an input of a custom operator under jaxtorch_prim, and XLA has taken its "
+    "memory back. Clone a tensor to keep it past the call."
+)
+
+
+def build(graph: Graph, device: torch.device) -> Callable[..., Tensors]:
+    has_foreign = any(node.is_foreign for node in graph.nodes)
+    run = _Writer(graph, device, copy_inputs_out=has_foreign).function()
+    return _with_foreign_code(run) if has_foreign else run
+
+
+def _with_foreign_code(run: Callable[..., Tensors]) -> Callable[..., Tensors]:
+    """A custom operator may call JAX, or keep a tensor whose memory is XLA's."""
+    can_revoke = internals.can_revoke_storage()
+
+    def guarded(*operands: torch.Tensor) -> Tensors:
+        aliases = [operand.detach() if can_revoke else operand.clone() for operand in operands]
+        try:
+            with internals.clean_thread_state(), torch.no_grad(), forbid_jax():
+                return run(*aliases)
+        finally:
+            del aliases
+            for operand in operands if can_revoke else ():
+                internals.revoke_if_shared(operand, _KEPT_TENSOR)
+
+    return guarded
+
+
+class _Writer:
+    def __init__(self, graph: Graph, device: torch.device, *, copy_inputs_out: bool) -> None:
+        self._graph, self._device = graph, device
+        self._counter = itertools.count()
+        self._names: dict[Value, str] = {}
+        self._globals: dict[str, Any] = {"restrided": restrided}
+        self._written = graph.written
+        # A real kernel may choose other strides than its fake did. Mostly that is harmless.
+        self._exact_layout = graph.addressed_by_stride | {
+            value.storage
+            for node in graph.nodes
+            for value in node.operands
+            if node.is_foreign or (node.op in _VIEWS and value.storage in self._written)
+        }
+        borrowed = [*graph.constants, *(graph.inputs if copy_inputs_out else ())]
+        self._borrowed = {value.storage for value in borrowed}
+
+    def function(self) -> Callable[..., Tensors]:
+        graph = self._graph
+        for value, tensor in graph.constants.items():
+            is_local = tensor.device.type == self._device.type
+            self._names[value] = self._global(tensor.to(self._device) if is_local else tensor)
+        parameters = ", ".join(map(self._target, graph.inputs))
+        lines = [line for node, dead in self._lifetimes() for line in self._lines(node, dead)]
+        has_lazy_bits = any(value.dtype.is_complex for value in graph.values())
+        outputs = "".join(f"{self._output(value, has_lazy_bits)}, " for value in graph.outputs)
+        text = "\n    ".join([f"def graph({parameters}):", *lines, f"return ({outputs})"])
+        exec(compile(text, "<traced graph>", "exec"), self._globals)
+        # Taken out of its own globals, so that it is in no reference cycle.
+        return self._globals.pop("graph")
+
+    def _lifetimes(self) -> list[tuple[Node, list[Value]]]:
+        """Each node, with the intermediates that nothing needs after it."""
+        graph = self._graph
+        needed = {*graph.outputs, *graph.inputs, *graph.constants}
+        lifetimes = []
+        for node in reversed(graph.nodes):
+            dead = [v for v in dict.fromkeys([*node.operands, *node.results]) if v not in needed]
+            needed.update(dead)
+            lifetimes.append((node, dead))
+        return lifetimes[::-1]
+
+    def _lines(self, node: Node, dead: list[Value]) -> list[str]:
+        arguments = [*map(self._literal, node.args)]
+        arguments += [f"{name}={self._literal(item)}" for name, item in node.kwargs.items()]
+        if node.op in _VIEWS and node.args[0].storage not in self._written:
+            call = f"{arguments[0]}.reshape({arguments[1]})"
+        else:
+            call = f"{self._global(_callable(node))}({', '.join(arguments)})"
+        lines = [f"{self._target(node.result)} = {call}" if node.results else call]
+        for value in node.allocations:
+            if value.storage in self._exact_layout:
+                name = self._names[value]
+                lines.append(f"{name} = restrided({name}, {value.strides})")
+        if dead:
+            lines.append(f"del {', '.join(self._names[value] for value in dead)}")
+        return lines
+
+    def _output(self, value: Value, has_lazy_bits: bool) -> str:
+        # DLPack drops lazy conjugation and negation.
+        resolved = ".resolve_conj().resolve_neg()" if has_lazy_bits else ""
+        return self._names[value] + (".clone()" if value.storage in self._borrowed else resolved)
+
+    def _target(self, result: Any) -> str:
+        if isinstance(result, Value):
+            return self._names.setdefault(result, f"v{next(self._counter)}")
+        if isinstance(result, (list, tuple)) and result:
+            return f"({''.join(f'{self._target(item)}, ' for item in result)})"
+        return "_"
+
+    def _literal(self, item: Any) -> str:
+        if isinstance(item, Value):
+            return self._names[item]
+        if isinstance(item, (list, tuple)):
+            return f"[{', '.join(map(self._literal, item))}]"
+        is_finite = type(item) is float and math.isfinite(item)
+        if item is None or type(item) in (bool, int, str) or is_finite:
+            return repr(item)
+        # A graph is traced for a type of device, and runs on any one of them.
+        is_local = isinstance(item, torch.device) and item.type == self._device.type
+        return self._global(self._device if is_local else item)
+
+    def _global(self, item: Any) -> str:
+        name = f"g{next(self._counter)}"
+        self._globals[name] = item
+        return name
+
+
+def _callable(node: Node) -> Callable[..., Any]:
+    call = internals.kernel(node.op) if isinstance(node.op, OpOverload) else node.op
+    if node.overload is not aten.mkldnn_rnn_layer.default:
+        return call
+
+    def with_workspace(*args: Any) -> Any:
+        # The kernel returns what its backward needs only in grad mode.
+        with torch.enable_grad():
+            return call(*args)
+
+    return with_workspace

@@ -1,0 +1,56 @@
+"""Chooses how a program runs on one type of device."""
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+
+from jaxtorch_prim.backends import eager, graph
+from jaxtorch_prim.programs.call import cannot_trace
+from jaxtorch_prim.programs.errors import Unbatchable, Untraceable
+from jaxtorch_prim.programs.graphs.graph import Graph
+from jaxtorch_prim.programs.program import Program, Tensors
+from jaxtorch_prim.programs.vmap import Vmap
+
+Build = Callable[[torch.device], Callable[..., Tensors]]
+
+
+class Plan(NamedTuple):
+    backend: str
+    reason: str
+    graph: Graph | None
+    build: Build
+
+
+def choose(program: Program, device_type: str) -> Plan:
+    options = program.source.options
+    if options.has_side_effect:
+        return _eager(program, "has_side_effect=True")
+    if options.backend == "eager":
+        return _eager(program, "backend='eager' was asked for")
+    if device_type == "cuda" and not torch.cuda.is_available():
+        return _eager(program, "torch has no CUDA device to trace for")
+    try:
+        traced = program.graph(device_type)
+    except Unbatchable:
+        assert isinstance(program, Vmap)
+        return _looped(program, choose(program.parent, device_type))
+    except Untraceable as reason:
+        if options.backend == "graph":
+            raise cannot_trace(program, reason) from reason.__cause__
+        return _eager(program, f"the code does not trace: {reason}")
+    why = "backend='graph' was asked for" if options.backend == "graph" else "the code traces"
+    return Plan("graph", why, traced, functools.partial(graph.build, traced))
+
+
+def _eager(program: Program, reason: str) -> Plan:
+    return Plan("eager", reason, None, functools.partial(eager.build, program))
+
+
+def _looped(program: Vmap, inner: Plan) -> Plan:
+    def build(device: torch.device) -> Callable[..., Tensors]:
+        run_row = inner.build(device)
+        return lambda *operands: program.loop(run_row, operands, device)
+
+    return inner._replace(build=build)

@@ -1,0 +1,84 @@
+"""The rules for differentiation, transposition and dead code."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax.extend.core import JaxprEqn, Primitive
+from jax.interpreters import ad
+
+from jaxtorch_prim.primitive.binding import bind, bind_derived
+from jaxtorch_prim.programs.program import Indices, Program, pick
+
+
+def _where(flags: Sequence[bool]) -> Indices:
+    return tuple(i for i, flag in enumerate(flags) if flag)
+
+
+def _differentiated(program: Program, nonzero: Sequence[bool]) -> tuple[Indices, Indices]:
+    """The inputs that have tangents, and the outputs that get them."""
+    caches = set(program.cache_inputs)
+    wrt = tuple(i for i in _where(nonzero) if program.inputs[i].is_inexact and i not in caches)
+    if not wrt:
+        return (), ()
+    program.root.check_differentiable()
+    return wrt, program.responsive(wrt)
+
+
+def _with_zeros(avals: Sequence[Any], of: Indices, tangents: Sequence[Any]) -> list[Any]:
+    given = dict(zip(of, tangents, strict=True))
+    return [given[i] if i in given else ad.Zero(a.to_tangent_aval()) for i, a in enumerate(avals)]
+
+
+def jvp_rule(
+    primitive: Primitive, primals: Sequence[Any], tangents: Sequence[Any], *, program: Program
+) -> tuple[list[Any], list[Any]]:
+    wrt, of = _differentiated(program, [type(tangent) is not ad.Zero for tangent in tangents])
+    results = bind(primitive, program, primals)
+    pushed = (
+        bind_derived(primitive, program.jvp(wrt, of), primals, pick(tangents, wrt)) if of else []
+    )
+    return results, _with_zeros([*map(jax.typeof, results)], of, pushed)
+
+
+def linearize_rule(
+    primitive: Primitive, nonzero: Sequence[bool], *primals: Any, program: Program
+) -> tuple[list[Any], list[bool], list[Any], Callable[..., list[Any]]]:
+    wrt, of = _differentiated(program, nonzero)
+    forward, jvp = program.linearize(wrt, of) if of else (program, None)
+    outputs = bind(primitive, forward, primals)
+    results, residuals = outputs[: len(program.outputs)], outputs[len(program.outputs) :]
+    avals = [*map(jax.typeof, results)]
+
+    def linear(saved: Sequence[Any], *tangents: Any) -> list[Any]:
+        vectors = [ad.instantiate_zeros(tangent) for tangent in pick(tangents, wrt)]
+        return _with_zeros(avals, of, bind_derived(primitive, jvp, saved, vectors) if jvp else [])
+
+    responsive = set(of)
+    return results, [i in responsive for i in range(len(results))], [*primals, *residuals], linear
+
+
+def transpose_rule(
+    primitive: Primitive, cotangents: Sequence[Any], *operands: Any, program: Program
+) -> list[Any]:
+    linear = _where([ad.is_undefined_primal(operand) for operand in operands])
+    of = _where([type(cotangent) is not ad.Zero for cotangent in cotangents])
+    if not of:
+        return [None] * len(operands)
+    program.root.check_differentiable()
+    pulled = bind_derived(primitive, program.transpose(linear, of), operands, pick(cotangents, of))
+    given = dict(zip(linear, pulled, strict=True))
+    return [given.get(i) for i in range(len(operands))]
+
+
+def dce_rule(used: list[bool], equation: JaxprEqn) -> tuple[list[bool], JaxprEqn | None]:
+    program: Program = equation.params["program"]
+    if all(used) or program.source.options.has_side_effect:
+        return [True] * len(equation.invars), equation
+    if not any(used):
+        return [False] * len(equation.invars), None
+    keep = _where(used)
+    smaller = equation.replace(
+        outvars=list(pick(equation.outvars, keep)), params={"program": program.select(keep)}
+    )
+    return [True] * len(equation.invars), smaller

@@ -1,0 +1,70 @@
+"""Makes one wrapped function's primitive, and registers its rules."""
+
+import collections
+import functools
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir, partial_eval
+
+from jaxtorch_prim._compat.jax_internals import forget_rules, register_linearization
+from jaxtorch_prim.primitive import autodiff
+from jaxtorch_prim.primitive.batching import batching_rule
+from jaxtorch_prim.primitive.binding import abstract_eval
+from jaxtorch_prim.primitive.lowering import PLATFORMS, lowering_rule
+from jaxtorch_prim.programs.program import Program
+from jaxtorch_prim.programs.source import Options
+
+_COMPILED_LIMIT = 256
+
+
+class Definition:
+    """Owns what un-jitted calls have compiled.
+
+    JAX's global tables hold the primitive, so neither it nor a rule may hold this strongly.
+    """
+
+    def __init__(self, options: Options) -> None:
+        self.primitive = primitive = Primitive(f"torch_{options.name}")
+        self._compiled: collections.OrderedDict[Program, Any] = collections.OrderedDict()
+        primitive.multiple_results = True
+        primitive.def_impl(functools.partial(_run, primitive, weakref.ref(self)))
+        primitive.def_effectful_abstract_eval(abstract_eval)
+        ad.primitive_jvps[primitive] = functools.partial(autodiff.jvp_rule, primitive)
+        ad.primitive_transposes[primitive] = functools.partial(autodiff.transpose_rule, primitive)
+        register_linearization(primitive, functools.partial(autodiff.linearize_rule, primitive))
+        batching.fancy_primitive_batchers[primitive] = functools.partial(batching_rule, primitive)
+        partial_eval.dce_rules[primitive] = autodiff.dce_rule
+        for platform in PLATFORMS:
+            mlir.register_lowering(primitive, functools.partial(lowering_rule, platform), platform)
+        # Every program holds the options, so the rules last as long as any jaxpr needs them.
+        weakref.finalize(options, forget_rules, primitive).atexit = False
+
+    def compiled(self, program: Program) -> Any:
+        function = self._compiled.pop(program, None) or _jit(self.primitive, program)
+        self._compiled[program] = function
+        if len(self._compiled) > _COMPILED_LIMIT:
+            self._compiled.popitem(last=False)
+        return function
+
+
+def _jit(primitive: Primitive, program: Program) -> Callable[..., Any]:
+    def call(*operands: Any) -> Any:
+        return primitive.bind(*operands, program=program)
+
+    call.__name__ = call.__qualname__ = primitive.name
+    return jax.jit(call)
+
+
+def _run(
+    primitive: Primitive, owner: "weakref.ref[Definition]", *operands: Any, program: Program
+) -> Any:
+    definition = owner()
+    function = definition.compiled(program) if definition else _jit(primitive, program)
+    if not jax.config.jax_disable_jit:
+        return function(*operands)
+    with jax.disable_jit(False):
+        return function(*operands)

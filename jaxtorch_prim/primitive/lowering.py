@@ -1,0 +1,25 @@
+"""The lowering to `stablehlo.custom_call`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax.interpreters import mlir
+
+from jaxtorch_prim._compat.jax_internals import is_exporting
+from jaxtorch_prim.programs.program import Program
+from jaxtorch_prim.runtime.handler import TARGET_NAME
+from jaxtorch_prim.runtime.targets import publish
+
+PLATFORMS = ("cpu", "cuda")
+
+
+def lowering_rule(
+    platform: str, context: mlir.LoweringRuleContext, *operands: Any, program: Program
+) -> Sequence[Any]:
+    key, pin = publish(program, platform, for_export=is_exporting(context))
+    context.module_context.add_keepalive(pin)
+    lower = jax.ffi.ffi_lowering(
+        TARGET_NAME, has_side_effect=program.source.options.has_side_effect
+    )
+    return lower(context, *operands, name=program.label, key=key)

@@ -1,0 +1,1 @@
+"""Programs: flat torch computations, closed under differentiation and batching. No JAX."""

@@ -1,0 +1,177 @@
+"""The root of every family of programs: the user's code at one signature."""
+
+import contextlib
+from collections.abc import Sequence
+from typing import Protocol
+
+from jaxtorch_prim.programs import residuals, tracing
+from jaxtorch_prim.programs.errors import Refusal, Retry, Untraceable
+from jaxtorch_prim.programs.graphs.graph import Graph
+from jaxtorch_prim.programs.guard import Guard
+from jaxtorch_prim.programs.program import Derived, Indices, Program, Tensors, Widened
+from jaxtorch_prim.programs.pullback import tracked
+from jaxtorch_prim.programs.source import Source
+from jaxtorch_prim.programs.spec import Spec
+
+
+class Body(Protocol):
+    """The user's code as a flat function. Its inputs are weights, maybe a key, and arguments."""
+
+    weight_count: int
+    has_key: bool
+    # How many outputs, at the end, are new values of buffers.
+    state_count: int
+
+    def __call__(self, guard: Guard, tensors: Tensors) -> Tensors: ...
+
+    def describe_output(self, position: int) -> str: ...
+
+    def fingerprint(self) -> str:
+        """Text that is the same for the same code in any process."""
+
+
+class Call(Program):
+    def __init__(
+        self, source: Source, body: Body, inputs: Sequence[Spec], outputs: Sequence[Spec] | None
+    ) -> None:
+        """Finds the outputs' shapes and dtypes if none are given."""
+        super().__init__(source, source.options.name, inputs, outputs or ())
+        self.body = body
+        self._outputs_known = outputs is not None
+        self._responsive: dict[Indices, Indices] = {}
+        if outputs is None:
+            self.outputs = self._infer_outputs()
+            self._outputs_known = True
+
+    @property
+    def root(self) -> "Call":
+        return self
+
+    @property
+    def first_argument(self) -> int:
+        return self.body.weight_count + self.body.has_key
+
+    def describe_output(self, position: int) -> str:
+        return self.body.describe_output(position)
+
+    def __call__(self, guard: Guard, tensors: Tensors) -> Tensors:
+        weights, arguments = tensors[: self.first_argument], tensors[self.first_argument :]
+        has_leaves = any(tensor.requires_grad for tensor in arguments)
+        # Leaves unless it writes to them, since `x.requires_grad = True` works on nothing else.
+        if copies := self.source.writes_arguments:
+            arguments = [t.clone() if t.requires_grad else t for t in arguments]
+        try:
+            results = self.body(guard, [*weights, *arguments])
+        except RuntimeError as error:
+            if copies or not has_leaves or "leaf Variable that requires grad" not in str(error):
+                raise
+            self.source.writes_arguments = True
+            raise guard.stop(Retry()) from None
+        if self._outputs_known:
+            for position, result in enumerate(results):
+                self._check_output(position, Spec.of(result))
+        return results
+
+    def _check_output(self, position: int, found: Spec) -> None:
+        if found != self.outputs[position]:
+            raise Refusal(
+                f"{self.describe_output(position)} is {found}, but {self.outputs[position]} was "
+                "expected. JAX needs shapes and dtypes that do not depend on values: pad or mask "
+                "the result to a fixed size, or correct out_shapes."
+            )
+
+    def _infer_outputs(self) -> tuple[Spec, ...]:
+        try:
+            return tuple(map(Spec.of, self.graph(self.source.device_type).outputs))
+        except Untraceable as error:
+            reason = error
+        # First, so that an error of the code's own comes out as itself.
+        results = tracing.try_out(self.source, self.inputs, self)
+        if self.source.options.backend == "graph":
+            raise cannot_trace(self, reason) from reason.__cause__
+        return tuple(map(Spec.of, results))
+
+    def _build_graph(self, device_type: str) -> Graph:
+        if self.source.options.has_side_effect:
+            raise Untraceable("it has side effects")
+        return super()._build_graph(device_type)
+
+    def check_differentiable(self) -> None:
+        if self.source.options.has_side_effect:
+            raise TypeError(
+                f"'{self.label}' has side effects, so it is not differentiable. Pass its "
+                "arguments through jax.lax.stop_gradient, or wrap the pure part on its own."
+            )
+        # The attempt finds out how far derivatives can be trusted.
+        with contextlib.suppress(Untraceable):
+            self.graph(self.source.device_type)
+        if self.source.impurity:
+            raise Refusal(
+                f"'{self.label}' cannot be differentiated: {self.source.impurity}, so the "
+                "backward pass would see other numbers than the forward pass. Draw them with "
+                "torch's random functions and pass rng=, or pass them in as an argument."
+            )
+
+    def responsive(self, wrt: Indices) -> Indices:
+        inexact = super().responsive(wrt)
+        if not self.body.state_count:
+            return inexact
+        # A tangent on running statistics would come back in a loop's next step, and be refused.
+        if wrt not in self._responsive:
+            first_state = len(self.outputs) - self.body.state_count
+            connected = self._connected_outputs(wrt)
+            self._responsive[wrt] = tuple(i for i in inexact if i < first_state or connected[i])
+        return self._responsive[wrt]
+
+    def _connected_outputs(self, wrt: Indices) -> list[bool]:
+        connected: list[bool] = []
+
+        def run(guard: Guard, tensors: Tensors) -> Tensors:
+            connected[:] = [r.requires_grad for r in self(guard, tracked(guard, tensors, wrt))]
+            return []
+
+        try:
+            tracing.record(self.source, self.source.device_type, self.inputs, run)
+        except Untraceable:
+            tracing.try_out(self.source, self.inputs, run)
+        return connected
+
+    def linearize(self, wrt: Indices, of: Indices) -> tuple[Program, Derived]:
+        return residuals.linearize(self, wrt, of) or super().linearize(wrt, of)
+
+    def widen(self, batched: Indices, size: int, others: int) -> Widened | None:
+        first = self.first_argument
+        if self.body.has_key or self.body.state_count or min(batched, default=0) < first:
+            return None
+        mapped = set(batched)
+        leading = tuple(
+            None if i < first else size if i in mapped else others for i in range(len(self.inputs))
+        )
+        return Widened(self.derive(WideCall, leading, size), leading)
+
+
+class WideCall(Call):
+    """The same code on arguments with a new leading axis, which it has promised to keep."""
+
+    def __init__(self, narrow: Call, leading: tuple[int | None, ...], size: int) -> None:
+        inputs = [
+            spec if rows is None else spec.stacked(rows)
+            for spec, rows in zip(narrow.inputs, leading, strict=True)
+        ]
+        outputs = [spec.stacked(size) for spec in narrow.outputs]
+        super().__init__(narrow.source, narrow.body, inputs, outputs)
+
+    def _check_output(self, position: int, found: Spec) -> None:
+        if found != self.outputs[position]:
+            raise Refusal(
+                f"With vmap_method={self.source.options.vmap_method!r}, '{self.label}' must keep "
+                f"the leading axis that its arguments gain. But {self.describe_output(position)} "
+                f"is {found}, not {self.outputs[position]}. Use vmap_method='auto'."
+            )
+
+
+def cannot_trace(program: Program, reason: Exception) -> Untraceable:
+    return Untraceable(
+        f"backend='graph' cannot trace '{program.label}': {reason}. Use backend='auto' or "
+        "backend='eager', which run the Python on every call."
+    )

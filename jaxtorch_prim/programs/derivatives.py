@@ -1,0 +1,189 @@
+"""Derivatives of a program, all defined by PyTorch's reverse mode on the user's own Python.
+
+A traced graph has lost custom backwards, hooks and `no_grad`, and torch's forward mode ignores
+them. So a JVP is the transpose of the VJP, which is itself a VJP.
+"""
+
+from collections.abc import Sequence
+
+import torch
+
+from jaxtorch_prim.programs import pullback
+from jaxtorch_prim.programs.graphs.graph import Graph
+from jaxtorch_prim.programs.guard import Guard
+from jaxtorch_prim.programs.linearity import probes, require_adjoint
+from jaxtorch_prim.programs.program import (
+    Child,
+    Derived,
+    Indices,
+    Program,
+    Tensors,
+    Widened,
+    pick,
+    without,
+)
+from jaxtorch_prim.programs.pullback import pull_back, tracked
+from jaxtorch_prim.programs.spec import Spec
+
+
+class _Derivative(Child):
+    """Takes the parent's inputs, then the vectors that it is linear in."""
+
+    def __init__(
+        self,
+        parent: Program,
+        wrt: Indices,
+        of: Indices,
+        vectors: Sequence[Spec],
+        outputs: Sequence[Spec],
+    ) -> None:
+        label = f"{type(self).__name__.lower()}({parent.label})"
+        super().__init__(parent, label, (*parent.inputs, *vectors), outputs)
+        self.wrt, self.of = wrt, of
+        self.primal_count = len(parent.inputs)
+        self.linear_inputs = tuple(range(self.primal_count, len(self.inputs)))
+
+    def _build_graph(self, device_type: str) -> Graph:
+        self.root.graph(device_type)  # Spares the attempt, and gives the plainer reason.
+        return super()._build_graph(device_type)
+
+    def _forward(self, guard: Guard, tensors: Tensors) -> tuple[Tensors, Tensors]:
+        """The leaves at `wrt`, and the outputs at `of`."""
+        primals = tracked(guard, tensors[: self.primal_count], self.wrt)
+        return pick(primals, self.wrt), pick(self.parent(guard, primals), self.of)
+
+    def _check_connected(
+        self, guard: Guard, gradients: Sequence[torch.Tensor | None], cut: bool
+    ) -> None:
+        # Further up, a derivative that is constant is common and right.
+        if self.parent is self.root:
+            pullback.check_connected(guard, gradients, cut)
+
+    def _adjoint(self, vectors: Indices, outputs: Indices) -> Program:
+        raise NotImplementedError
+
+    def transpose(self, linear: Indices, of: Indices) -> Derived:
+        if min(linear) < self.primal_count:
+            return super().transpose(linear, of)
+        vectors = tuple(i - self.primal_count for i in linear)
+        return Derived(self._adjoint(vectors, of), tuple(range(self.primal_count)))
+
+    def widen(self, batched: Indices, size: int, others: int) -> Widened | None:
+        # Each row needs its own derivative, so it needs its own copy of `wrt`.
+        mapped = {i for i in batched if i < self.primal_count}.union(self.wrt)
+        wide = self.parent.widen(tuple(sorted(mapped)), size, others)
+        if wide is None:
+            return None
+        program = wide.program.derive(type(self), self.wrt, self.of)
+        return Widened(program, wide.leading + (size,) * len(self.linear_inputs))
+
+
+class Vjp(_Derivative):
+    def __init__(self, parent: Program, wrt: Indices, of: Indices) -> None:
+        super().__init__(parent, wrt, of, pick(parent.outputs, of), pick(parent.inputs, wrt))
+
+    def __call__(self, guard: Guard, tensors: Tensors) -> Tensors:
+        nested = any(tensor.requires_grad for tensor in tensors)
+        leaves, outputs = self._forward(guard, tensors)
+        cut = guard.backward.cut_graph
+        # JAX transposes where torch takes the adjoint: they differ by a conjugate on each side.
+        cotangents = [tensor.conj() for tensor in tensors[self.primal_count :]]
+        if nested:
+            # So that a backward which autograd cannot see through shows itself.
+            cotangents = tracked(guard, cotangents, range(len(cotangents)))
+        gradients = pull_back(guard, outputs, leaves, cotangents, create_graph=nested)
+        self._check_connected(guard, gradients, cut)
+        if nested:
+            pullback.check_backward_saw_everything(guard)
+        return [gradient.conj() for gradient in _or_zeros(gradients, leaves)]
+
+    def _adjoint(self, vectors: Indices, outputs: Indices) -> Program:
+        return self.parent.derive(Jvp, pick(self.wrt, outputs), pick(self.of, vectors))
+
+    def select(self, keep: Indices) -> Program:
+        return self.parent.derive(Vjp, pick(self.wrt, keep), self.of)
+
+
+class Jvp(_Derivative):
+    def __init__(self, parent: Program, wrt: Indices, of: Indices) -> None:
+        super().__init__(parent, wrt, of, pick(parent.inputs, wrt), pick(parent.outputs, of))
+
+    def __call__(self, guard: Guard, tensors: Tensors) -> Tensors:
+        nested = any(tensor.requires_grad for tensor in tensors)
+        leaves, outputs = self._forward(guard, tensors)
+        cut = guard.backward.cut_graph
+        tangents = tensors[self.primal_count :]
+        # The VJP is linear in these, so their values do not matter.
+        dummies = [torch.zeros_like(output).requires_grad_() for output in outputs]
+        gradients = pull_back(guard, outputs, leaves, dummies, create_graph=True)
+        self._check_connected(guard, gradients, cut)
+        if nested:
+            pullback.check_backward_saw_everything(guard)
+        is_custom = guard.backward.ran_python
+        pushed = pull_back(
+            guard,
+            _or_zeros(gradients, leaves),
+            dummies,
+            tangents,
+            create_graph=nested,
+            retain_graph=is_custom,
+        )
+        results = _or_zeros(pushed, outputs)
+        if is_custom:
+            cotangents = probes(outputs, large=True)
+            pulled = pull_back(guard, outputs, leaves, cotangents, retain_graph=True)
+            require_adjoint(
+                guard,
+                (results, cotangents),
+                (tangents, _or_zeros(pulled, leaves)),
+                "A custom backward or a hook is not a linear function that autograd can follow "
+                "(it clips or detaches gradients, for example), so there is no forward-mode "
+                "derivative that agrees with it. jax.grad and jax.vjp work.",
+            )
+        return results
+
+    def _adjoint(self, vectors: Indices, outputs: Indices) -> Program:
+        return self.parent.derive(Vjp, pick(self.wrt, vectors), pick(self.of, outputs))
+
+    def select(self, keep: Indices) -> Program:
+        return self.parent.derive(Jvp, self.wrt, pick(self.of, keep))
+
+
+class Transpose(Child):
+    """The transpose of a program that the caller says is linear: its VJP at zero, checked."""
+
+    def __init__(self, parent: Program, linear: Indices, of: Indices) -> None:
+        self.linear, self.of = linear, of
+        self.fixed = without(len(parent.inputs), linear)
+        inputs = (*pick(parent.inputs, self.fixed), *pick(parent.outputs, of))
+        super().__init__(parent, f"transpose({parent.label})", inputs, pick(parent.inputs, linear))
+        self.vjp = parent.derive(Vjp, linear, of)
+
+    def __call__(self, guard: Guard, tensors: Tensors) -> Tensors:
+        fixed, cotangents = tensors[: len(self.fixed)], tensors[len(self.fixed) :]
+
+        def inputs_with(fixed: Tensors, linear: Tensors) -> list[torch.Tensor]:
+            placed = dict(zip((*self.fixed, *self.linear), (*fixed, *linear), strict=True))
+            return [placed[i] for i in range(len(placed))]
+
+        def copies(originals: Tensors) -> Tensors:
+            return [tensor.detach().clone() for tensor in originals]
+
+        zeros = [
+            cotangents[0].new_zeros(s.shape, dtype=getattr(torch, s.dtype)) for s in self.outputs
+        ]
+        point, conjugates = probes(zeros, large=False), [u.conj() for u in copies(cotangents)]
+        values = pick(self.parent(guard, inputs_with(copies(fixed), copies(point))), self.of)
+        results = self.vjp(guard, [*inputs_with(fixed, zeros), *cotangents])
+        require_adjoint(
+            guard,
+            (values, conjugates),
+            (point, [result.conj() for result in results]),
+            f"'{self.parent.label}' is not linear in the arguments that it is transposed in. Use "
+            "jax.vjp to transpose its derivative.",
+        )
+        return results
+
+
+def _or_zeros(tensors: Sequence[torch.Tensor | None], like: Tensors) -> list[torch.Tensor]:
+    return [torch.zeros_like(x) if t is None else t for t, x in zip(tensors, like, strict=True)]

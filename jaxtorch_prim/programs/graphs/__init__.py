@@ -1,0 +1,1 @@
+"""Graphs of ATen operators: recording them, and rewriting them."""

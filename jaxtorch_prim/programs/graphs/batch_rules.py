@@ -1,0 +1,98 @@
+"""The few batching rules of our own, where torch has none or has no way to know better.
+
+`summed` gives the sum of a value's rows. That is what a shared weight's gradient is, and folding
+the batch into the contraction spares one gradient for each row.
+"""
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from jaxtorch_prim._compat.torch_internals import OpOverload
+from jaxtorch_prim.programs.graphs.graph import Node, Value
+from jaxtorch_prim.programs.operators import map_leaves, operator
+
+if TYPE_CHECKING:
+    from jaxtorch_prim.programs.graphs.vectorise import Vectoriser
+
+aten = torch.ops.aten
+
+# Linear in their one tensor operand.
+_LINEAR = {
+    aten.t.default,
+    aten.transpose.int,
+    aten.permute.default,
+    aten.unsqueeze.default,
+    aten.squeeze.dim,
+    aten.select.int,
+    aten.slice.Tensor,
+    aten.select_backward.default,
+    aten.slice_backward.default,
+    aten.clone.default,
+}
+
+
+def trusts_torch(node: Node) -> bool:
+    """Torch's rules for addressing by stride know nothing of the layout that rows have here."""
+    return isinstance(node.op, OpOverload) and "as_strided" not in node.op.name()
+
+
+def batched(graph: "Vectoriser", node: Node) -> Any:
+    """The node's result with a batch axis, or None to leave it to torch."""
+    if node.op is aten.as_strided.default:
+        source, value = node.args[0], node.result
+        step = graph[source].stride(0)
+        return graph[source].as_strided(
+            (graph.size, *value.shape), (step, *value.strides), value.offset
+        )
+    if node.op is aten.addmm.default and not node.kwargs:
+        bias, left, right = node.args
+        if len(bias.shape) == 1 and not graph.is_batched(bias) and not graph.is_batched(right):
+            product = torch.addmm(graph[bias], graph[left].flatten(0, 1), graph[right])
+            return product.view(graph.size, *node.result.shape)
+    if isinstance(node.op, OpOverload) and "flash_attention_for_cpu" in operator(node.op).name:
+        return _batched_attention(graph, node)
+    return None
+
+
+def _batched_attention(graph: "Vectoriser", node: Node) -> Any:
+    """Attention has a batch axis of its own, which the new one is folded into."""
+    count = node.args[0].shape[0]
+    mask = node.kwargs.get("attn_mask")
+
+    def folded(value: Value) -> torch.Tensor:
+        rows = graph.rows(value)
+        if value is mask:
+            shape = (1,) * (4 - len(value.shape)) + value.shape
+            rows = rows.reshape(graph.size, *shape).expand(graph.size, count, *shape[1:])
+        rows = rows.flatten(0, 1)
+        # The kernel reads its last axis as if it were dense.
+        return rows if rows.stride(-1) == 1 or rows.dim() < 4 else rows.contiguous()
+
+    args, kwargs = map_leaves(folded, (node.args, node.kwargs), Value)
+    return [result.unflatten(0, (graph.size, count)) for result in node.op(*args, **kwargs)]
+
+
+def summed(graph: "Vectoriser", node: Node, value: Value) -> torch.Tensor | None:
+    """The sum of the rows of one of the node's results, or None if there is no shorter way."""
+    op, args = node.op, node.args
+    if op in _LINEAR:
+        return op(graph.total(args[0]), *args[1:], **node.kwargs)
+    if op in (aten.view.default, aten._unsafe_view.default):
+        return graph.total(args[0]).reshape(value.shape)
+    if op is aten.add.Tensor and len(node.operands) == 2:
+        return op(graph.total(args[0]), graph.total(args[1]), **node.kwargs)
+    if op is aten._to_copy.default and args[0].dtype.is_floating_point:
+        return op(graph.total(args[0]), **node.kwargs)
+    if op is aten.mm.default:
+        left, right = graph.rows(args[0]), graph.rows(args[1])
+        return left.transpose(0, 1).flatten(1, 2) @ right.flatten(0, 1)
+    # With scale_grad_by_freq, counts would run across rows.
+    if op is aten.embedding_dense_backward.default and not args[4]:
+        return op(graph.rows(args[0]).contiguous(), graph.rows(args[1]).contiguous(), *args[2:])
+    is_convolution = op is aten.convolution_backward.default
+    if is_convolution and value is not node.result[0] and not graph.is_batched(args[2]):
+        mask = [result is value for result in node.result]
+        cotangent, image = (graph.rows(operand).flatten(0, 1) for operand in args[:2])
+        return op(cotangent, image, graph[args[2]], *args[3:-1], mask)[mask.index(True)]
+    return None

@@ -1,0 +1,193 @@
+"""Carries values from a forward graph to a backward graph that was traced apart from it.
+
+A value is known by a digest of how it was computed. Two graphs that agree on a digest agree on
+the value, and a value whose digest is not found is just computed again.
+"""
+
+import collections
+import dataclasses
+import hashlib
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from jaxtorch_prim._compat.torch_internals import storage_id
+from jaxtorch_prim.programs.graphs.graph import Graph, Node, Value, is_literal
+from jaxtorch_prim.programs.graphs.pruning import pruned
+from jaxtorch_prim.programs.operators import map_leaves, operator
+
+aten = torch.ops.aten
+
+# Other operators with several results return workspaces, whose real size no trace can tell.
+_PLAIN_RESULTS = {
+    "native_layer_norm",
+    "native_group_norm",
+    "native_batch_norm",
+    "_fused_rms_norm",
+    "native_dropout",
+    "max_pool2d_with_indices",
+    "nll_loss_forward",
+    "_scaled_dot_product_flash_attention_for_cpu",
+    "max",
+    "min",
+    "sort",
+    "topk",
+    "linalg_cholesky_ex",
+    "_linalg_eigh",
+}
+
+
+class Residual(NamedTuple):
+    """The final contents of one storage, passed with its axes in memory order."""
+
+    digest: bytes
+    passed: Value
+
+
+def with_residuals(graph: Graph, result_count: int) -> tuple[Graph, list[Residual]]:
+    """Replaces the outputs past `result_count` by the whole tensors that they are views of."""
+    results, saved = graph.outputs[:result_count], graph.outputs[result_count:]
+    # Not what was computed on the way to nowhere, only to be saved.
+    wanted = {value.storage for value in saved} & {
+        v.storage for v in pruned(graph, results).values()
+    }
+    digests = _final_digests(graph)
+    nodes, residuals = list(graph.nodes), {}
+    for node in graph.nodes:
+        for base in node.allocations if _has_plain_results(node) else ():
+            if base.storage in wanted and base in digests and _is_dense(base):
+                order = _memory_order(base)
+                passed = _permuted(base, order)
+                nodes.append(Node(aten.permute.default, (base, order), {}, passed))
+                residuals[digests[base]] = Residual(digests[base], passed)
+    outputs = [*results, *(residual.passed for residual in residuals.values())]
+    return pruned(dataclasses.replace(graph, nodes=nodes), outputs), list(residuals.values())
+
+
+def using_residuals(
+    graph: Graph, position: int, residuals: Sequence[Residual], usable: bool
+) -> Graph:
+    """The graph with the residuals as further inputs at `position`, and what they spare gone."""
+    inputs = [dataclasses.replace(residual.passed, storage=object()) for residual in residuals]
+    given = {r.digest: i for i, r in enumerate(residuals) if usable}
+    found = {
+        base: given[digest]
+        for base, digest in _final_digests(graph).items()
+        if digest in given and _fits(base, residuals[given[digest]].passed)
+    }
+    while True:
+        shortened, misread = _substituted(graph, {base: inputs[i] for base, i in found.items()})
+        if not misread:
+            all_inputs = [*graph.inputs[:position], *inputs, *graph.inputs[position:]]
+            return dataclasses.replace(shortened, inputs=all_inputs)
+        found = {base: i for base, i in found.items() if base.storage not in misread}
+
+
+def _substituted(graph: Graph, given: dict[Value, Value]) -> tuple[Graph, set[object]]:
+    """Also returns the storages that cannot be given: a node needs them as they were earlier."""
+    storages = {base.storage: passed.storage for base, passed in given.items()}
+    last_write = {s: i for i, node in enumerate(graph.nodes) for s in node.writes if s in storages}
+    renamed: dict[Value, Value] = {}
+
+    def rename(value: Value) -> Value:
+        if value.storage in storages and value not in renamed:
+            renamed[value] = dataclasses.replace(value, storage=storages[value.storage])
+        return renamed.get(value, value)
+
+    nodes, early_reads = [], {}
+    for position, node in enumerate(graph.nodes):
+        args, kwargs = map_leaves(rename, (node.args, node.kwargs), Value)
+        if node.writes and node.writes <= storages.keys() and len(node.results) == 1:
+            # The residual already holds what this wrote.
+            target = next(v for v in node.operands if v.storage is node.results[0].storage)
+            renamed[node.results[0]] = rename(target)
+            continue
+        if node.is_check and position < max(last_write.values(), default=-1):
+            continue
+        result = map_leaves(lambda v: None if v in given else rename(v), node.result, Value)
+        replay = Node(node.op, args, kwargs, result, node.writes)
+        is_view = not node.writes and not node.allocations and not node.is_check
+        if not is_view:
+            stale = {v.storage for v in node.operands if last_write.get(v.storage, -1) >= position}
+            early_reads[position] = replay, stale
+        if replay.results or replay.writes or node.is_check:
+            nodes.append(replay)
+        for base in node.results:
+            if base in given:
+                order = _memory_order(base)
+                inverse = sorted(range(len(order)), key=order.__getitem__)
+                nodes.append(Node(aten.permute.default, (given[base], inverse), {}, rename(base)))
+    shortened = pruned(dataclasses.replace(graph, nodes=nodes), [*map(rename, graph.outputs)])
+    # Pruning may rebuild a node, but keeps its keyword dictionary.
+    live = {id(node.kwargs) for node in shortened.nodes}
+    misread = {s for node, stale in early_reads.values() if id(node.kwargs) in live for s in stale}
+    return shortened, misread
+
+
+def _final_digests(graph: Graph) -> dict[Value, bytes]:
+    """For each newly allocated value, a digest of what it holds once the last write is done."""
+    views: dict[Value, bytes] = {value: _digest("input", i) for i, value in enumerate(graph.inputs)}
+    views |= {value: _constant_digest(tensor) for value, tensor in graph.constants.items()}
+    contents: dict[object, bytes] = {}
+    bases = []
+    for node in graph.nodes:
+        arguments = map_leaves(
+            lambda v: (views[v], contents.get(v.storage)), (node.args, node.kwargs), Value
+        )
+        call = _digest(node.op, arguments)
+        views |= {value: _digest(call, place) for place, value in _placed(node.result)}
+        for number, value in enumerate(node.operands):
+            if value.storage in node.writes:
+                contents[value.storage] = _digest(call, number)
+        bases += node.allocations
+    owners = collections.Counter(base.storage for base in bases)
+    return {
+        base: _digest(views[base], contents.get(base.storage))
+        for base in bases
+        if owners[base.storage] == 1
+    }
+
+
+def _placed(result: Any, place: tuple[int, ...] = ()) -> Iterator[tuple[tuple[int, ...], Value]]:
+    if isinstance(result, Value):
+        yield place, result
+    elif isinstance(result, (list, tuple)):
+        for number, item in enumerate(result):
+            yield from _placed(item, (*place, number))
+
+
+def _digest(*parts: Any) -> bytes:
+    return hashlib.blake2b(repr(parts).encode(), digest_size=16).digest()
+
+
+def _constant_digest(tensor: torch.Tensor) -> bytes:
+    layout = tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.dtype
+    flags = tensor.is_conj(), tensor.is_neg()
+    if not is_literal(tensor):
+        return _digest(storage_id(tensor), layout, flags)
+    data = tensor.cpu().contiguous().flatten().view(torch.uint8).numpy()
+    return _digest(hashlib.blake2b(data.data).digest(), layout, flags)
+
+
+def _has_plain_results(node: Node) -> bool:
+    is_listed = node.overload is not None and operator(node.overload).name in _PLAIN_RESULTS
+    return isinstance(node.result, Value) or is_listed
+
+
+def _memory_order(value: Value) -> list[int]:
+    return sorted(range(len(value.shape)), key=lambda axis: -value.strides[axis])
+
+
+def _permuted(value: Value, order: Sequence[int]) -> Value:
+    shape, strides = (tuple(axes[i] for i in order) for axes in (value.shape, value.strides))
+    return dataclasses.replace(value, shape=shape, strides=strides)
+
+
+def _is_dense(value: Value) -> bool:
+    return value.offset == 0 and value.span == torch.Size(value.shape).numel()
+
+
+def _fits(base: Value, passed: Value) -> bool:
+    found = _permuted(base, _memory_order(base))
+    return (found.shape, found.strides, found.dtype) == (passed.shape, passed.strides, passed.dtype)

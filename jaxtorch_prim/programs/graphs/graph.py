@@ -1,0 +1,133 @@
+"""A graph: the operators that PyTorch ran, in order, with in-place writes left as they were."""
+
+import dataclasses
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from jaxtorch_prim._compat.torch_internals import OpOverload
+from jaxtorch_prim.programs.operators import leaves, map_leaves
+from jaxtorch_prim.programs.spec import Spec
+
+
+@dataclasses.dataclass(frozen=True, eq=False, slots=True)
+class Value:
+    """A tensor in a graph. Values with the same `storage` are views of one another."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int
+    dtype: torch.dtype
+    device: torch.device
+    storage: object
+
+    @property
+    def span(self) -> int:
+        """How many elements of its storage lie from the start up to its last one."""
+        if 0 in self.shape:
+            return 0
+        steps = zip(self.shape, self.strides, strict=True)
+        return self.offset + 1 + sum((size - 1) * stride for size, stride in steps)
+
+
+@dataclasses.dataclass(frozen=True, eq=False, slots=True)
+class Node:
+    """One call. Its arguments and result hold a Value wherever the real ones hold a tensor."""
+
+    op: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    result: Any
+    writes: frozenset[object] = frozenset()
+
+    @property
+    def operands(self) -> list[Value]:
+        return list(leaves((self.args, self.kwargs), Value))
+
+    @property
+    def results(self) -> list[Value]:
+        return list(leaves(self.result, Value))
+
+    @property
+    def allocations(self) -> list[Value]:
+        """The results that are no view of an operand."""
+        known = {value.storage for value in self.operands}
+        return [value for value in self.results if value.storage not in known]
+
+    @property
+    def is_check(self) -> bool:
+        """Whether it is there only for the error that it may raise."""
+        return not self.writes and not self.results
+
+    @property
+    def overload(self) -> OpOverload | None:
+        """The torch operator that it runs, under any seeding or looping."""
+        op: Any = self.op
+        while op is not None and not isinstance(op, OpOverload):
+            op = getattr(op, "op", None)
+        return op
+
+    @property
+    def is_foreign(self) -> bool:
+        """Whether it runs code that is not PyTorch's own: a `torch.library` operator."""
+        return (op := self.overload) is not None and op.namespace not in ("aten", "prims")
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Graph:
+    """No node writes to an input or to a constant."""
+
+    inputs: list[Value]
+    constants: dict[Value, torch.Tensor]
+    nodes: list[Node]
+    outputs: list[Value]
+
+    @property
+    def written(self) -> set[object]:
+        return {storage for node in self.nodes for storage in node.writes}
+
+    @property
+    def addressed_by_stride(self) -> set[object]:
+        """The storages that some node reads by explicit strides, so whose layout is meaningful."""
+        return {
+            value.storage
+            for node in self.nodes
+            if isinstance(node.op, OpOverload) and "as_strided" in node.op.name()
+            for value in node.operands
+        }
+
+    def values(self) -> Iterator[Value]:
+        yield from self.inputs
+        yield from self.constants
+        for node in self.nodes:
+            yield from node.results
+
+    def __str__(self) -> str:
+        names = {value: _Name(f"v{i}") for i, value in enumerate(dict.fromkeys(self.values()))}
+
+        def declare(values: Any) -> str:
+            return ", ".join(f"{names[value]}: {Spec.of(value)}" for value in values)
+
+        lines = [f"{declare([value])} = constant" for value in self.constants]
+        for node in self.nodes:
+            args, kwargs = map_leaves(names.__getitem__, (node.args, node.kwargs), Value)
+            shown = [*map(repr, args), *(f"{name}={item!r}" for name, item in kwargs.items())]
+            target = f"{declare(node.results)} = " if node.results else ""
+            lines.append(f"{target}{node.op}({', '.join(shown)})")
+        lines.append(f"return {', '.join(names[value] for value in self.outputs)}")
+        return "\n    ".join([f"def graph({declare(self.inputs)}):", *lines])
+
+
+def mark_literal(constant: torch.Tensor) -> None:
+    vars(constant)["is_literal"] = True
+
+
+def is_literal(constant: torch.Tensor) -> bool:
+    """Whether a constant belongs to its graph alone, and is no weight or captured tensor."""
+    return "is_literal" in vars(constant)
+
+
+class _Name(str):
+    def __repr__(self) -> str:
+        return str(self)

@@ -1,0 +1,36 @@
+"""Removes the work that no output needs."""
+
+import dataclasses
+from collections.abc import Sequence
+
+from jaxtorch_prim._compat.torch_internals import OpOverload
+from jaxtorch_prim.programs.graphs.graph import Graph, Node, Value
+from jaxtorch_prim.programs.operators import operator
+
+
+def pruned(graph: Graph, outputs: Sequence[Value]) -> Graph:
+    """The graph with these outputs, the checks, and only what those depend on."""
+    used = set(outputs)
+    read = {value.storage for value in outputs}
+    kept = []
+    for node in reversed(graph.nodes):
+        if node.is_check or not used.isdisjoint(node.results) or not read.isdisjoint(node.writes):
+            kept.append(_without_unused_gradients(node, used))
+            operands = node.operands
+            used.update(operands)
+            read.update(value.storage for value in operands)
+    constants = {value: tensor for value, tensor in graph.constants.items() if value in used}
+    return Graph(graph.inputs, constants, kept[::-1], list(outputs))
+
+
+def _without_unused_gradients(node: Node, used: set[Value]) -> Node:
+    """Backward operators with several results take a mask of the ones to compute."""
+    if not isinstance(node.op, OpOverload):
+        return node
+    position = operator(node.op).positions.get("output_mask", len(node.args))
+    if position >= len(node.args) or len(node.args[position]) != len(node.result):
+        return node
+    result = tuple(value if value in used else None for value in node.result)
+    mask = [on and value is not None for on, value in zip(node.args[position], result, strict=True)]
+    args = (*node.args[:position], mask, *node.args[position + 1 :])
+    return dataclasses.replace(node, args=args, result=result)

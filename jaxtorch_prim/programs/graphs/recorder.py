@@ -1,0 +1,213 @@
+"""Records the operators that code runs on fake tensors.
+
+`make_fx` does a similar job, but patches `nn.Module` process-wide while it traces, which would
+break the eager calls that XLA's threads are making at the same time.
+"""
+
+import dataclasses
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+
+from jaxtorch_prim._compat import torch_internals as internals
+from jaxtorch_prim._compat.torch_internals import FakeTensor, OpOverload, storage_id
+from jaxtorch_prim.programs.errors import Retry, Untraceable
+from jaxtorch_prim.programs.graphs.graph import Graph, Node, Value, mark_literal
+from jaxtorch_prim.programs.guard import Guard, Require
+from jaxtorch_prim.programs.operators import leaves, map_leaves, operator
+from jaxtorch_prim.programs.randomness import Draw
+from jaxtorch_prim.programs.source import Source
+from jaxtorch_prim.programs.spec import Spec
+
+aten = torch.ops.aten
+
+_IDENTITIES = (aten.detach.default, aten.alias.default, aten.detach_.default)
+# Made to be written to, so never worth folding.
+_UNINITIALISED = (aten.empty.memory_format, aten.empty_strided.default, aten.empty_like.default)
+
+
+class Recorder(Guard):
+    """Whatever depends on an operand, a weight or a key is fake, and is recorded.
+
+    Whatever depends on literals alone is computed for real, and becomes a constant. So the code
+    can branch on it, and a mask that it keeps in a cache of its own is no fake tensor.
+    """
+
+    def __init__(self, source: Source, device: torch.device, *, fold_constants: bool) -> None:
+        super().__init__(source, device)
+        self.nodes: list[Node] = []
+        self._folds = fold_constants
+        self._fake_mode = internals.new_fake_mode()
+        self._inputs: list[Value] = []
+        self._constants: dict[Value, torch.Tensor] = {}
+        # These three hold on to their tensors, so that no id is used twice.
+        self._values: dict[int, tuple[torch.Tensor, Value]] = {}
+        self._stand_ins: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
+        self._storages: dict[int, tuple[torch.Tensor, object]] = {}
+
+    def placeholders(self, specs: Iterable[Spec]) -> list[torch.Tensor]:
+        with self._fake_mode:
+            tensors = [
+                torch.empty(spec.shape, dtype=getattr(torch, spec.dtype), device=self.device)
+                for spec in specs
+            ]
+        self.adopt(tensors)
+        self._inputs += map(self._define, tensors)
+        return tensors
+
+    def blank(self, like: Value) -> torch.Tensor:
+        """A fake tensor that no node has produced yet."""
+        with internals.no_dispatch_modes(), self._fake_mode:
+            tensor = aten.empty_strided(
+                like.shape, like.strides, dtype=like.dtype, device=like.device
+            )
+        self.adopt([tensor])
+        return tensor
+
+    def finish(self, outputs: Sequence[torch.Tensor]) -> Graph:
+        """The whole recording, unpruned. An input that the code wrote to is copied first."""
+        values = [self.value(self.symbolic(tensor)) for tensor in outputs]
+        written = {storage for node in self.nodes for storage in node.writes}
+        inputs, copies = list(self._inputs), []
+        for i, value in enumerate(inputs):
+            if value.storage in written:
+                inputs[i] = dataclasses.replace(value, storage=object())
+                copies.append(Node(aten.clone.default, (inputs[i],), {}, value))
+        return Graph(inputs, self._constants, copies + self.nodes, values)
+
+    def value(self, tensor: torch.Tensor) -> Value:
+        _, value = self._values.get(id(tensor), (None, None))
+        if value is None or value.storage is not self._storage(tensor):
+            raise self.stop(
+                Untraceable("it assigns to .data, or uses a tensor kept from an earlier trace")
+            )
+        return value
+
+    def emit(
+        self,
+        op: Callable[..., Any],
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
+        compute: Callable[[], Any],
+        written: Iterable[torch.Tensor] = (),
+    ) -> Any:
+        """Records a call on fake tensors, whose fake result `compute` gives."""
+        node_args, node_kwargs = map_leaves(self.value, (tuple(args), kwargs), torch.Tensor)
+        writes = frozenset(map(self._storage, written))
+        result = compute()
+        values = map_leaves(self._define, result, torch.Tensor)
+        node = Node(op, node_args, node_kwargs, values, writes)
+        # A result without tensors is a fact about shapes, which the trace has used up.
+        if node.results or result is None:
+            self.nodes.append(node)
+        return result
+
+    def require(self, holds: torch.Tensor, message: str) -> None:
+        self.emit(Require(message), [self.symbolic(holds)], {}, lambda: None)
+
+    def draw_without_key(self, op: OpOverload) -> None:
+        """Allowed for now: only a draw that survives pruning needs a key."""
+
+    def draw_from_own_seed(self, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
+        raise self.stop(Untraceable("it draws from a generator or a seed of its own"))
+
+    def execute(self, op: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        is_draw = isinstance(op, Draw)
+        base = op.op if isinstance(op, Draw) else op
+        if not isinstance(base, OpOverload):
+            raise self.stop(Untraceable(f"it calls the higher-order operator {op}"))
+        if base.namespace == "profiler" or (not is_draw and self._is_foldable(base, args, kwargs)):
+            return base(*args, **kwargs)
+        if base is aten.lift_fresh.default:
+            return self.execute(aten.clone.default, args, {})
+        info = operator(base)
+        changed = [args[0]] if info.changes_only_layout else info.written(args[is_draw:], kwargs)
+        if not all(isinstance(tensor, FakeTensor) for tensor in changed):
+            raise self._cannot_change_real_tensor()
+        args, kwargs = map_leaves(self.symbolic, (args, kwargs), torch.Tensor)
+
+        def compute() -> Any:
+            try:
+                with self._fake_mode:
+                    return base(*args[is_draw:], **kwargs)
+            except internals.DATA_DEPENDENT_ERRORS as error:
+                # Kept even if the code catches it, or the graph would hold the wrong branch.
+                raise self.stop(error) from None
+
+        if base in _IDENTITIES:
+            value, alias = self.value(args[0]), compute()
+            self._values[id(alias)] = alias, value
+            return alias
+        if info.changes_only_layout and "resize" not in info.name:
+            # As the plain view, since a Value has one layout for good.
+            return self.emit(self._as_view(base), args, kwargs, compute)
+        return self.emit(op, args, kwargs, compute, changed)
+
+    def symbolic(self, tensor: torch.Tensor) -> torch.Tensor:
+        """The tensor if it is fake, else a fake that stands for it as a constant."""
+        if isinstance(tensor, FakeTensor):
+            return tensor
+        with internals.no_dispatch_modes():
+            _, known = self._stand_ins.get(id(tensor), (None, None))
+            is_literal = self.owns(tensor)
+            if known is not None and (not is_literal or self._still_equal(tensor, known)):
+                return known
+            self._check_plain(tensor)
+            # The code may go on to change a literal. Captured tensors are read at each call.
+            real = tensor.detach().clone() if is_literal else tensor.detach()
+            with self._fake_mode:
+                size = real.untyped_storage().nbytes() // real.element_size()
+                fake = torch.empty(size, dtype=real.dtype, device=real.device)
+                fake = fake.as_strided(real.shape, real.stride(), real.storage_offset()).detach()
+        if is_literal:
+            mark_literal(real)
+        else:
+            self.captured[id(tensor)] = tensor
+        self._stand_ins[id(tensor)] = tensor, internals.with_lazy_bits_of(fake, real)
+        self._constants[self._define(fake)] = real
+        return fake
+
+    def _still_equal(self, literal: torch.Tensor, stand_in: torch.Tensor) -> bool:
+        return torch.equal(literal, self._constants[self.value(stand_in)])
+
+    def _is_foldable(self, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> bool:
+        return (
+            self._folds
+            and op not in _UNINITIALISED
+            and all(
+                not isinstance(tensor, FakeTensor) and self.owns(tensor)
+                for tensor in leaves((args, kwargs), torch.Tensor)
+            )
+        )
+
+    def _cannot_change_real_tensor(self) -> Exception:
+        if not self._folds:
+            return self.stop(Untraceable("it changes a tensor that it did not create"))
+        self.source.writes_constants = True
+        return self.stop(Retry())
+
+    def _as_view(self, op: OpOverload) -> OpOverload:
+        packet = getattr(aten, operator(op).name.removesuffix("_"), None)
+        view = getattr(packet, internals.schema(op).overload_name or "default", None)
+        if view is None or not view.is_view:
+            raise self.stop(Untraceable(f"it calls {op}"))
+        return view
+
+    def _check_plain(self, tensor: torch.Tensor) -> None:
+        plain_type = type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+        if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
+            raise self.stop(Untraceable("it uses a sparse, nested or quantized tensor"))
+        if not plain_type and not isinstance(tensor, FakeTensor):
+            raise self.stop(Untraceable(f"it uses the tensor subclass {type(tensor).__name__}"))
+
+    def _storage(self, tensor: torch.Tensor) -> object:
+        return self._storages.setdefault(storage_id(tensor), (tensor, object()))[1]
+
+    def _define(self, tensor: torch.Tensor) -> Value:
+        self._check_plain(tensor)
+        device = tensor.fake_device if isinstance(tensor, FakeTensor) else tensor.device
+        layout = tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset())
+        value = Value(*layout, tensor.dtype, device, self._storage(tensor))
+        self._values[id(tensor)] = tensor, value
+        return value

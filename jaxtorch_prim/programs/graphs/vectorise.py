@@ -1,0 +1,244 @@
+"""Replays a graph with a leading batch axis, one node at a time.
+
+A node that torch cannot vectorise loops over the rows alone, and the rest stay vectorised. The
+result is again a plain graph, so `torch.vmap` costs nothing at run time.
+"""
+
+import dataclasses
+import warnings
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+
+from jaxtorch_prim._compat.torch_internals import OpOverload, has_batching_rule
+from jaxtorch_prim.programs.errors import Untraceable
+from jaxtorch_prim.programs.graphs import batch_rules
+from jaxtorch_prim.programs.graphs.graph import Graph, Node, Value
+from jaxtorch_prim.programs.graphs.recorder import Recorder
+from jaxtorch_prim.programs.graphs.rows import Rows
+from jaxtorch_prim.programs.guard import Require
+from jaxtorch_prim.programs.operators import map_leaves, operator
+
+aten = torch.ops.aten
+
+# They read their operand's shape and dtype, never its values.
+_SHAPE_ONLY = {
+    *(f"{fill}_like" for fill in ("empty", "zeros", "ones", "full")),
+    *(f"new_{fill}" for fill in ("empty", "empty_strided", "zeros", "ones", "full")),
+}
+
+
+def _reads_only_shape(node: Node) -> bool:
+    return isinstance(node.op, OpOverload) and operator(node.op).name in _SHAPE_ONLY
+
+
+def dependent_storages(graph: Graph, inputs: Iterable[int]) -> set[object]:
+    """The storages whose contents depend, at some time, on these inputs."""
+    dependent = {graph.inputs[i].storage for i in inputs}
+    count = -1
+    # A late write makes a storage dependent for the nodes that read it earlier, too.
+    while count != len(dependent):
+        count = len(dependent)
+        for node in graph.nodes:
+            reads = any(value.storage in dependent for value in node.operands)
+            if reads and not _reads_only_shape(node):
+                dependent.update(node.writes, (value.storage for value in node.results))
+    return dependent
+
+
+class Vectoriser:
+    def __init__(
+        self,
+        graph: Graph,
+        batched: Sequence[int],
+        size: int,
+        summed: Sequence[int],
+        common: Sequence[int],
+    ) -> None:
+        self.graph, self.size = graph, size
+        self._summed, self._common = set(summed), set(common)
+        self._batched = dependent_storages(graph, batched)
+        self._written = graph.written
+        # Rows of these keep their traced layout, so that views of them alias as they did.
+        self._laid_out = self._written | graph.addressed_by_stride
+        self._producers = {value: node for node in graph.nodes for value in node.results}
+        self._order = {node: i for i, node in enumerate(graph.nodes)}
+        self._last_write = {s: i for node, i in self._order.items() for s in node.writes}
+        self._tensors: dict[Value, torch.Tensor] = {}
+
+    def replay(self, recorder: Recorder, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        self._recorder = recorder
+        self._tensors = dict(zip(self.graph.inputs, inputs, strict=True))
+        for value, tensor in self.graph.constants.items():
+            self._tensors[value] = recorder.symbolic(tensor)
+        with torch.no_grad():
+            for node in self.graph.nodes:
+                self._replay_node(node)
+            return [
+                self.total(value)
+                if i in self._summed
+                else self[value]
+                if i in self._common
+                else self.rows(value)
+                for i, value in enumerate(self.graph.outputs)
+            ]
+
+    # What batch rules use.
+
+    def __getitem__(self, value: Value) -> torch.Tensor:
+        return self._tensors[value]
+
+    def is_batched(self, value: Value) -> bool:
+        return value.storage in self._batched
+
+    def rows(self, value: Value) -> torch.Tensor:
+        """The value with a batch axis, whether or not its rows differ."""
+        return (
+            self[value] if self.is_batched(value) else self[value].expand(self.size, *value.shape)
+        )
+
+    def total(self, value: Value) -> torch.Tensor:
+        """The sum of the value's rows, where possible without computing them one by one."""
+        if not self.is_batched(value):
+            return self[value] * self.size
+        node = self._producers.get(value)
+        # The operands are read again here, at the end, so they must still hold what they did.
+        if node and self._is_final(node, value):
+            total = batch_rules.summed(self, node, value)
+            if total is not None:
+                return total
+        return self[value].sum(0)
+
+    def _is_final(self, node: Node, value: Value) -> bool:
+        """Whether nothing writes to this result or to the node's operands after the node."""
+        touched = (value, *node.operands)
+        return all(self._last_write.get(v.storage, -1) < self._order[node] for v in touched)
+
+    # One node.
+
+    def _replay_node(self, node: Node) -> None:
+        has_rows = any(map(self.is_batched, node.operands)) and not _reads_only_shape(node)
+        result = self._vectorised(node) if has_rows else self._as_it_is(node)
+        allocated = set(node.allocations)
+        for value, tensor in _paired(node.result, result):
+            if self.is_batched(value):
+                if has_rows and tensor.shape != (self.size, *value.shape):
+                    raise Untraceable(f"{node.op} has a result whose rows have another shape")
+                if value in allocated and value.storage in self._laid_out:
+                    tensor = self._in_traced_layout(tensor, value)
+            self._tensors[value] = tensor
+
+    def _in_traced_layout(self, tensor: torch.Tensor, value: Value) -> torch.Tensor:
+        shape, strides = (self.size, *value.shape), (value.span, *value.strides)
+        if value.offset:
+            raise Untraceable("a new tensor starts inside its storage")
+        if (tensor.shape, tensor.stride(), tensor.storage_offset()) == (shape, strides, 0):
+            return tensor
+        return tensor.new_empty_strided(shape, strides).copy_(tensor)
+
+    def _as_it_is(self, node: Node) -> Any:
+        def one_row(value: Value) -> torch.Tensor:
+            if not self.is_batched(value):
+                return self[value]
+            return self[value].new_empty_strided(value.shape, value.strides)
+
+        args, kwargs = map_leaves(one_row, (node.args, node.kwargs), Value)
+        if isinstance(node.op, OpOverload):
+            return self._view_safely(node)(*args, **kwargs)
+        return self._emit(node, node.op, args, kwargs, self._recorder.blank)
+
+    def _view_safely(self, node: Node) -> Callable[..., Any]:
+        """Batching changes strides, so a view that nothing writes through may have to copy."""
+        is_view = node.op in (aten.view.default, aten._unsafe_view.default)
+        return (
+            aten.reshape.default
+            if is_view and node.args[0].storage not in self._written
+            else node.op
+        )
+
+    def _vectorised(self, node: Node) -> Any:
+        if isinstance(node.op, Require):
+            return self._recorder.require(self[node.args[0]], node.op.message)
+        if (result := batch_rules.batched(self, node)) is not None:
+            return result
+        if isinstance(node.op, OpOverload) and batch_rules.trusts_torch(node):
+            recorded = len(self._recorder.nodes)
+            if has_batching_rule(node.op):
+                try:
+                    return self._with_torch_rule(node)
+                except (RuntimeError, ValueError, IndexError, AssertionError):
+                    del self._recorder.nodes[recorded:]
+        return self._row_by_row(node)
+
+    def _with_torch_rule(self, node: Node) -> Any:
+        mapped = [value for value in node.operands if self.is_batched(value)]
+
+        def one_row(*rows: torch.Tensor) -> list[torch.Tensor]:
+            given = dict(zip(mapped, rows, strict=True))
+            args, kwargs = map_leaves(
+                lambda v: given.get(v, self[v]), (node.args, node.kwargs), Value
+            )
+            result = self._view_safely(node)(*args, **kwargs)
+            return [tensor for _, tensor in _paired(node.result, result)]
+
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "There is a performance drop")
+            results = torch.vmap(one_row)(*map(self.__getitem__, mapped))
+        for value, tensor in zip(node.results, results, strict=True):
+            if (tensor.shape[1:], tensor.dtype) != (value.shape, value.dtype):
+                raise ValueError("the batching rule disagrees with the operator")
+        self._check_aliasing(node, results)
+        remaining = iter(results)
+        return map_leaves(lambda _: next(remaining), node.result, Value)
+
+    def _check_aliasing(self, node: Node, results: Sequence[torch.Tensor]) -> None:
+        """Wherever writes make it matter, a rule must alias just what the operator does."""
+        storage = lambda tensor: self._recorder.value(tensor).storage  # noqa: E731
+        for value, tensor in zip(node.results, results, strict=True):
+            for operand in node.operands:
+                matters = not self._laid_out.isdisjoint((value.storage, operand.storage))
+                aliased = storage(tensor) is storage(self[operand])
+                if matters and aliased != (value.storage is operand.storage):
+                    raise ValueError("the batching rule aliases differently")
+
+    def _row_by_row(self, node: Node) -> Any:
+        allocated = node.allocations
+        for value in node.results:
+            is_view = value not in allocated and value.storage not in node.writes
+            if is_view and value.storage in self._laid_out:
+                raise Untraceable(f"{node.op} has no batching rule, and is written through")
+        args, kwargs = map_leaves(self.__getitem__, (node.args, node.kwargs), Value)
+        strides = tuple(v.strides if self.is_batched(v) else None for v in node.operands)
+        writes = tuple(value.storage in node.writes for value in node.operands)
+        loop = Rows(node.op, self.size, strides, writes)
+
+        def stacked(value: Value) -> torch.Tensor:
+            shape = (self.size, *value.shape)
+            dense = torch.empty(shape, device="meta").stride()
+            return self._recorder.blank(dataclasses.replace(value, shape=shape, strides=dense))
+
+        return self._emit(node, loop, args, kwargs, stacked)
+
+    def _emit(
+        self, node: Node, op: Any, args: Any, kwargs: Any, allocate: Callable[[Value], torch.Tensor]
+    ) -> Any:
+        """Records a call that fake tensors cannot make, with results like the node's."""
+        written = {v.storage: self[v] for v in node.operands if v.storage in node.writes}
+
+        def result(value: Value) -> torch.Tensor:
+            return written[value.storage] if value.storage in written else allocate(value)
+
+        def compute() -> Any:
+            return map_leaves(result, node.result, Value)
+
+        return self._recorder.emit(op, args, kwargs, compute, written.values())
+
+
+def _paired(values: Any, tensors: Any) -> list[tuple[Value, torch.Tensor]]:
+    """Matches a node's result with a real one, which may hold tensors where it has None."""
+    if isinstance(values, Value):
+        return [(values, tensors)]
+    if not isinstance(values, (list, tuple)):
+        return []
+    return [pair for v, t in zip(values, tensors, strict=True) for pair in _paired(v, t)]

@@ -1,0 +1,43 @@
+"""Checks at run time that two maps are each other's adjoint: ⟨Av, u⟩ = ⟨v, Aᴴu⟩."""
+
+from collections.abc import Sequence
+
+import torch
+
+from jaxtorch_prim.programs.guard import Guard
+
+Tensors = Sequence[torch.Tensor]
+
+
+def probes(like: Tensors, *, large: bool) -> list[torch.Tensor]:
+    """Fixed, patternless values of both signs. Large ones run into any clipping."""
+    made = []
+    for number, tensor in enumerate(like):
+        steps = torch.ones_like(tensor, dtype=torch.float64).flatten().cumsum(0) + 0.37 * number
+        values = (steps * steps * 0.754877666).sin()
+        if tensor.is_complex():
+            values = torch.complex(values, (steps * steps * 0.569840291).cos())
+        scale = min(2.0**20, torch.finfo(tensor.dtype).max ** 0.4) if large else 2.0
+        made.append((values * scale).view(tensor.shape).to(tensor.dtype))
+    return made
+
+
+def require_adjoint(
+    guard: Guard, left: tuple[Tensors, Tensors], right: tuple[Tensors, Tensors], message: str
+) -> None:
+    """Fails the call unless the two inner products agree within rounding."""
+    with torch.no_grad():
+        terms = [
+            sign * (_precise(a) * _precise(b).conj()).real.flatten()
+            for sign, side in ((1, left), (-1, right))
+            for a, b in zip(*side, strict=True)
+        ]
+        flat = torch.cat(terms)
+        epsilon = max(guard.backward.epsilon, *(torch.finfo(t.dtype).eps for t in left[0]))
+        tolerance = min(8 * epsilon**0.5, 0.1) * flat.norm()
+        # Written so that a NaN, which says nothing about linearity, passes.
+        guard.require(~(flat.sum().abs() > tolerance), message)
+
+
+def _precise(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.to(torch.complex128 if tensor.is_complex() else torch.float64)

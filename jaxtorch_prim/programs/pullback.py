@@ -1,0 +1,137 @@
+"""`torch.autograd.grad`, with an error wherever it would silently lose part of a derivative."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+
+from jaxtorch_prim._compat.torch_internals import is_custom_node, storage_id
+from jaxtorch_prim.programs.attention import make_twice_differentiable
+from jaxtorch_prim.programs.errors import Refusal
+from jaxtorch_prim.programs.guard import REENTRANT_CHECKPOINT, Guard
+
+Tensors = Sequence[torch.Tensor]
+
+_FIRST_ORDER_ONLY = (
+    "jax.grad and jax.vjp work. Forward mode and higher derivatives need a backward that is "
+    "written in differentiable torch operators."
+)
+
+
+def tracked(guard: Guard, tensors: Tensors, wrt: Sequence[int]) -> list[torch.Tensor]:
+    """The tensors, with those at `wrt` as leaves that require gradients."""
+    tensors = list(tensors)
+    for i in wrt:
+        if not tensors[i].requires_grad:
+            tensors[i] = tensors[i].detach().requires_grad_()
+        guard.tracked.add(storage_id(tensors[i]))
+    return tensors
+
+
+def pull_back(
+    guard: Guard,
+    outputs: Tensors,
+    leaves: Tensors,
+    cotangents: Tensors,
+    *,
+    create_graph: bool = False,
+    retain_graph: bool = False,
+) -> list[torch.Tensor | None]:
+    """Gradients in torch's convention. None for a leaf that no output depends on."""
+    pairs = [(y, u) for y, u in zip(outputs, cotangents, strict=True) if y.requires_grad]
+    if not pairs:
+        return [None] * len(leaves)
+    roots, seeds = zip(*pairs, strict=True)
+    nodes = list(_nodes(roots))
+    custom = [node for node in nodes if is_custom_node(node)]
+    if any(node.name() == "CheckpointFunctionBackward" for node in custom):
+        raise Refusal(REENTRANT_CHECKPOINT)
+    hooks = []
+    if create_graph:
+        hooks += [_refuse_if_opaque(guard, node) for node in custom]
+        hooks += filter(None, map(make_twice_differentiable, nodes))
+    # A Function may reach leaves through a backward pass of its own, as reversible layers do.
+    # Asking for every leaf makes all such Functions run; they leave their part in `.grad`.
+    known = set(map(id, leaves))
+    found = (node.variable for node in nodes if custom and hasattr(node, "variable"))
+    others = [leaf for leaf in found if id(leaf) not in known and leaf.requires_grad]
+    for leaf in leaves:
+        leaf.requires_grad_().grad = None
+    try:
+        gradients = torch.autograd.grad(
+            roots,
+            [*leaves, *others],
+            seeds,
+            retain_graph=retain_graph or create_graph,
+            create_graph=create_graph,
+            allow_unused=True,
+        )
+    finally:
+        for hook in hooks:
+            hook.remove()
+    return [
+        _plus_side_gradient(g, leaf, create_graph)
+        for g, leaf in zip(gradients, leaves, strict=False)
+    ]
+
+
+def _plus_side_gradient(
+    gradient: torch.Tensor | None, leaf: torch.Tensor, create_graph: bool
+) -> torch.Tensor | None:
+    parts = [part for part in (gradient, leaf.grad) if part is not None]
+    if leaf.grad is not None and create_graph:
+        raise Refusal(f"A custom backward accumulates into .grad itself. {_FIRST_ORDER_ONLY}")
+    # Embeddings can give sparse gradients.
+    parts = [part if part.layout == torch.strided else part.to_dense() for part in parts]
+    return sum(parts[1:], parts[0]) if parts else None
+
+
+def _nodes(roots: Tensors) -> Iterator[Any]:
+    pending = [root.grad_fn for root in roots]
+    seen = {None}
+    while pending:
+        if (node := pending.pop()) not in seen:
+            seen.add(node)
+            yield node
+            pending += (parent for parent, _ in node.next_functions)
+
+
+def _refuse_if_opaque(guard: Guard, node: Any) -> Any:
+    name = node.name()
+
+    def check(produced: Sequence[Any], received: Sequence[Any]) -> None:
+        gradients = [gradient for gradient in produced if gradient is not None]
+        was_connected = any(u is not None and u.requires_grad for u in received)
+        lost = was_connected and gradients and not any(g.requires_grad for g in gradients)
+        # `once_differentiable` hangs its error on a graph that leads nowhere, so it never fires.
+        once = any(g.grad_fn and g.grad_fn.name().endswith("::Error") for g in gradients)
+        if lost or once:
+            raise guard.stop(Refusal(f"Autograd cannot see inside {name}. {_FIRST_ORDER_ONLY}"))
+
+    return node.register_hook(check)
+
+
+def check_backward_saw_everything(guard: Guard) -> None:
+    """For a backward pass that is about to be differentiated at its primal point."""
+    if guard.source.is_opaque and guard.backward.imported_values:
+        raise Refusal(
+            "A custom backward or a hook computes values outside torch, in NumPy for example, so "
+            f"its own derivative is unknown. {_FIRST_ORDER_ONLY}"
+        )
+
+
+def check_connected(guard: Guard, gradients: Sequence[torch.Tensor | None], cut: bool) -> None:
+    """Refuses to call a derivative zero when the code more likely lost autograd's graph."""
+    if any(gradient is not None for gradient in gradients):
+        return
+    if cut:
+        raise Refusal(
+            "The result is not connected to the inputs: the code calls torch.autograd.grad "
+            "without create_graph=True. Set it, or use jax.lax.stop_gradient if zero is meant."
+        )
+    if guard.source.is_opaque:
+        raise Refusal(
+            "The result is not connected to the inputs: the code leaves torch, for NumPy or an "
+            "extension. Give that part a torch.autograd.Function, or use jax.lax.stop_gradient "
+            "if zero is meant."
+        )

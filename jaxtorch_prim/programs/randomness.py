@@ -1,0 +1,113 @@
+"""Random operators as pure functions of a JAX key.
+
+The n-th draw of a call is seeded from the key and n, on a generator of its own. So eager and
+graph runs agree, a backward pass sees its forward pass's numbers, and unused draws can go.
+"""
+
+import contextlib
+import dataclasses
+import hashlib
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from jaxtorch_prim._compat.torch_internals import OpOverload
+from jaxtorch_prim.programs.errors import Refusal
+from jaxtorch_prim.programs.operators import leaves, map_leaves, operator
+
+# Held while torch's global generators are in a state that the user did not put them in.
+GLOBAL_GENERATORS = threading.RLock()
+_MARKER_SEED = 0x6A61_7874_6F72_6368
+
+
+def missing_key(op: OpOverload) -> Refusal:
+    return Refusal(
+        f"The torch code draws random numbers ({op}), so it needs a key. Pass "
+        "rng=jax.random.key(...), or use f.eval() to turn dropout off."
+    )
+
+
+@contextlib.contextmanager
+def _borrowed_generators(device: torch.device) -> Iterator[None]:
+    devices = [device] if device.type == "cuda" and torch.cuda.is_initialized() else []
+    with GLOBAL_GENERATORS, torch.random.fork_rng(devices, device_type="cuda"):
+        yield
+
+
+class DrawCounter:
+    """Numbers the draws of one call."""
+
+    def __init__(self) -> None:
+        self.marked = False
+        self.steered = False
+        self.restart()
+
+    def restart(self) -> None:
+        self._numbers: dict[Any, int] = {}
+
+    @contextlib.contextmanager
+    def marking(self, device: torch.device) -> Iterator[None]:
+        """Lets code that rewinds torch's CPU generator, as checkpointing does, rewind the count.
+
+        Each draw then takes a marker from that generator, and equal markers get equal numbers.
+        """
+        with _borrowed_generators(device):
+            torch.default_generator.manual_seed(_MARKER_SEED)
+            self.marked = True
+            try:
+                yield
+            finally:
+                self.steered |= torch.default_generator.initial_seed() != _MARKER_SEED
+
+    def next(self) -> int | None:
+        """The next draw's number. None if the code has chosen a seed of its own."""
+        if self.marked and torch.default_generator.initial_seed() != _MARKER_SEED:
+            self.steered = True
+            return None
+        count = len(self._numbers)
+        marker = int(torch.randint(2**62, ())) if self.marked else count
+        self.steered |= marker in self._numbers
+        return self._numbers.setdefault(marker, count)
+
+
+@dataclasses.dataclass(frozen=True)
+class Draw:
+    """A random operator that takes a key before its own arguments."""
+
+    op: OpOverload
+    number: int
+
+    def __call__(self, key: torch.Tensor | None, *args: Any, **kwargs: Any) -> Any:
+        words = None if key is None else key.tolist()
+        # Hashed, since the CPU generator reads only 32 bits of a seed.
+        digest = hashlib.blake2b(repr((words, self.number)).encode(), digest_size=8).digest()
+        # Kernels fill memory in its own order, and the numbers must not depend on layout.
+        dense_args, dense_kwargs = map_leaves(torch.Tensor.contiguous, (args, kwargs), torch.Tensor)
+        result = self._seeded(int.from_bytes(digest) >> 1, dense_args, dense_kwargs)
+        written = operator(self.op).written
+        originals = {}
+        for tensor, dense in zip(
+            written(args, kwargs), written(dense_args, dense_kwargs), strict=True
+        ):
+            if dense is not tensor:
+                originals[id(dense)] = tensor.copy_(dense)
+        return map_leaves(lambda tensor: originals.get(id(tensor), tensor), result, torch.Tensor)
+
+    def _seeded(self, seed: int, args: Any, kwargs: dict[str, Any]) -> Any:
+        devices = [tensor.device for tensor in leaves(args, torch.Tensor)]
+        device = torch.device(kwargs.get("device") or next(iter(devices), "cpu"))
+        if (overload := operator(self.op).with_generator) is not None:
+            generator = torch.Generator(device).manual_seed(seed)
+            return overload(*args, **kwargs | {"generator": generator})
+        with _borrowed_generators(device):
+            on_gpu = device.type == "cuda"
+            shared = (
+                torch.cuda.default_generators[device.index] if on_gpu else torch.default_generator
+            )
+            shared.manual_seed(seed)
+            return self.op(*args, **kwargs)
+
+    def __str__(self) -> str:
+        return f"draw[{self.number}, {self.op}]"

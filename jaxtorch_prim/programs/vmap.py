@@ -1,0 +1,138 @@
+"""A program mapped over a leading axis."""
+
+from collections.abc import Callable
+
+import torch
+
+from jaxtorch_prim.programs import tracing
+from jaxtorch_prim.programs.errors import Refusal, Retry, Unbatchable, Untraceable
+from jaxtorch_prim.programs.graphs.graph import Graph
+from jaxtorch_prim.programs.graphs.vectorise import Vectoriser
+from jaxtorch_prim.programs.guard import Guard
+from jaxtorch_prim.programs.program import (
+    Child,
+    Derived,
+    Indices,
+    Program,
+    Select,
+    Tensors,
+    positions,
+    without,
+)
+
+
+class Vmap(Child):
+    """Inputs are `batched` or common to all rows. Outputs are stacked, `summed` or `common`.
+
+    Transposing turns a common input into a summed output and back, so every derivative of a Vmap
+    is a Vmap of a derivative, and autograd never has to see through `torch.vmap`.
+    """
+
+    def __init__(
+        self, parent: Program, batched: Indices, size: int, summed: Indices, common: Indices
+    ) -> None:
+        self.batched, self.size, self.summed, self.common = batched, size, summed, common
+        self.stacked = without(len(parent.outputs), summed + common)
+        inputs, outputs = list(parent.inputs), list(parent.outputs)
+        for specs, indices in ((inputs, batched), (outputs, self.stacked)):
+            for i in indices:
+                specs[i] = specs[i].stacked(size)
+        super().__init__(parent, f"vmap({parent.label})", inputs, outputs)
+        self.linear_inputs, self.cache_inputs = parent.linear_inputs, parent.cache_inputs
+        self._python_vectorises = size > 0 and not summed and self._maps_plain_call()
+
+    def _maps_plain_call(self) -> bool:
+        program = self.parent
+        while isinstance(program, (Vmap, Select)):
+            program = program.parent
+        return program is self.root and not self.root.body.has_key
+
+    def describe_output(self, position: int) -> str:
+        return self.parent.describe_output(position)
+
+    def __call__(self, guard: Guard, tensors: Tensors) -> Tensors:
+        if self._python_vectorises:
+            mapped = set(self.batched)
+            axes = tuple(0 if i in mapped else None for i in range(len(tensors)))
+            try:
+                return torch.vmap(lambda *row: tuple(self.parent(guard, row)), axes)(*tensors)
+            except (Refusal, Retry):
+                raise
+            except Exception:
+                # The loop raises it again if the code is at fault, and not `torch.vmap`.
+                self._python_vectorises = False
+                raise guard.stop(Retry()) from None
+        weights = self.root.body.weight_count
+
+        def run_on_copies(*row: torch.Tensor) -> Tensors:
+            return self.parent(guard, [*row[:weights], *(t.clone() for t in row[weights:])])
+
+        return self.loop(run_on_copies, tensors, guard.device)
+
+    def loop(self, run: Callable[..., Tensors], tensors: Tensors, device: torch.device) -> Tensors:
+        """Calls the parent's `run` once for each row."""
+        results = [
+            torch.zeros(spec.shape, dtype=getattr(torch, spec.dtype), device=device)
+            for spec in self.outputs
+        ]
+        row, mapped = list(tensors), self.batched
+        for index in range(self.size):
+            for i in mapped:
+                row[i] = tensors[i][index]
+            produced = [tensor.detach() for tensor in run(*row)]
+            for i in self.stacked:
+                results[i][index] = produced[i]
+            for i in self.summed + (self.common if index == 0 else ()):
+                results[i] += produced[i]
+        return results
+
+    def _build_graph(self, device_type: str) -> Graph:
+        graph = self.parent.graph(device_type)
+        if self.size == 0:
+            raise Unbatchable("there are no rows")
+        vectoriser = Vectoriser(graph, self.batched, self.size, self.summed, self.common)
+        try:
+            return tracing.record(
+                self.source, device_type, self.inputs, vectoriser.replay, is_users_code=False
+            )
+        except Untraceable as error:
+            raise Unbatchable(str(error)) from error
+
+    def _mapped(
+        self, inner: Derived, batched: Indices, vectors: Indices, summed: Indices
+    ) -> Derived:
+        """`inner` mapped like this program. `vectors` are its new operands that have rows."""
+        rows = positions(inner.kept, batched) + tuple(len(inner.kept) + i for i in vectors)
+        return Derived(inner.program.derive(Vmap, rows, self.size, summed, ()), inner.kept)
+
+    def responsive(self, wrt: Indices) -> Indices:
+        return self.parent.responsive(wrt)
+
+    def jvp(self, wrt: Indices, of: Indices) -> Derived:
+        inner = self.parent.jvp(wrt, of)
+        return self._mapped(
+            inner, self.batched, positions(wrt, self.batched), positions(of, self.summed)
+        )
+
+    def transpose(self, linear: Indices, of: Indices) -> Derived:
+        inner = self.parent.transpose(linear, of)
+        summed = without(len(linear), positions(linear, self.batched))
+        return self._mapped(inner, self.batched, positions(of, self.stacked), summed)
+
+    def linearize(self, wrt: Indices, of: Indices) -> tuple[Program, Derived]:
+        forward, inner = self.parent.linearize(wrt, of)
+        if forward is self.parent:
+            return self, self.jvp(wrt, of)
+        common = forward.unaffected_caches(self.batched)
+        first = len(self.outputs)
+        stacked = (i for i in without(len(forward.outputs), common) if i >= first)
+        batched = self.batched + tuple(len(self.inputs) + i - first for i in stacked)
+        jvp = self._mapped(inner, batched, positions(wrt, self.batched), positions(of, self.summed))
+        return forward.derive(Vmap, self.batched, self.size, self.summed, common), jvp
+
+    def select(self, keep: Indices) -> Program:
+        modes = positions(keep, self.summed), positions(keep, self.common)
+        return self.parent.select(keep).derive(Vmap, self.batched, self.size, *modes)
+
+    def unaffected_caches(self, batched: Indices) -> Indices:
+        return self.parent.unaffected_caches(batched)

@@ -1,0 +1,1 @@
+"""Connects programs to the native handler, which XLA calls."""

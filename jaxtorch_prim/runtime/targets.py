@@ -1,0 +1,112 @@
+"""Publishes a program under a key, which is all that the custom call carries."""
+
+import collections
+import hashlib
+import os
+import secrets
+import threading
+import weakref
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+
+from jaxtorch_prim._compat.torch_internals import clean_thread_state, has_ambient_state
+from jaxtorch_prim.backends.plan import Plan, choose
+from jaxtorch_prim.kernels.copy import copy_into
+from jaxtorch_prim.programs.errors import Refusal
+from jaxtorch_prim.programs.program import Program, Tensors
+from jaxtorch_prim.programs.spec import Spec
+from jaxtorch_prim.runtime import cuda, handler
+
+_keys: weakref.WeakKeyDictionary[Program, dict[str, str]] = weakref.WeakKeyDictionary()
+_uses: collections.Counter[str] = collections.Counter()
+_keys_lock = threading.Lock()
+_PROCESS_MARK = secrets.token_hex(8)
+
+
+class Published(NamedTuple):
+    key: str
+    # The key resolves for as long as this lives.
+    pin: object
+
+
+def publish(program: Program, device_type: str, *, for_export: bool) -> Published:
+    handler.install()
+    if device_type == "cuda":
+        cuda.prepare()
+    plan = choose(program, device_type)
+    key = _key(program, device_type, plan)
+    if for_export:
+        # A key says nothing of weights' values, so an artefact must match in no other process.
+        key = f"{key}-{_PROCESS_MARK}-{os.getpid()}"
+    pin = handler.native.register(key, _runner(program, device_type, plan), _writer(program))
+    return Published(key, pin)
+
+
+def _key(program: Program, device_type: str, plan: Plan) -> str:
+    """The same in every run of a script, so the persistent cache hits, and never used twice."""
+    with _keys_lock:
+        keys = _keys.setdefault(program, {})
+        if device_type not in keys:
+            code = str(plan.graph) if plan.graph else program.root.body.fingerprint()
+            parts = program.label, device_type, program.inputs, program.outputs, code
+            digest = hashlib.blake2b(repr(parts).encode(), digest_size=8).hexdigest()
+            keys[device_type] = f"{digest}-{_uses[digest]}"
+            _uses[digest] += 1
+        return keys[device_type]
+
+
+def _runner(program: Program, device_type: str, plan: Plan) -> Callable[..., Tensors]:
+    source = program.source
+    check = (
+        source.watch.check if source.watch.tensors and not source.options.has_side_effect else None
+    )
+    runs: dict[int, Callable[..., Tensors]] = {}
+
+    def build(index: int) -> Callable[..., Tensors]:
+        if device_type == "cpu":
+            return plan.build(torch.device("cpu"))
+        device = torch.device(device_type, index)
+        return cuda.ordered(plan.build(device), source, device, plan.backend == "eager")
+
+    def run(index: int, *operands: torch.Tensor) -> Tensors:
+        if index not in runs:
+            runs[index] = build(index)
+        try:
+            if check:
+                check()
+            if has_ambient_state():
+                with clean_thread_state():
+                    results = runs[index](*operands)
+            else:
+                results = runs[index](*operands)
+        except torch.OutOfMemoryError as error:
+            cuda.explain_out_of_memory(error)
+            raise
+        if check:
+            # Again, for a weight that changed while the call was reading it.
+            check()
+        return results
+
+    return run
+
+
+def _writer(program: Program) -> Callable[[Tensors, dict[int, torch.Tensor]], None]:
+    def write(results: Tensors, destinations: dict[int, torch.Tensor]) -> None:
+        for position, destination in destinations.items():
+            result = results[position]
+            if (result.shape, result.dtype) != (destination.shape, destination.dtype):
+                raise Refusal(
+                    f"{program.describe_output(position)} is {Spec.of(result)}, but tracing gave "
+                    f"{Spec.of(destination)}. Pass out_shapes= and backend='eager' to "
+                    "make_primitive, and keep torch's default dtype fixed."
+                )
+        sources = [results[i].to(destination.device) for i, destination in destinations.items()]
+        if has_ambient_state():
+            with clean_thread_state():
+                copy_into(sources, list(destinations.values()))
+        else:
+            copy_into(sources, list(destinations.values()))
+
+    return write
