@@ -1,0 +1,85 @@
+"""Imports point one way. The sources are read, so imports inside functions count too."""
+
+import ast
+import importlib.util
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+# Each layer imports only from those before it.
+LAYERS = [
+    "_compat",
+    "_native",
+    "kernels",
+    "interop",
+    "programs",
+    "backends",
+    "runtime",
+    "primitive",
+    "api",
+]
+
+
+def sources(layer):
+    """Each file of a layer, with the package that it installs into."""
+    for path in sorted((ROOT / "jaxtorch_prim" / layer).rglob("*.py")):
+        yield path, ".".join(path.parent.relative_to(ROOT).parts)
+    if layer == "kernels":
+        yield from ((path, "jaxtorch_prim.kernels") for path in (ROOT / "kernels").glob("*.py"))
+
+
+def references(layer):
+    """The dotted names that a layer imports or reads from `jax` and `torch`, and where."""
+    for path, package in sources(layer):
+        for node in ast.walk(ast.parse(path.read_text())):
+            names = []
+            if isinstance(node, ast.Import):
+                names = [alias.name for alias in node.names]
+            elif isinstance(node, ast.ImportFrom):
+                base = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
+                names = [f"{base}.{alias.name}" for alias in node.names]
+            elif isinstance(node, ast.Attribute):
+                names = [name] if (name := ast.unparse(node)).startswith(("jax.", "torch.")) else []
+            for name in names:
+                yield name.split("."), f"{path.relative_to(ROOT)}:{node.lineno} {name}"
+
+
+def test_every_part_of_the_package_has_a_layer():
+    entries = (ROOT / "jaxtorch_prim").iterdir()
+    names = {path.name.split(".")[0] for path in entries} - {"__init__", "__pycache__", "py"}
+    assert names == set(LAYERS)
+
+
+@pytest.mark.parametrize("layer", LAYERS)
+def test_imports_point_one_way(layer):
+    allowed = [[name] for name in LAYERS[: LAYERS.index(layer) + 1]]
+    ours = [(name, where) for name, where in references(layer) if name[0] == "jaxtorch_prim"]
+    assert not [where for name, where in ours if name[1:2] not in allowed]
+
+
+@pytest.mark.parametrize(
+    ("layer", "own", "other"), [("programs", "torch", "jax"), ("primitive", "jax", "torch")]
+)
+def test_programs_know_no_jax_and_the_primitive_knows_no_torch(layer, own, other):
+    def crosses(name):
+        if name[:2] == ["jaxtorch_prim", "_compat"]:
+            return not name[2].startswith((own, "versions"))
+        return name[0] in (other, f"{other}lib") or name[:2] == ["jaxtorch_prim", "interop"]
+
+    assert any(name[0] == own for name, _ in references(layer))
+    assert not [where for name, where in references(layer) if crosses(name)]
+
+
+def private_references(layer):
+    return [
+        where
+        for name, where in references(layer)
+        if name[0] in ("jax", "jaxlib", "torch")
+        and any(part.startswith("_") and not part.endswith("__") for part in name)
+    ]
+
+
+def test_only_compat_reaches_private_parts_of_jax_and_torch():
+    assert private_references("_compat")
+    assert not [where for layer in LAYERS[1:] for where in private_references(layer)]
