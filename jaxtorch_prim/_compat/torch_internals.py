@@ -26,6 +26,12 @@ def kernel(op: OpOverload) -> Callable[..., Any]:
     return op._op
 
 
+def bindings(name: str) -> list[Callable[..., Any]]:
+    """The generated Python functions and methods of this name."""
+    owners = (_C._VariableFunctions, _C._nn, _C.TensorBase)
+    return [found for owner in owners if callable(found := getattr(owner, name, None))]
+
+
 def has_batching_rule(op: OpOverload) -> bool:
     keys = ("FuncTorchBatched", "FuncTorchBatchedDecomposition")
     return any(_C._dispatch_has_kernel_for_dispatch_key(op.name(), key) for key in keys)

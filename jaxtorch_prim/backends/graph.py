@@ -10,6 +10,7 @@ import torch
 from jaxtorch_prim._compat import torch_internals as internals
 from jaxtorch_prim._compat.jax_internals import forbid_jax
 from jaxtorch_prim._compat.torch_internals import OpOverload
+from jaxtorch_prim.backends.bindings import fastest
 from jaxtorch_prim.programs.graphs.graph import Graph, Node, Value
 from jaxtorch_prim.programs.graphs.rows import restrided
 from jaxtorch_prim.programs.program import Tensors
@@ -135,7 +136,7 @@ class _Writer:
 
 
 def _callable(node: Node) -> Callable[..., Any]:
-    call = internals.kernel(node.op) if isinstance(node.op, OpOverload) else node.op
+    call = fastest(node.op, node) if isinstance(node.op, OpOverload) else node.op
     if node.overload is not aten.mkldnn_rnn_layer.default:
         return call
 

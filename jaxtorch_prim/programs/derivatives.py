@@ -113,8 +113,8 @@ class Jvp(_Derivative):
         leaves, outputs = self._forward(guard, tensors)
         cut = guard.backward.cut_graph
         tangents = tensors[self.primal_count :]
-        # The VJP is linear in these, so their values do not matter.
-        dummies = [torch.zeros_like(output).requires_grad_() for output in outputs]
+        # The VJP is linear in these. They are not zeros, since some formulas take their logarithm.
+        dummies = [probe.requires_grad_() for probe in probes(outputs, large=False)]
         gradients = pull_back(guard, outputs, leaves, dummies, create_graph=True)
         self._check_connected(guard, gradients, cut)
         if nested:

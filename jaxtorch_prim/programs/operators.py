@@ -1,7 +1,7 @@
 """What an ATen operator does with its arguments, read from its schema and tags."""
 
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -34,6 +34,12 @@ def map_leaves(function: Callable[[Any], Any], tree: Any, kind: type) -> Any:
         items = [map_leaves(function, item, kind) for item in tree]
         return items if isinstance(tree, list) else tuple(items)
     return tree
+
+
+def with_leaves(tree: Any, replacements: Iterable[Any], kind: type) -> Any:
+    """The tree with its instances of `kind` replaced, in order."""
+    remaining = iter(replacements)
+    return map_leaves(lambda _: next(remaining), tree, kind)
 
 
 class Operator:
@@ -73,14 +79,17 @@ class Operator:
 
     @functools.cached_property
     def with_generator(self) -> OpOverload | None:
-        """The overload that takes these arguments and a generator, if there is one."""
+        return self.overload_of(self.name, generator="Optional[Generator]")
+
+    def overload_of(self, name: str, **more: str) -> OpOverload | None:
+        """The overload of `name` that takes this operator's arguments and `more`, if any."""
 
         def described(op: OpOverload) -> dict[str, str]:
             return {argument.name: str(argument.type) for argument in schema(op).arguments}
 
-        wanted = described(self.op) | {"generator": "Optional[Generator]"}
-        packet = self.op.overloadpacket
-        overloads = (getattr(packet, name) for name in packet.overloads())
+        packet = getattr(getattr(torch.ops, self.op.namespace), name, None)
+        overloads = (getattr(packet, n) for n in packet.overloads()) if packet else ()
+        wanted = described(self.op) | more
         return next((op for op in overloads if described(op) == wanted), None)
 
 

@@ -87,8 +87,8 @@ def _plus_side_gradient(
 
 
 def _nodes(roots: Tensors) -> Iterator[Any]:
-    pending = [root.grad_fn for root in roots]
-    seen = {None}
+    pending: list[Any] = [root.grad_fn for root in roots]
+    seen: set[Any] = {None}
     while pending:
         if (node := pending.pop()) not in seen:
             seen.add(node)

@@ -77,8 +77,9 @@ class Forward(Child):
         return [*outputs, *fillers]
 
     def describe_output(self, position: int) -> str:
-        owner = self.parent if position < len(self.parent.outputs) else super()
-        return owner.describe_output(position)
+        if position < len(self.parent.outputs):
+            return self.parent.describe_output(position)
+        return "a value saved for the backward pass"
 
     def responsive(self, wrt: Indices) -> Indices:
         return self.parent.responsive(wrt)

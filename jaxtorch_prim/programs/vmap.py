@@ -78,7 +78,8 @@ class Vmap(Child):
         row, mapped = list(tensors), self.batched
         for index in range(self.size):
             for i in mapped:
-                row[i] = tensors[i][index]
+                # Copied, since code that uses as_strided counts from the start of the storage.
+                row[i] = tensors[i][index].clone()
             produced = [tensor.detach() for tensor in run(*row)]
             for i in self.stacked:
                 results[i][index] = produced[i]

@@ -32,11 +32,6 @@ _LINEAR = {
 }
 
 
-def trusts_torch(node: Node) -> bool:
-    """Torch's rules for addressing by stride know nothing of the layout that rows have here."""
-    return isinstance(node.op, OpOverload) and "as_strided" not in node.op.name()
-
-
 def batched(graph: "Vectoriser", node: Node) -> Any:
     """The node's result with a batch axis, or None to leave it to torch."""
     if node.op is aten.as_strided.default:

@@ -136,7 +136,7 @@ def _final_digests(graph: Graph) -> dict[Value, bytes]:
             lambda v: (views[v], contents.get(v.storage)), (node.args, node.kwargs), Value
         )
         call = _digest(node.op, arguments)
-        views |= {value: _digest(call, place) for place, value in _placed(node.result)}
+        views.update((value, _digest(call, place)) for place, value in _placed(node.result))
         for number, value in enumerate(node.operands):
             if value.storage in node.writes:
                 contents[value.storage] = _digest(call, number)
@@ -166,7 +166,13 @@ def _constant_digest(tensor: torch.Tensor) -> bytes:
     flags = tensor.is_conj(), tensor.is_neg()
     if not is_literal(tensor):
         return _digest(storage_id(tensor), layout, flags)
-    data = tensor.cpu().contiguous().flatten().view(torch.uint8).numpy()
+    data = (
+        torch.empty(tensor.shape, dtype=tensor.dtype)
+        .copy_(tensor)
+        .view(-1)
+        .view(torch.uint8)
+        .numpy()
+    )
     return _digest(hashlib.blake2b(data.data).digest(), layout, flags)
 
 

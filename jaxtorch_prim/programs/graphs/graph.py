@@ -69,6 +69,10 @@ class Node:
         return op
 
     @property
+    def addresses_by_stride(self) -> bool:
+        return isinstance(self.op, OpOverload) and "as_strided" in self.op.name()
+
+    @property
     def is_foreign(self) -> bool:
         """Whether it runs code that is not PyTorch's own: a `torch.library` operator."""
         return (op := self.overload) is not None and op.namespace not in ("aten", "prims")
@@ -93,7 +97,7 @@ class Graph:
         return {
             value.storage
             for node in self.nodes
-            if isinstance(node.op, OpOverload) and "as_strided" in node.op.name()
+            if node.addresses_by_stride
             for value in node.operands
         }
 

@@ -188,8 +188,7 @@ class Recorder(Guard):
         return self.stop(Retry())
 
     def _as_view(self, op: OpOverload) -> OpOverload:
-        packet = getattr(aten, operator(op).name.removesuffix("_"), None)
-        view = getattr(packet, internals.schema(op).overload_name or "default", None)
+        view = operator(op).overload_of(operator(op).name.removesuffix("_"))
         if view is None or not view.is_view:
             raise self.stop(Untraceable(f"it calls {op}"))
         return view

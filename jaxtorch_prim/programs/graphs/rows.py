@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from jaxtorch_prim.programs.operators import leaves, map_leaves
+from jaxtorch_prim.programs.operators import leaves, with_leaves
 
 
 def restrided(tensor: torch.Tensor, strides: Sequence[int]) -> torch.Tensor:
@@ -47,10 +47,7 @@ class Rows:
             keep_alive.append(
                 [row for row, written in zip(rows, self.writes, strict=True) if written]
             )
-            remaining = iter(rows)
-            row_args, row_kwargs = map_leaves(
-                lambda _, r=remaining: next(r), (args, kwargs), torch.Tensor
-            )
+            row_args, row_kwargs = with_leaves((args, kwargs), rows, torch.Tensor)
             results.append(self.op(*row_args, **row_kwargs))
         return _stack(results, wholes)
 

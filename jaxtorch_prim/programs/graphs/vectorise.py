@@ -18,7 +18,7 @@ from jaxtorch_prim.programs.graphs.graph import Graph, Node, Value
 from jaxtorch_prim.programs.graphs.recorder import Recorder
 from jaxtorch_prim.programs.graphs.rows import Rows
 from jaxtorch_prim.programs.guard import Require
-from jaxtorch_prim.programs.operators import map_leaves, operator
+from jaxtorch_prim.programs.operators import map_leaves, operator, with_leaves
 
 aten = torch.ops.aten
 
@@ -162,7 +162,7 @@ class Vectoriser:
             return self._recorder.require(self[node.args[0]], node.op.message)
         if (result := batch_rules.batched(self, node)) is not None:
             return result
-        if isinstance(node.op, OpOverload) and batch_rules.trusts_torch(node):
+        if isinstance(node.op, OpOverload) and not node.addresses_by_stride:
             recorded = len(self._recorder.nodes)
             if has_batching_rule(node.op):
                 try:
@@ -189,8 +189,7 @@ class Vectoriser:
             if (tensor.shape[1:], tensor.dtype) != (value.shape, value.dtype):
                 raise ValueError("the batching rule disagrees with the operator")
         self._check_aliasing(node, results)
-        remaining = iter(results)
-        return map_leaves(lambda _: next(remaining), node.result, Value)
+        return with_leaves(node.result, results, Value)
 
     def _check_aliasing(self, node: Node, results: Sequence[torch.Tensor]) -> None:
         """Wherever writes make it matter, a rule must alias just what the operator does."""
@@ -203,6 +202,8 @@ class Vectoriser:
                     raise ValueError("the batching rule aliases differently")
 
     def _row_by_row(self, node: Node) -> Any:
+        if node.addresses_by_stride:
+            raise Untraceable(f"{node.op} counts from the start of a row's storage")
         allocated = node.allocations
         for value in node.results:
             is_view = value not in allocated and value.storage not in node.writes

@@ -1,0 +1,150 @@
+"""Each check as a pair: PyTorch's answer, and the same question put to JAX."""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from conformance.subjects import Subject
+
+Tensors = Sequence[torch.Tensor]
+
+
+class Question(NamedTuple):
+    """`ask(f)(*inputs)` should equal `expected`, where `f` is the wrapped subject."""
+
+    ask: Callable[[Callable[..., Any]], Callable[..., Any]]
+    inputs: Tensors
+    expected: Tensors
+
+
+def _is_inexact(tensor: torch.Tensor) -> bool:
+    return tensor.is_floating_point() or tensor.is_complex()
+
+
+def _random_like(tensors: Tensors) -> list[torch.Tensor]:
+    generator = torch.Generator().manual_seed(1)
+    return [torch.randn(t.shape, dtype=t.dtype, generator=generator).to(t.device) for t in tensors]
+
+
+def _run(subject: Subject, tensors: Tensors) -> list[torch.Tensor]:
+    return subject.reference(*(tensor.clone() for tensor in tensors))
+
+
+def _grad(outputs: Tensors, leaves: Tensors, vectors: Tensors, **options: bool) -> Tensors:
+    pairs = [(y, u) for y, u in zip(outputs, vectors, strict=True) if y.requires_grad]
+    if not pairs:
+        return [torch.zeros_like(leaf) for leaf in leaves]
+    ys, us = zip(*pairs, strict=True)
+    found = torch.autograd.grad(ys, leaves, us, materialize_grads=True, **options)
+    return [gradient.to_dense() for gradient in found]
+
+
+class _Differentiable:
+    """The subject as a function of the arguments that PyTorch can differentiate it in."""
+
+    def __init__(self, subject: Subject) -> None:
+        self.subject = subject
+        floats = [i for i, tensor in enumerate(subject.tensors) if _is_inexact(tensor)]
+        self.wrt = floats if self._works(floats) else [i for i in floats if self._works([i])]
+        if not self.wrt:
+            raise NotImplementedError("PyTorch has no derivative")
+        self.leaves, self.outputs = self.forward(self.wrt)
+        self.cotangents = _random_like(self.outputs)
+
+    def forward(self, wrt: Sequence[int]) -> tuple[Tensors, Tensors]:
+        tensors = [t.clone().requires_grad_(i in wrt) for i, t in enumerate(self.subject.tensors)]
+        results = _run(self.subject, tensors)
+        return [tensors[i] for i in wrt], [*filter(_is_inexact, results)]
+
+    def _works(self, wrt: Sequence[int]) -> bool:
+        with contextlib.suppress(Exception):
+            leaves, outputs = self.forward(wrt)
+            _grad(outputs, leaves, _random_like(outputs))
+            return any(output.requires_grad for output in outputs)
+        return False
+
+    def partial(self, f: Callable[..., Any], arrays: Sequence[Any]) -> tuple[Any, list[Any]]:
+        def of_leaves(leaves: Sequence[Any]) -> list[Any]:
+            given = dict(zip(self.wrt, leaves, strict=True))
+            results = f(*(given.get(i, array) for i, array in enumerate(arrays)))
+            return [y for y in results if jax.numpy.issubdtype(y.dtype, np.inexact)]
+
+        return of_leaves, [arrays[i] for i in self.wrt]
+
+    def question(self, body: Callable[..., Any], vectors: Tensors, expected: Tensors) -> Question:
+        count = len(self.subject.tensors)
+
+        def ask(f: Callable[..., Any]) -> Callable[..., Any]:
+            return lambda *arrays: body(*self.partial(f, arrays[:count]), list(arrays[count:]))
+
+        return Question(ask, [*self.subject.tensors, *vectors], expected)
+
+
+def _conj(tensors: Tensors) -> Tensors:
+    """JAX's cotangents are the conjugates of torch's."""
+    return [tensor.conj() for tensor in tensors]
+
+
+def value(subject: Subject) -> Question:
+    return Question(lambda f: f, subject.tensors, _run(subject, subject.tensors))
+
+
+def grad(subject: Subject) -> Question:
+    d = _Differentiable(subject)
+    expected = _conj(_grad(d.outputs, d.leaves, _conj(d.cotangents)))
+    return d.question(lambda f, x, u: jax.vjp(f, x)[1](u)[0], d.cotangents, expected)
+
+
+def jvp(subject: Subject) -> Question:
+    """The reference is the Jacobian, row by row from PyTorch's first-order backward alone."""
+    d = _Differentiable(subject)
+    tangents = _random_like(d.leaves)
+    expected = []
+    for output in d.outputs:
+        flat = (
+            torch.view_as_real(output.resolve_conj()) if output.is_complex() else output
+        ).flatten()
+        entries = torch.zeros_like(flat).detach()
+        for row in range(len(flat) if flat.requires_grad else 0):
+            gradients = _grad([flat[row]], d.leaves, [flat.new_ones(())], retain_graph=True)
+            pairs = zip(gradients, tangents, strict=True)
+            entries[row] = sum((g.conj() * v).real.sum() for g, v in pairs)
+        as_output = torch.view_as_complex(entries.view(-1, 2)) if output.is_complex() else entries
+        expected.append(as_output.view(output.shape))
+    return d.question(lambda f, x, v: jax.jvp(f, (x,), (v,))[1], tangents, expected)
+
+
+def second(subject: Subject) -> Question:
+    with sdpa_kernel(SDPBackend.MATH):
+        d = _Differentiable(subject)
+    directions = _random_like(d.leaves)
+    first = _conj(_grad(d.outputs, d.leaves, _conj(d.cotangents), create_graph=True))
+    expected = _conj(_grad(first, d.leaves, _conj(directions)))
+
+    def body(f: Any, x: Any, vectors: list[Any]) -> Any:
+        u, v = vectors[: len(d.cotangents)], vectors[len(d.cotangents) :]
+        return jax.vjp(lambda x: jax.vjp(f, x)[1](u)[0], x)[1](v)[0]
+
+    return d.question(body, [*d.cotangents, *directions], expected)
+
+
+def vmap(subject: Subject) -> Question:
+    first = subject.tensors
+    if not first:
+        raise NotImplementedError("there is nothing to map over")
+    other = [tensor * 0.75 if _is_inexact(tensor) else tensor for tensor in first]
+    try:
+        rows = [first, other, first]
+        expected = [*map(torch.stack, zip(*(_run(subject, row) for row in rows), strict=True))]
+    except Exception:  # The scaled values are outside the domain, or change a shape.
+        rows = [first] * 3
+        expected = [torch.stack([result] * 3) for result in _run(subject, first)]
+    return Question(jax.vmap, [*map(torch.stack, zip(*rows, strict=True))], expected)
+
+
+CHECKS = {check.__name__: check for check in (value, grad, vmap, jvp, second)}

@@ -1,0 +1,116 @@
+"""Puts one subject's questions to both backends, and judges the answers."""
+
+import functools
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+import torch
+
+from conformance.checks import CHECKS, Question
+from conformance.subjects import Subject, entries
+from jaxtorch_prim import make_primitive
+
+BACKENDS = ("eager", "graph")
+DTYPES = ("float32", "float64", "complex64")
+RIGHT, REFUSED, WRONG = "right", "refused", "wrong"
+
+# Relative to each element, and again to the largest one.
+_TOLERANCES = {"float32": (1e-3, 1e-4), "complex64": (1e-3, 1e-4), "float64": (1e-7, 1e-9)}
+_entries = functools.cache(entries)
+
+
+class Verdict(NamedTuple):
+    name: str
+    dtype: str
+    check: str
+    backend: str
+    outcome: str
+    detail: str
+
+
+def judge(name: str, dtype: str) -> Iterator[Verdict]:
+    device = "cuda" if jax.default_backend() == "gpu" else "cpu"
+    with warnings.catch_warnings(), jax.enable_x64(dtype == "float64"):
+        warnings.simplefilter("ignore")
+        questions = {}
+        try:
+            subject = _entries()[name](getattr(torch, dtype), device)
+        except (RuntimeError, TypeError):  # PyTorch cannot build this sample in this dtype.
+            return
+        if subject is None:
+            return
+        for check, pose in CHECKS.items():
+            try:
+                questions[check] = pose(subject)
+            except Exception:  # PyTorch has no answer to compare with.
+                continue
+        for backend in BACKENDS if "value" in questions else ():
+            f = _wrapped(subject, backend, questions["value"])
+            for check, question in questions.items():
+                yield Verdict(name, dtype, check, backend, *_outcome(f, question, dtype))
+
+
+def judge_in_worker(case: tuple[str, str]) -> list[Verdict]:
+    torch.set_num_threads(1)
+    return list(judge(*case))
+
+
+def _host(tensor: torch.Tensor) -> np.ndarray:
+    tensor = tensor.detach().cpu().resolve_conj().resolve_neg().clone()
+    if tensor.dtype == torch.bfloat16:
+        return tensor.float().numpy().astype(jax.numpy.bfloat16)
+    return tensor.numpy(force=True)
+
+
+def _wrapped(subject: Subject, backend: str, value: Question) -> Callable[..., Any]:
+    """Without options, unless the error asks for `out_shapes`: then it gets them."""
+
+    def wrap(**options: Any) -> Callable[..., Any]:
+        # LAPACK's pivots have to stay int32.
+        options["widen_ints"] = all(tensor.dtype != torch.int32 for tensor in subject.tensors)
+        if subject.module is None:
+            return make_primitive(subject.reference, backend=backend, **options)
+        f = make_primitive(subject.module, method=subject.method, backend=backend, **options)
+        names = [name for name, _ in subject.module.named_parameters()]
+        return lambda *xs: f.apply(dict(zip(names, xs, strict=False)), *xs[len(names) :])
+
+    plain = wrap()
+    try:
+        jax.block_until_ready(plain(*map(_host, value.inputs)))
+    except Exception as error:
+        if "out_shapes" in str(error) + "".join(getattr(error, "__notes__", ())):
+            structs = [jax.ShapeDtypeStruct(t.shape, _host(t).dtype) for t in value.expected]
+            return wrap(out_shapes=structs)
+    return plain
+
+
+def _outcome(f: Callable[..., Any], question: Question, dtype: str) -> tuple[str, str]:
+    try:
+        answer = jax.jit(question.ask(f))(*map(_host, question.inputs))
+        actual = [np.asarray(array) for array in answer]
+    except Exception as error:
+        lines = [line for line in str(error).splitlines() if line and not line.startswith(" ")]
+        is_traceback = isinstance(error, jax.errors.JaxRuntimeError)
+        return REFUSED, (lines[-1 if is_traceback else 0] if lines else repr(error))[:400]
+    if len(actual) != len(question.expected):
+        return WRONG, f"{len(actual)} results for {len(question.expected)}"
+    relative, overall = _TOLERANCES[dtype]
+    for number, (got, expected) in enumerate(
+        zip(actual, map(_host, question.expected), strict=True)
+    ):
+        if got.shape != expected.shape:
+            return WRONG, f"result {number} has shape {got.shape}, not {expected.shape}"
+        wanted = jax.dtypes.canonicalize_dtype(expected.dtype)
+        if got.dtype != wanted:
+            return WRONG, f"result {number} has dtype {got.dtype}, not {wanted}"
+        if wanted.kind in "biu":
+            agrees = np.array_equal(got, expected)
+        else:
+            scale = np.abs(expected[np.isfinite(expected)]).max(initial=1.0)
+            agrees = np.allclose(got.astype(wanted), expected, relative, overall * scale, True)
+        if not agrees:
+            return WRONG, f"result {number}: {got.ravel()[:4]} for {expected.ravel()[:4]}"
+    return RIGHT, ""

@@ -1,0 +1,47 @@
+"""Counts verdicts into the table in docs/conformance.md."""
+
+import collections
+import re
+from collections.abc import Sequence
+
+from conformance.checks import CHECKS
+from conformance.judge import REFUSED, RIGHT, WRONG, Verdict
+
+_UNTRACEABLE = "backend='graph' cannot trace"
+
+
+def with_auto(verdicts: Sequence[Verdict]) -> list[Verdict]:
+    """Adds what backend="auto" does: the graph's verdict, or eager's where nothing traces."""
+    eager = {verdict[:3]: verdict for verdict in verdicts if verdict.backend == "eager"}
+    auto = [
+        (eager[v[:3]] if _UNTRACEABLE in v.detail else v)._replace(backend="auto")
+        for v in verdicts
+        if v.backend == "graph"
+    ]
+    return [*verdicts, *auto]
+
+
+def table(verdicts: Sequence[Verdict]) -> str:
+    counts = collections.Counter((v.check, v.backend, v.outcome) for v in with_auto(verdicts))
+    lines = ["| Check | Backend | Cases | Right | Refused | Wrong |", "|---|---|--:|--:|--:|--:|"]
+    for check in CHECKS:
+        for backend in ("auto", "eager", "graph"):
+            right, refused, wrong = (counts[check, backend, o] for o in (RIGHT, REFUSED, WRONG))
+            if total := right + refused + wrong:
+                cells = check, backend, total, f"{right / total:.1%}", refused, wrong
+                lines.append(f"| {' | '.join(map(str, cells))} |")
+    return "\n".join(lines)
+
+
+def problems(verdicts: Sequence[Verdict]) -> str:
+    """Everything that is not right, grouped by its message."""
+    groups = collections.defaultdict(lambda: collections.defaultdict(set))  # type: ignore[var-annotated]
+    for v in verdicts:
+        if v.outcome != RIGHT:
+            cause = re.sub(r"cannot trace '.*?'|, at /\S+|\. Use backend=.*", "", v.detail)
+            groups[v.outcome, v.backend, cause[:200]][v.name].add(f"{v.check}/{v.dtype}")
+    return "\n".join(
+        f"{outcome} on {backend}: {cause}\n"
+        + "".join(f"    {name}: {' '.join(sorted(cases))}\n" for name, cases in names.items())
+        for (outcome, backend, cause), names in sorted(groups.items(), reverse=True)
+    )
