@@ -51,17 +51,18 @@ XLA_FFI_Error* Fail(const XLA_FFI_CallFrame* frame, XLA_FFI_Error_Code code,
 
 const XLA_FFI_Buffer& AsBuffer(void* argument) { return *static_cast<XLA_FFI_Buffer*>(argument); }
 
-Ref Run(const Target& target, const XLA_FFI_Args& operands, DLDevice device) {
+// The device's index, then a tensor over each of XLA's buffers.
+Ref Arguments(const XLA_FFI_Args& operands, DLDevice device) {
   Ref arguments(PyTuple_New(operands.size + 1));
-  if (!arguments) return nullptr;
-  PyTuple_SetItem(arguments.get(), 0, PyLong_FromLong(device.device_id));
+  PyObject* index = arguments ? PyLong_FromLong(device.device_id) : nullptr;
+  if (!index) return nullptr;
+  PyTuple_SetItem(arguments.get(), 0, index);
   for (int64_t i = 0; i < operands.size; ++i) {
     PyObject* tensor = Borrow(AsBuffer(operands.args[i]), device);
     if (!tensor) return nullptr;
     PyTuple_SetItem(arguments.get(), i + 1, tensor);
   }
-  Ref results(PyObject_Call(target.run, arguments.get(), nullptr));
-  return Ref(results ? PySequence_Tuple(results.get()) : nullptr);
+  return arguments;
 }
 
 bool Store(const Target& target, PyObject* results, const XLA_FFI_Rets& buffers, DLDevice device) {
@@ -86,6 +87,12 @@ bool Store(const Target& target, PyObject* results, const XLA_FFI_Rets& buffers,
          Ref(PyObject_CallFunctionObjArgs(target.write, results, destinations.get(), nullptr));
 }
 
+bool Run(const Target& target, PyObject* arguments, const XLA_FFI_Rets& buffers, DLDevice device) {
+  const Ref returned(PyObject_Call(target.run, arguments, nullptr));
+  const Ref results(returned ? PySequence_Tuple(returned.get()) : nullptr);
+  return results && Store(target, results.get(), buffers, device);
+}
+
 // The body that CPU and CUDA share.
 XLA_FFI_Error* Execute(XLA_FFI_CallFrame* frame, DLDevice device, void* stream) try {
   const Pin target = Find(StringAttribute(frame, "key"));
@@ -104,9 +111,17 @@ XLA_FFI_Error* Execute(XLA_FFI_CallFrame* frame, DLDevice device, void* stream) 
       return Fail(frame, XLA_FFI_Error_Code_FAILED_PRECONDITION, problem);
     }
   }
-  const Ref results = Run(*target, frame->args, device);
-  if (results && Store(*target, results.get(), frame->rets, device)) return nullptr;
-  return Fail(frame, XLA_FFI_Error_Code_UNKNOWN, TakeErrorText());
+  const Ref arguments = Arguments(frame->args, device);
+  XLA_FFI_Error* error = nullptr;
+  if (!arguments || !Run(*target, arguments.get(), frame->rets, device)) {
+    error = Fail(frame, XLA_FFI_Error_Code_UNKNOWN, TakeErrorText());
+  }
+  for (int64_t i = 0; arguments && i < frame->args.size; ++i) {
+    if (RevokeIfKept(PyTuple_GetItem(arguments.get(), i + 1))) continue;
+    const std::string why = TakeErrorText();
+    if (!error) error = Fail(frame, XLA_FFI_Error_Code_UNKNOWN, why);
+  }
+  return error;
 } catch (const std::exception& error) {
   return Fail(frame, XLA_FFI_Error_Code_INTERNAL, error.what());
 }

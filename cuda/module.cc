@@ -15,6 +15,11 @@ PyObject* PyUseExchangeApi(PyObject*, PyObject* capsule) {
   return UseExchangeApi(capsule) ? NewRef(Py_None) : nullptr;
 }
 
+PyObject* PyUseRevoke(PyObject*, PyObject* function) {
+  UseRevoke(function);
+  Py_RETURN_NONE;
+}
+
 PyObject* PyUseCudaShim(PyObject*, PyObject* args) {
   unsigned long long get_stream, create_guard, delete_guard;
   if (!PyArg_ParseTuple(args, "KKK", &get_stream, &create_guard, &delete_guard)) return nullptr;
@@ -52,6 +57,7 @@ bool AddHandler(PyObject* module, const char* name, XLA_FFI_Handler* handler) {
 
 PyMethodDef methods[] = {
     {"use_exchange_api", PyUseExchangeApi, METH_O, nullptr},
+    {"use_revoke", PyUseRevoke, METH_O, nullptr},
     {"use_cuda_shim", PyUseCudaShim, METH_VARARGS, nullptr},
     {"register", PyRegister, METH_VARARGS, nullptr},
     {"target_count", PyTargetCount, METH_NOARGS, nullptr},

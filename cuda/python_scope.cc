@@ -2,6 +2,7 @@
 
 #include <pthread.h>
 
+#include <algorithm>
 #include <atomic>
 #include <chrono>
 #include <mutex>
@@ -92,7 +93,12 @@ std::string TakeErrorText() {
   if (!value) return "unknown error";
   if (traceback) PyException_SetTraceback(value, traceback);
   Ref text = FormatException(value);
-  if (text) return PyBytes_AsString(text.get());
+  if (text) {
+    std::string message(PyBytes_AsString(text.get()), PyBytes_Size(text.get()));
+    // XLA takes a C string.
+    std::replace(message.begin(), message.end(), '\0', ' ');
+    return message;
+  }
   // Formatting runs Python code, which a second Ctrl-C can interrupt.
   PyErr_Clear();
   Ref name(PyType_GetName(Py_TYPE(value)));

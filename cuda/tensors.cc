@@ -3,6 +3,7 @@
 #include <sys/mman.h>
 
 #include <cstring>
+#include <utility>
 #include <vector>
 
 namespace jaxtorch {
@@ -14,6 +15,7 @@ constexpr size_t kMemcpyLimit = 256 << 10;
 constexpr uintptr_t kHugePage = 2 << 20;
 
 const DLPackExchangeAPI* exchange = nullptr;
+PyObject* revoke_function = nullptr;
 
 // `bits` is 0 for a type that torch lacks.
 DLDataType ToDLPack(XLA_FFI_DataType dtype) {
@@ -106,6 +108,15 @@ PyObject* Borrow(const XLA_FFI_Buffer& buffer, DLDevice device) {
   void* tensor = nullptr;
   if (exchange->managed_tensor_to_py_object_no_sync(managed, &tensor) != 0) return nullptr;
   return static_cast<PyObject*>(tensor);
+}
+
+void UseRevoke(PyObject* function) {
+  const Ref previous(std::exchange(revoke_function, NewRef(function)));
+}
+
+bool RevokeIfKept(PyObject* tensor) {
+  return Py_REFCNT(tensor) == 1 ||
+         Ref(PyObject_CallFunctionObjArgs(revoke_function, tensor, nullptr));
 }
 
 bool CopyIfPlain(PyObject* result, const XLA_FFI_Buffer& buffer) {

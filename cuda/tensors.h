@@ -14,6 +14,12 @@ bool UseExchangeApi(PyObject* capsule);
 // A tensor over the buffer's own memory. Null, with an exception set, on failure.
 PyObject* Borrow(const XLA_FFI_Buffer& buffer, DLDevice device);
 
+// Sets the Python function that cuts a borrowed tensor off from XLA's memory.
+void UseRevoke(PyObject* function);
+
+// Calls that function unless the caller holds the tensor's only reference. False if it raised.
+bool RevokeIfKept(PyObject* tensor);
+
 // Copies a result that is small, dense, on the host and just what `buffer` declares.
 // False for any other result, which is left for torch to check and copy.
 bool CopyIfPlain(PyObject* result, const XLA_FFI_Buffer& buffer);

@@ -11,6 +11,9 @@ cuda_execute: object
 def use_exchange_api(capsule: object, /) -> None:
     """Gives the handler torch's DLPack C exchange API."""
 
+def use_revoke(revoke: Callable[[torch.Tensor], None], /) -> None:
+    """Gives the handler a function to call on each operand that is still held after its call."""
+
 def use_cuda_shim(get_stream: int, create_guard: int, delete_guard: int, /) -> None:
     """Gives the handler the addresses of libtorch's stream functions."""
 

@@ -15,17 +15,33 @@ if importlib.util.find_spec("jaxtorch_prim._native") is None:
     )
 
 from jaxtorch_prim import _native as native
+from jaxtorch_prim._compat import torch_internals as internals
 
 TARGET_NAME = "jaxtorch_prim_call"
+
+_KEPT_OPERAND = (
+    "This tensor was an operand of a call that has ended, and XLA has taken its memory back. "
+    "Clone a tensor to keep it past the call."
+)
 
 
 @functools.cache
 def install() -> None:
     native.use_exchange_api(torch.Tensor.__dlpack_c_exchange_api__)
+    native.use_revoke(_revoke)
     bundle = {"instantiate": native.cpu_instantiate, "execute": native.cpu_execute}
     jax.ffi.register_ffi_target(TARGET_NAME, bundle, platform="cpu")
     jax.ffi.register_ffi_target(TARGET_NAME, native.cuda_execute, platform="CUDA")
-    atexit.register(_close)
+
+
+def _revoke(operand: torch.Tensor) -> None:
+    """An exception that the torch code keeps holds every frame above it, and so the operands."""
+    with internals.no_dispatch_modes():
+        if internals.can_revoke_storage():
+            # The alias makes the storage count as shared.
+            internals.revoke_if_shared(operand.detach(), _KEPT_OPERAND)
+        else:
+            operand.data = operand.clone()
 
 
 def wait_for_pending_calls() -> None:
@@ -35,6 +51,8 @@ def wait_for_pending_calls() -> None:
             array.block_until_ready()
 
 
+# At import, so that the exit handlers that a program registers later can still make calls.
+@atexit.register
 def _close() -> None:
     """Lets declared side effects happen. Other queued calls have no one left to read them."""
     try:
