@@ -44,10 +44,16 @@ class Definition:
         weakref.finalize(options, forget_rules, primitive).atexit = False
 
     def compiled(self, program: Program) -> Any:
-        function = self._compiled.pop(program, None) or _jit(self.primitive, program)
-        self._compiled[program] = function
-        if len(self._compiled) > _COMPILED_LIMIT:
-            self._compiled.popitem(last=False)
+        # Never taken out to be put back: another thread would miss it, and compile again.
+        function = self._compiled.get(program)
+        if function is None:
+            function = self._compiled.setdefault(program, _jit(self.primitive, program))
+            if len(self._compiled) > _COMPILED_LIMIT:
+                self._compiled.popitem(last=False)
+        try:
+            self._compiled.move_to_end(program)
+        except KeyError:  # Another thread has just evicted it.
+            return function
         return function
 
 
