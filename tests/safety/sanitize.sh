@@ -1,0 +1,47 @@
+#!/usr/bin/env bash
+# Runs the handler's tests under AddressSanitizer and UBSan, on a temporary copy of the package.
+# Usage: tests/safety/sanitize.sh <python> [pytest arguments]
+set -euo pipefail
+
+python=$("${1:?usage: $0 <python> [pytest arguments]}" -c 'import sys; print(sys.executable)')
+shift
+root=$(cd "$(dirname "$0")/../.." && pwd)
+copy=$(mktemp -d)
+trap 'rm -rf "$copy"' EXIT
+cd "$root"
+cp -r jaxtorch_prim kernels cuda tests setup.py pyproject.toml README.md LICENSE "$copy"
+cd "$copy"
+rm -f jaxtorch_prim/*.so
+
+flags="-fsanitize=address,undefined -fno-sanitize-recover=all -fno-omit-frame-pointer -g"
+export CXX=${CXX:-g++}
+CFLAGS=$flags CXXFLAGS=$flags LDFLAGS=$flags "$python" setup.py -q build_ext --inplace
+
+# Python is not instrumented, so the runtime has to be loaded first, and libstdc++ with it, or
+# the first C++ exception finds no __cxa_throw to intercept.
+preload="$("$CXX" -print-file-name=libasan.so) $("$CXX" -print-file-name=libstdc++.so)"
+# Python, torch and XLA free little at exit, so leaks are for stress.py to find.
+export ASAN_OPTIONS="detect_leaks=0:log_path=$copy/report"
+export UBSAN_OPTIONS="print_stacktrace=1:log_path=$copy/report"
+# With malloc in place of Python's pools, a reference count that is too low shows as well.
+export PYTHONMALLOC=malloc PYTHONPATH=$copy
+
+"$python" - <<'PYTHON'
+import importlib.machinery, pathlib
+
+path = importlib.machinery.PathFinder.find_spec("_native", ["jaxtorch_prim"]).origin
+binary = pathlib.Path(path).read_bytes()
+assert b"__asan_report" in binary and b"__ubsan_handle" in binary, "not built with sanitizers"
+PYTHON
+
+if [ $# -eq 0 ]; then
+  set -- tests/safety --ignore tests/safety/test_soak_scripts.py
+fi
+status=0
+LD_PRELOAD=$preload "$python" -m pytest -q -p no:cacheprovider "$@" || status=$?
+# A report from a child process counts even if its test passed.
+if compgen -G "report.*" >/dev/null; then
+  cat report.* >&2
+  status=1
+fi
+exit "$status"
