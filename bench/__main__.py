@@ -1,0 +1,82 @@
+"""python -m bench --out DIR [--quick] [--only SUITE ...] [--list]"""
+
+import argparse
+import importlib.util
+import json
+import os
+import sys
+from functools import partial
+from pathlib import Path
+
+# Before JAX starts: torch needs its share of a GPU's memory.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+import torch
+
+from bench import machine, measure, report
+from bench.case import DEVICE, Check
+from bench.measure import Record
+from bench.progress import Progress
+from bench.suites import SUITES
+
+
+def run(names: list[str], quick: bool) -> Record:
+    effort = measure.QUICK if quick else measure.FULL
+    results = machine.describe() | {"quick": quick, "rounds": effort.rounds}
+    cases: dict[str, Record] = {}
+    checks, notes = [], []
+    progress = Progress(len(names))
+    for position, name in enumerate(names):
+        if SUITES[name].needs_cuda and DEVICE.type != "cuda":
+            notes.append(f"The {name} suite was skipped: it needs a CUDA device.")
+            continue
+        torch.manual_seed(0)
+        for case in SUITES[name].cases(quick):
+            show = partial(progress.show, position, case.name)
+            show(0)
+            if isinstance(case, Check):
+                checks.append(measure.count(case))
+                continue
+            record = {"suite": name} | measure.measure(case, effort, show)
+            record["targets"] = [report.judge(target, record, cases) for target in case.targets]
+            cases[case.name] = record
+    progress.close()
+    return results | {"cases": list(cases.values()), "checks": checks, "notes": notes}
+
+
+def write(results: Record, folder: Path) -> str:
+    can_plot = importlib.util.find_spec("matplotlib") is not None
+    if not can_plot:
+        results["notes"].append("There is no plot: matplotlib is not installed.")
+    table = report.markdown(results)
+    (folder / "results.json").write_text(json.dumps(results, indent=1) + "\n")
+    (folder / "results.md").write_text(table, encoding="utf-8")
+    if can_plot and any(case["times"] for case in results["cases"]):
+        from bench import plot
+
+        plot.draw(results, folder / "results.png")
+    return table
+
+
+def main(arguments: list[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        prog="python -m bench", description="Times jaxtorch_prim and its peers on JAX's device."
+    )
+    parser.add_argument("--out", type=Path, default=Path("results"), metavar="DIR")
+    parser.add_argument("--quick", action="store_true", help="small sizes, to see that it runs")
+    parser.add_argument("--only", nargs="+", choices=SUITES, default=SUITES, metavar="SUITE")
+    parser.add_argument("--list", action="store_true", help="name the suites and exit")
+    options = parser.parse_args(arguments)
+    if options.list:
+        for name, suite in SUITES.items():
+            print(f"{name:12} {suite.summary}{' (CUDA only)' if suite.needs_cuda else ''}")
+        return 0
+    options.out.mkdir(parents=True, exist_ok=True)
+    results = run(list(dict.fromkeys(options.only)), options.quick)
+    print(write(results, options.out))
+    print(f"Written to {options.out}/")
+    return int(any(record["failed"] for record in [*results["cases"], *results["checks"]]))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

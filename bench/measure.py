@@ -1,0 +1,122 @@
+"""Checks that a case's contenders agree, then times them in turn."""
+
+import dataclasses
+import gc
+import math
+import random
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+import torch
+
+from bench.case import DEVICE, OURS, Case, Check, Run, Unavailable
+
+Record = dict[str, Any]
+
+
+@dataclasses.dataclass(frozen=True)
+class Effort:
+    rounds: int
+    sample_seconds: float
+
+
+FULL = Effort(rounds=15, sample_seconds=0.03)
+QUICK = Effort(rounds=3, sample_seconds=0.002)
+
+
+def measure(case: Case, effort: Effort, progress: Callable[[float], None]) -> Record:
+    runs, notes, failed = _set_up(case)
+    repeats = {name: _repeats(run, effort.sample_seconds) for name, run in runs.items()}
+    samples: dict[str, list[float]] = {name: [] for name in runs}
+    order, shuffler = list(runs), random.Random(0)
+    gc.collect()
+    for done in range(effort.rounds):
+        progress(done / effort.rounds)
+        # So that no contender always inherits the same one's caches and spinning threads.
+        shuffler.shuffle(order)
+        for name in order:
+            samples[name].append(_time(runs[name], repeats[name]) / case.calls)
+    times = {name: _summary(seconds) for name, seconds in samples.items()}
+    return {"name": case.name, "times": times, "notes": notes, "failed": failed}
+
+
+def count(check: Check) -> Record:
+    try:
+        return {"name": check.name, "counts": dict(check.count()), "notes": [], "failed": False}
+    except Exception as error:
+        return {"name": check.name, "counts": {}, "notes": [_failure(error)], "failed": True}
+
+
+def _set_up(case: Case) -> tuple[dict[str, Run], list[str], bool]:
+    """A contender that fails is left out, so that it does not cost the rest of a long run."""
+    runs, notes, failed = {}, [], False
+    reference, expected = next(iter(case.contenders)), None
+    for name, build in case.contenders.items():
+        try:
+            run = build()
+            result = run()
+            if name == reference:
+                expected = jax.tree.map(lambda leaf: _tensor(leaf).clone(), result)
+            else:
+                _require_equal(result, expected, case.tolerance)
+            runs[name] = run
+        except Unavailable as reason:
+            notes.append(f"{name} skipped: {reason}")
+        except Exception as error:
+            notes.append(f"{name} {_failure(error)}")
+            failed |= name == reference or name.startswith(OURS)
+            if name == reference:
+                break
+    return runs, notes, failed
+
+
+def _failure(error: Exception) -> str:
+    return f"failed: {type(error).__name__}: {' '.join(str(error).split())}"
+
+
+def _tensor(value: Any) -> torch.Tensor:
+    if isinstance(value, torch.Tensor):
+        return value.detach()
+    return torch.tensor(np.asarray(value), device=DEVICE)
+
+
+def _require_equal(result: Any, expected: Any, tolerance: float) -> None:
+    def compare(actual: Any, wanted: torch.Tensor) -> None:
+        limit = tolerance * wanted.abs().max().item() if tolerance else 0
+        torch.testing.assert_close(_tensor(actual), wanted, rtol=0, atol=limit)
+
+    jax.tree.map(compare, result, expected)
+
+
+def _repeats(run: Run, sample_seconds: float) -> int:
+    first = _time(run, 1)
+    seconds = first if first > sample_seconds else _time(run, 3)
+    return math.ceil(sample_seconds / seconds)
+
+
+def _time(run: Run, repeats: int) -> float:
+    """JAX runs wait for their own results. Torch's queued kernels are waited for here."""
+    _wait_for_torch()
+    gc.disable()
+    try:
+        start = time.perf_counter()
+        for _ in range(repeats):
+            run()
+        _wait_for_torch()
+        return (time.perf_counter() - start) / repeats
+    finally:
+        gc.enable()
+
+
+def _wait_for_torch() -> None:
+    if DEVICE.type == "cuda":
+        torch.cuda.synchronize()
+
+
+def _summary(samples: list[float]) -> Record:
+    low, median, high = statistics.quantiles(samples, n=4, method="inclusive")
+    return {"median": median, "quartiles": [low, high], "samples": samples}

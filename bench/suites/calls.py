@@ -1,0 +1,121 @@
+"""Work so small that the cost of the call itself is what counts."""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import jax
+import torch
+from torch import nn
+
+from bench import peers
+from bench.case import DEVICE, EAGER, OURS, PLAIN, Case, Run, Target, as_array, compiled
+from bench.peers import TORCH2JAX, Function
+from jaxtorch_prim import make_primitive
+
+ROWS = 256
+
+
+def operator_cases(quick: bool) -> Iterator[Case]:
+    steps = 20 if quick else 1000
+    x = torch.randn(16, device=DEVICE)
+
+    def ours(backend: str) -> Run:
+        return _jax_loop(steps, make_primitive(torch.sin, backend=backend), as_array(x))
+
+    yield Case(
+        "sin of 16 floats, in a loop",
+        {
+            PLAIN: partial(_torch_loop, steps, torch.sin, x),
+            OURS: partial(ours, "graph"),
+            EAGER: partial(ours, "eager"),
+            **_peer_loops(steps, torch.sin, x),
+        },
+        calls=steps,
+        targets=(Target(TORCH2JAX, 2 if DEVICE.type == "cuda" else 3.5),),
+    )
+
+
+def mlp_cases(quick: bool) -> Iterator[Case]:
+    steps = 5 if quick else 100
+    mlp, x = _mlp(), torch.randn(8, 32, device=DEVICE)
+
+    def own_weights(backend: str) -> Run:
+        return _jax_loop(steps, make_primitive(mlp, backend=backend), as_array(x))
+
+    def given_weights(backend: str) -> Run:
+        f = make_primitive(mlp, backend=backend)
+        return _jax_loop(steps, lambda x, params: f.apply(params, x), as_array(x), f.params())
+
+    functional, weights = peers.with_weights_as_arguments(mlp)
+    for name, ours, peer_loops in [
+        ("its own weights", own_weights, _peer_loops(steps, mlp, x)),
+        ("weights as arguments", given_weights, _peer_loops(steps, functional, x, *weights)),
+    ]:
+        yield Case(
+            f"MLP 32-64-64-32, batch 8, {name}, in a loop",
+            {
+                PLAIN: partial(_torch_loop, steps, mlp, x),
+                OURS: partial(ours, "graph"),
+                EAGER: partial(ours, "eager"),
+                **peer_loops,
+            },
+            calls=steps,
+        )
+
+
+def vmap_cases(quick: bool) -> Iterator[Case]:
+    mlp, rows = _mlp(), torch.randn(ROWS, 32, device=DEVICE)
+
+    def mapped(function: Function) -> Run:
+        return compiled(jax.vmap(function), as_array(rows))
+
+    def peer(bridge: Function, **options: str) -> Run:
+        return mapped(bridge(mlp, rows[0], **options))
+
+    # A peer's best option is right only for code that takes a leading batch axis, as this does.
+    vectorised = {
+        f"{name}, expand_dims": partial(peer, bridge, vmap_method="expand_dims")
+        for name, bridge in peers.ALL.items()
+    }
+    yield Case(
+        f"vmap of that MLP over {ROWS} rows",
+        {
+            PLAIN: lambda: partial(mlp, rows),
+            OURS: lambda: mapped(make_primitive(mlp, backend="graph")),
+            EAGER: lambda: mapped(make_primitive(mlp, backend="eager")),
+            f"{TORCH2JAX}, default": partial(peer, peers.torch2jax),
+            **vectorised,
+        },
+        targets=(Target(f"{TORCH2JAX}, default", 20),) if DEVICE.type == "cpu" else (),
+    )
+
+
+def _mlp() -> nn.Module:
+    layers = nn.Linear(32, 64), nn.Tanh(), nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, 32)
+    # Frozen, so that no contender pays for an autograd graph.
+    return nn.Sequential(*layers).to(DEVICE).eval().requires_grad_(False)
+
+
+def _torch_loop(steps: int, function: Function, start: torch.Tensor) -> Run:
+    def run() -> torch.Tensor:
+        x = start
+        for _ in range(steps):
+            x = function(x)
+        return x
+
+    return run
+
+
+def _jax_loop(steps: int, function: Function, *args: Any) -> Run:
+    def loop(start: jax.Array, *rest: Any) -> jax.Array:
+        return jax.lax.fori_loop(0, steps, lambda _, x: function(x, *rest), start)
+
+    return compiled(loop, *args)
+
+
+def _peer_loops(steps: int, function: Function, *tensors: torch.Tensor) -> dict[str, Any]:
+    def build(bridge: Function) -> Run:
+        return _jax_loop(steps, bridge(function, *tensors), *map(as_array, tensors))
+
+    return {name: partial(build, bridge) for name, bridge in peers.ALL.items()}
