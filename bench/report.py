@@ -36,6 +36,8 @@ def markdown(results: Record) -> str:
     lines = [f"{machine_line(results)}; {versions}. Medians of {results['rounds']} rounds."]
     if results["quick"]:
         lines += ["", "**A quick run: small sizes and few rounds, so its figures mean little.**"]
+    if (load := results["hardware"]["load_at_start"]) > results["hardware"]["cores"] / 2:
+        lines += ["", f"**The machine may have been busy: its load was {load:.1f} at the start.**"]
     for header, rows in [
         (["Work", "Contender", "Time", "Spread", "Time ÷ ours"], _time_rows(results)),
         (["Work", "Speed against", "Target", "Measured", "Verdict"], _target_rows(results)),

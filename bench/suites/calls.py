@@ -92,7 +92,8 @@ def vmap_cases(quick: bool) -> Iterator[Case]:
 
 
 def _mlp() -> nn.Module:
-    layers = nn.Linear(32, 64), nn.Tanh(), nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, 32)
+    # Not tanh: MKL wakes its threads for it at any size, which would swamp the cost of a call.
+    layers = nn.Linear(32, 64), nn.ReLU(), nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 32)
     # Frozen, so that no contender pays for an autograd graph.
     return nn.Sequential(*layers).to(DEVICE).eval().requires_grad_(False)
 
