@@ -2,8 +2,8 @@
 
 import ctypes
 import functools
+import os
 from collections.abc import Callable
-from pathlib import Path
 
 import torch
 
@@ -19,27 +19,30 @@ SHIM_FUNCTIONS = (
 
 
 def shim_addresses() -> list[int]:
-    # Torch loads the library privately, so its symbols have to be looked up by its path.
-    library = ctypes.CDLL(str(Path(torch.__file__).parent / "lib" / "libtorch_cuda.so"))
+    # Torch loads the library privately. This finds that copy, wherever it was installed.
+    library = ctypes.CDLL("libtorch_cuda.so", mode=os.RTLD_NOLOAD)
     return [ctypes.cast(library[name], ctypes.c_void_p).value or 0 for name in SHIM_FUNCTIONS]
 
 
 @functools.cache
 def prepare() -> None:
     """Without a usable device, lowering still works and the handler reports the problem."""
-    if torch.cuda.is_available():
+    # A ROCm build of torch also says that CUDA is available.
+    if torch.version.cuda and torch.cuda.is_available():
         torch.cuda.init()
         native.use_cuda_shim(*shim_addresses())
 
 
 def ordered(
-    run: Callable[..., Tensors], source: Source, device: torch.device, is_eager: bool
+    run: Callable[..., Tensors], source: Source, device: torch.device, reads_unwatched: bool
 ) -> Callable[..., Tensors]:
-    """Orders a call against torch's own streams, which XLA's stream never waits for by itself."""
-    options = source.options
-    # Only tracing finds every captured tensor, so eager code is assumed to read some.
-    reads_torch_memory = bool(source.watch.tensors) or is_eager
-    if not (reads_torch_memory or options.sync_default_stream):
+    """Orders a call against torch's own streams, which XLA's stream never waits for by itself.
+
+    `reads_unwatched` says that it may read torch's memory beyond the source's watched tensors.
+    """
+    if source.options.sync_default_stream:
+        run = _on_default_stream(run, device)
+    elif not (source.watch.tensors or reads_unwatched):
         return run
 
     def run_in_order(*operands: torch.Tensor) -> Tensors:
@@ -49,17 +52,38 @@ def ordered(
             others.append(torch.cuda.get_stream_from_external(caller, device))
         for other in others:
             ours.wait_stream(other)
-        if options.sync_default_stream:
-            others[0].wait_stream(ours)
         try:
             return run(*operands)
         finally:
-            if options.sync_default_stream:
-                ours.wait_stream(others[0])
+            # Also keeps torch from reusing a freed weight's memory while the call reads it.
             for other in others:
                 other.wait_stream(ours)
 
     return run_in_order
+
+
+def _on_default_stream(run: Callable[..., Tensors], device: torch.device) -> Callable[..., Tensors]:
+    """Moves the whole call to stream 0.
+
+    Events around the call would not do: a kernel on stream 0 would still race with the operators
+    before and after it in the same call.
+    """
+
+    def run_on_default(*operands: torch.Tensor) -> Tensors:
+        ours, default = torch.cuda.current_stream(device), torch.cuda.default_stream(device)
+        default.wait_stream(ours)
+        try:
+            with torch.cuda.stream(default):
+                results = run(*operands)
+        finally:
+            ours.wait_stream(default)
+        # They were allocated on stream 0, and are freed while XLA's stream is still copying them.
+        for result in results:
+            if result.device == device:
+                result.record_stream(ours)
+        return results
+
+    return run_on_default
 
 
 def explain_out_of_memory(error: torch.OutOfMemoryError) -> None:
