@@ -2,6 +2,7 @@
 
 import copy
 import sys
+import weakref
 from typing import Any
 
 import torch
@@ -14,6 +15,10 @@ def parameter_table(module: nn.Module) -> Any:
 
 def buffer_table(module: nn.Module) -> Any:
     return module._buffers
+
+
+def submodule_table(module: nn.Module) -> Any:
+    return module._modules
 
 
 def copy_scripted(module: torch.jit.ScriptModule) -> torch.jit.ScriptModule:
@@ -36,6 +41,7 @@ def drop_compilation(replica: nn.Module) -> None:
 def refresh_cached_weights(replica: nn.Module) -> None:
     """Updates the list of its weights that a recurrent layer keeps beside the parameters."""
     if isinstance(replica, nn.RNNBase):
-        # With no references to compare, forward does not try to flatten the weights in place.
-        replica._flat_weight_refs = []
-        replica._flat_weights = [getattr(replica, n, None) for n in replica._flat_weights_names]
+        # Finding them up to date, forward does not try to flatten the weights in place.
+        flat = [getattr(replica, name, None) for name in replica._flat_weights_names]
+        replica._flat_weights = flat
+        replica._flat_weight_refs = [None if w is None else weakref.ref(w) for w in flat]

@@ -1,7 +1,9 @@
 """The user's function or module, at one signature, as a function of flat tensors."""
 
+import contextlib
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from inspect import getattr_static
 from typing import Any, NamedTuple
 
 import torch
@@ -10,12 +12,15 @@ from torch import nn
 from jaxtorch_prim._compat.jax_internals import forbid_jax
 from jaxtorch_prim.api import structure
 from jaxtorch_prim.api.bound_module import BoundModule
+from jaxtorch_prim.api.module_watch import captured_buffers_fixed
 from jaxtorch_prim.api.replica import replicate
 from jaxtorch_prim.api.results import ResultLayout
+from jaxtorch_prim.api.weak_types import weakly_typed
 from jaxtorch_prim.programs.graphs.recorder import Recorder
 from jaxtorch_prim.programs.guard import Guard
 from jaxtorch_prim.programs.program import Tensors
 from jaxtorch_prim.programs.spec import Spec
+from jaxtorch_prim.programs.tracing import Trial
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,6 +43,8 @@ class Signature(NamedTuple):
     has_key: bool
     x64: bool
     inputs: tuple[Spec, ...]
+    # The inputs that stand for Python numbers.
+    weak: tuple[int, ...]
     args: Any
     kwargs: Any
 
@@ -65,7 +72,7 @@ class Body:
 
     def fingerprint(self) -> str:
         module = self._code.module
-        function = self._code.function if module is None else type(module).forward
+        function = self._code.function if module is None else getattr_static(module, "forward")
         bytecode = getattr(getattr(function, "__code__", None), "co_code", b"")
         return f"{getattr(function, '__qualname__', type(function).__name__)} {bytecode.hex()}"
 
@@ -81,9 +88,12 @@ class Body:
         if code.widen_ints and not self._signature.x64:
             arrays = [t.long() if t.dtype == torch.int32 else t for t in arrays]
         args, kwargs = self.arguments(arrays)
+        numbers = [tensors[i] for i in self._signature.weak if i >= count]
         with forbid_jax():
             if code.module is None:
-                return self.results.flatten(code.function(*args, **kwargs), guard)
+                with _watched(guard, None, numbers, tensors):
+                    result = code.function(*args, **kwargs)
+                return self.results.flatten(result, guard)
             is_declared = guard.source.options.has_side_effect
             if is_declared and not count and code.mode == training_flags(code.module):
                 return self.results.flatten(code.function(code.module, *args, **kwargs), guard)
@@ -92,12 +102,25 @@ class Body:
             assert module is not None
             bound = BoundModule(module, given, frozenset(self.state_names), guard)
             _set_mode(bound.module, code.mode)
-            results = self.results.flatten(code.function(bound.module, *args, **kwargs), guard)
+            with _watched(guard, bound.module, numbers, tensors):
+                result = code.function(bound.module, *args, **kwargs)
+            results = self.results.flatten(result, guard)
         state = bound.new_state()
         for name in self.state_names:
             narrow = self.results.narrowed(state[name], f"The buffer '{name}'", guard)
             results.append(narrow.to(given[name].dtype))
         return results
+
+
+@contextlib.contextmanager
+def _watched(
+    guard: Guard, private: nn.Module | None, numbers: Tensors, operands: Tensors
+) -> Iterator[None]:
+    # That hook is process-wide, and only traces and trials run one at a time.
+    is_ahead = isinstance(guard, (Recorder, Trial))
+    buffers = captured_buffers_fixed(guard, private) if is_ahead else contextlib.nullcontext()
+    with buffers, weakly_typed(numbers, operands):
+        yield
 
 
 def _set_mode(module: nn.Module, mode: dict[str, bool] | bool) -> None:

@@ -1,6 +1,7 @@
 """One call's private copy of a module, with that call's weights in it."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any
 
 import torch
 from torch import nn
@@ -31,7 +32,15 @@ class BoundModule:
         for name in given:
             if internals.storage_id(originals[name].tensor) not in kept:
                 guard.forbid(originals[name].tensor, _reaches_original(name))
-        self.module = replicate(module, {id(s.tensor): bound[n] for n, s in originals.items()})
+        replaced = {id(originals[name].tensor): name for name in given}
+
+        def forbid_if_stale(tensor: torch.Tensor) -> None:
+            name = next((replaced[id(t)] for t in _leaves(tensor) if id(t) in replaced), None)
+            if name is not None and internals.storage_id(tensor) not in kept:
+                guard.forbid(tensor, _computed_earlier(name))
+
+        tensors = {id(slot.tensor): bound[name] for name, slot in originals.items()}
+        self.module = replicate(module, tensors, forbid_if_stale)
         self._slots = list(weights.slots(self.module))
         self._storages = [_storage(slot.tensor) for slot in self._slots]
         # Only a trial can afford to look for writes that go around torch's operators.
@@ -51,7 +60,7 @@ class BoundModule:
         if not self._is_pure:
             return tensor
         if slot.kind == PARAMETER:
-            if not tensor.requires_grad and not internals.is_batched(tensor):
+            if not tensor.requires_grad and not internals.is_inside_vmap():
                 # As in the module, for code that calls autograd or picks kernels by the flag.
                 tensor = tensor.detach().requires_grad_(original.requires_grad)
             elif hooks := internals.gradient_hooks(original):
@@ -82,7 +91,8 @@ class BoundModule:
         """The buffers that may change, after checking that nothing else has."""
         state: dict[str, torch.Tensor] = {}
         for slot, storage in zip(self._slots, self._storages, strict=True):
-            now = slot.table[slot.attribute] if slot.attribute in slot.table else None
+            # TorchScript's tables have no get().
+            now = slot.table[slot.attribute] if slot.attribute in slot.table else None  # noqa: SIM401
             if slot.name in self._state_names:
                 if now is None or now.shape != slot.tensor.shape:
                     raise Refusal(
@@ -104,6 +114,26 @@ class BoundModule:
 
 def _storage(tensor: torch.Tensor) -> int:
     return internals.storage_id(internals.unbatched(tensor))
+
+
+def _leaves(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
+    """The tensors that autograd remembers this one to come from."""
+    pending: list[Any] = [tensor.grad_fn]
+    seen = {None}
+    while pending:
+        if (node := pending.pop()) not in seen:
+            seen.add(node)
+            pending += (parent for parent, _ in node.next_functions)
+            if isinstance(leaf := getattr(node, "variable", None), torch.Tensor):
+                yield leaf
+
+
+def _computed_earlier(name: str) -> str:
+    return (
+        f"The torch code reads a tensor that was computed earlier from the module's own '{name}' "
+        "and kept on the module, so it would ignore the value that was passed for it. Clear that "
+        "cache, or detach the tensor if it is meant to be a constant."
+    )
 
 
 def _writes_to(slot: Slot) -> str:

@@ -21,6 +21,9 @@ _DTYPE_NAMES = {jnp.dtype(name): name for name in SHARED_DTYPES}
 def is_array(value: Any) -> bool:
     if isinstance(value, np.generic):
         return not isinstance(value, (np.str_, np.bytes_))
+    if isinstance(value, (int, float, complex)):
+        # Outside jit, JAX functions may return a scalar as a Python number that has a dtype.
+        return hasattr(value, "dtype")
     return isinstance(value, _ARRAY_TYPES)
 
 
@@ -71,13 +74,13 @@ def _check_fits(array: Any, where: str) -> None:
 
 def key_words(rng: Any, name: str) -> Any:
     """A single JAX key, typed or raw, as an array of uint32."""
-    if is_array(rng) and not isinstance(rng, torch.Tensor):
+    if isinstance(rng, (jax.Array, np.ndarray)):
         is_typed = jax.dtypes.issubdtype(rng.dtype, jax.dtypes.prng_key)
         if is_typed and rng.ndim == 0:
             return jax.random.key_data(rng)
         if not is_typed and rng.dtype == np.uint32 and rng.shape in ((2,), (4,)):
             return rng
-    found = f"an array of shape {rng.shape}" if is_array(rng) else repr(rng)
+    found = f"an array of shape {np.shape(rng)}" if is_array(rng) else repr(rng)
     raise TypeError(
         f"'{name}': rng must be a single JAX key, such as jax.random.key(0), and is {found}. For "
         "a batch of keys, use jax.vmap."

@@ -3,6 +3,7 @@
 import collections
 import functools
 import types
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -15,16 +16,24 @@ _CALLABLES = (types.FunctionType, types.MethodType, functools.partial)
 _ATOMS = frozenset({bool, int, float, str, type(None)})
 
 
-def replicate(module: nn.Module, replacements: dict[int, torch.Tensor]) -> nn.Module:
+def replicate(
+    module: nn.Module,
+    replacements: dict[int, torch.Tensor],
+    on_shared: Callable[[torch.Tensor], None] = lambda tensor: None,
+) -> nn.Module:
     """Copies the modules and the containers on them, and swaps in tensors by the originals' ids.
 
-    Other objects are shared. What the code then stores on the copy goes away with it.
+    Other objects are shared, and `on_shared` sees the tensors among them. What the code then stores
+    on the copy goes away with it.
     """
-    return _Replicator(replacements).run(module)
+    return _Replicator(replacements, on_shared).run(module)
 
 
 class _Replicator:
-    def __init__(self, replacements: dict[int, torch.Tensor]) -> None:
+    def __init__(
+        self, replacements: dict[int, torch.Tensor], on_shared: Callable[[torch.Tensor], None]
+    ) -> None:
+        self._on_shared = on_shared
         self._copies: dict[int, Any] = dict(replacements)
         self._modules: list[nn.Module] = []
         self._callables: list[tuple[Any, Any]] = []
@@ -58,6 +67,8 @@ class _Replicator:
             self._fill(vars(replica))
             self._modules.append(replica)
             return replica
+        if isinstance(value, torch.Tensor):
+            self._on_shared(value)
         return value
 
     def _fill(self, container: Any) -> None:

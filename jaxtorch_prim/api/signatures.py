@@ -1,6 +1,5 @@
 """From a Python call to a program and its operands, tracing once for each signature."""
 
-import collections
 import warnings
 from collections.abc import Mapping
 from typing import Any
@@ -12,6 +11,7 @@ import torch
 from jaxtorch_prim._compat.jax_internals import raise_if_jax_is_forbidden
 from jaxtorch_prim.api import structure, weights
 from jaxtorch_prim.api.body import Body, Code, Signature
+from jaxtorch_prim.api.module_watch import ModuleWatch
 from jaxtorch_prim.api.operands import is_array, key_words, operand
 from jaxtorch_prim.api.weights import BUFFER, PARAMETER
 from jaxtorch_prim.programs.call import Call
@@ -29,9 +29,8 @@ class Programs:
 
     def __init__(self, code: Code, options: Options, out_shapes: Any) -> None:
         self._code, self._options, self._out_shapes = code, options, out_shapes
-        self._cache: collections.OrderedDict[Signature, tuple[Call, Body]] = (
-            collections.OrderedDict()
-        )
+        # Replaced, never changed: keys compare in Python, so other threads run mid-lookup.
+        self._cache: dict[Signature, tuple[Call, Body]] = {}
         self._has_warned = False
 
     def lookup(
@@ -64,15 +63,19 @@ class Programs:
             rng is not None,
             jax.config.jax_enable_x64,
             tuple(spec for _, spec in checked),
+            tuple(
+                i for i, (array, spec) in enumerate(checked) if not spec.shape and _is_weak(array)
+            ),
             flat_args,
             flat_kwargs,
         )
-        entry = self._cache.pop(signature, None)
+        entry = self._cache.get(signature)
         if entry is None or entry[0].source.watch.changed():
             entry = self._trace(signature)
-        self._cache[signature] = entry
-        if len(self._cache) > _CACHE_LIMIT:
-            self._cache.popitem(last=False)
+            cache = self._cache | {signature: entry}
+            if len(cache) > _CACHE_LIMIT:
+                del cache[next(iter(cache))]
+            self._cache = cache
         return *entry, [array for array, _ in checked]
 
     def _trace(self, signature: Signature) -> tuple[Call, Body]:
@@ -86,7 +89,8 @@ class Programs:
                 weights.check_against(module, kind, {n: given[n] for n in names}, name)
             own = [slot for slot in weights.slots(module) if slot.name not in given]
         source = Source(self._options, _likely_device_type([slot.tensor for slot in own]))
-        if not self._options.has_side_effect:
+        if module is not None and not self._options.has_side_effect:
+            source.watch = ModuleWatch(module)
             source.watch.add_slots((slot.table, slot.attribute, slot.tensor) for slot in own)
         try:
             return Call(source, body, signature.inputs, self._declared(body, signature)), body
@@ -118,6 +122,10 @@ class Programs:
             "pad arrays to a few fixed shapes.",
             stacklevel=6,
         )
+
+
+def _is_weak(array: Any) -> bool:
+    return bool(jax.typeof(array).weak_type)
 
 
 def _likely_device_type(own_weights: list[torch.Tensor]) -> str:
