@@ -1,0 +1,117 @@
+"""On the graph backend, backward reads what forward saved."""
+
+import jax
+import jax.numpy as jnp
+import pytest
+import torch
+
+from jaxtorch_prim import make_primitive
+from support import assert_close, normal, tensor
+
+rows_seen = []
+
+
+@torch.library.custom_op("residual_tests::counted_exp", mutates_args=())
+def counted_exp(x: torch.Tensor) -> torch.Tensor:
+    rows_seen.append(x.numel() // 3)
+    return x.exp()
+
+
+counted_exp.register_fake(torch.empty_like)
+counted_exp.register_vmap(lambda info, dims, x: (counted_exp(x), dims[0]))
+counted_exp.register_autograd(
+    lambda ctx, u: u * ctx.saved_tensors[0],
+    setup_context=lambda ctx, inputs, output: ctx.save_for_backward(output),
+)
+
+
+def scanned(f):
+    return lambda w, xs: jax.lax.scan(lambda c, x: (f(w, x + c), None), xs[0], xs)[0]
+
+
+# Each with how often the forward pass has to run for a row.
+STRUCTURES = {
+    "plain": (lambda f: f, 1),
+    "jit": (jax.jit, 1),
+    "vmap": (lambda f: jax.vmap(f, (None, 0)), 1),
+    "scan": (scanned, 1),
+    "checkpoint": (jax.checkpoint, 2),
+    "checkpoint_in_scan": (lambda f: scanned(jax.checkpoint(f)), 2),
+}
+
+
+@pytest.mark.parametrize("name", STRUCTURES)
+def test_gradient_runs_no_more_forward_passes_than_jax_asks_for(name, jit):
+    structure, passes = STRUCTURES[name]
+
+    def step(f):
+        return jax.value_and_grad(lambda w, xs: structure(f)(w, xs).sum(), (0, 1))
+
+    f = make_primitive(lambda w, x: counted_exp(x @ w).sin(), backend="graph")
+    w, xs = 0.3 * normal(3, 3), normal(4, 3)
+    rows_seen.clear()
+    assert_close(jit(step(f))(w, xs), step(lambda w, x: jnp.sin(jnp.exp(x @ w)))(w, xs), 1e-4, 1e-5)
+    assert 4 <= sum(rows_seen) <= 4 * passes
+
+
+def test_pullback_can_run_twice_and_be_mapped():
+    f, x = make_primitive(lambda x: counted_exp(x).sin(), backend="graph"), normal(3)
+    rows_seen.clear()
+    _, pullback = jax.vjp(f, x)
+    derivative = jnp.cos(jnp.exp(x)) * jnp.exp(x)
+    for scale in (1.0, 2.0):
+        assert_close(pullback(jnp.full(3, scale))[0], scale * derivative)
+    assert_close(jax.vmap(pullback)(jnp.eye(3))[0], jnp.diag(derivative))
+    assert sum(rows_seen) == 1
+
+
+def residual_block(w, x):
+    y = x @ w
+    y += x
+    return y.relu_() @ w
+
+
+def writes_through_views(w, x):
+    y = (x @ w).sin()
+    y[..., 0] *= 3
+    y[..., 1:].tanh_()
+    return y * y
+
+
+def writes_to_argument(w, x):
+    return x.mul_(2).sigmoid_() @ w
+
+
+def reuses_scratch(w, x):
+    scratch = torch.ones_like(x)
+    first = (x @ w) * scratch.clone()
+    scratch += x.detach()
+    return first.sin() * scratch
+
+
+def multiplies_in_place(w, x):
+    y = x @ w
+    y.mul_(x.cos())
+    y.pow_(2)
+    return y.add_(1).log_()
+
+
+@pytest.mark.parametrize("name", ["plain", "vmap", "checkpoint"])
+@pytest.mark.parametrize(
+    "function",
+    [residual_block, writes_through_views, writes_to_argument, reuses_scratch, multiplies_in_place],
+)
+def test_gradient_where_forward_writes_in_place(function, name, backend):
+    f = STRUCTURES[name][0](make_primitive(function, backend=backend))
+    w, xs = normal(3, 3), normal(4, 3)
+    leaves = tensor(w, requires_grad=True), tensor(xs, requires_grad=True)
+    expected = function(leaves[0], leaves[1].clone()).sum()
+    found = jax.jit(jax.value_and_grad(lambda *a: f(*a).sum(), (0, 1)))(w, xs)
+    assert_close(found, (expected, torch.autograd.grad(expected, leaves)), 1e-4, 1e-5)
+    assert_close(xs, normal(4, 3), 0, 0)
+
+
+def test_overwriting_a_saved_tensor_is_torch_s_own_error(backend):
+    f = make_primitive(lambda x: x.exp().mul_(2).sum(), backend=backend)
+    with pytest.raises(Exception, match="modified by an inplace operation"):
+        jax.grad(f)(normal(3)).block_until_ready()
