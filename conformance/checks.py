@@ -100,22 +100,33 @@ def grad(subject: Subject) -> Question:
     return d.question(lambda f, x, u: jax.vjp(f, x)[1](u)[0], d.cotangents, expected)
 
 
+def _jacobian_times(d: _Differentiable, tangents: Tensors) -> Tensors:
+    parts = [torch.view_as_real(y.resolve_conj()) if y.is_complex() else y for y in d.outputs]
+    seeds = [torch.zeros(part.shape, dtype=part.dtype, device=part.device) for part in parts]
+    products = [seed.clone() for seed in seeds]
+    for seed, product in zip(seeds, products, strict=True):
+        for row in range(seed.numel()):
+            seed.view(-1)[row] = 1
+            pairs = zip(_grad(parts, d.leaves, seeds, retain_graph=True), tangents, strict=True)
+            product.view(-1)[row] = sum((g.conj() * v).real.sum() for g, v in pairs)
+            seed.zero_()
+    pairs = zip(products, d.outputs, strict=True)
+    return [torch.view_as_complex(p) if y.is_complex() else p for p, y in pairs]
+
+
 def jvp(subject: Subject) -> Question:
     """The reference is the Jacobian, row by row from PyTorch's first-order backward alone."""
     d = _Differentiable(subject)
     tangents = _random_like(d.leaves)
-    expected = []
-    for output in d.outputs:
-        flat = (
-            torch.view_as_real(output.resolve_conj()) if output.is_complex() else output
-        ).flatten()
-        entries = torch.zeros_like(flat).detach()
-        for row in range(len(flat) if flat.requires_grad else 0):
-            gradients = _grad([flat[row]], d.leaves, [flat.new_ones(())], retain_graph=True)
-            pairs = zip(gradients, tangents, strict=True)
-            entries[row] = sum((g.conj() * v).real.sum() for g, v in pairs)
-        as_output = torch.view_as_complex(entries.view(-1, 2)) if output.is_complex() else entries
-        expected.append(as_output.view(output.shape))
+    expected = _jacobian_times(d, tangents)
+    if not all(tensor.isfinite().all() for tensor in expected):
+        # Zero times one infinite slope spoils every row, so ask torch's forward mode.
+        def of_leaves(*leaves: torch.Tensor) -> list[torch.Tensor]:
+            given = dict(zip(d.wrt, leaves, strict=True))
+            tensors = [given.get(i, tensor) for i, tensor in enumerate(subject.tensors)]
+            return [*filter(_is_inexact, _run(subject, tensors))]
+
+        expected = torch.func.jvp(of_leaves, tuple(d.leaves), tuple(tangents))[1]
     return d.question(lambda f, x, v: jax.jvp(f, (x,), (v,))[1], tangents, expected)
 
 

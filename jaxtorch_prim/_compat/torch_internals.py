@@ -2,6 +2,7 @@
 
 import contextlib
 import sys
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -32,6 +33,13 @@ def bindings(name: str) -> list[Callable[..., Any]]:
     return [found for owner in owners if callable(found := getattr(owner, name, None))]
 
 
+def decomposition(op: OpOverload) -> Callable[..., Any]:
+    """PyTorch's own definition of an operator in terms of simpler ones."""
+    from torch._decomp import decomposition_table
+
+    return decomposition_table[op]
+
+
 def has_batching_rule(op: OpOverload) -> bool:
     keys = ("FuncTorchBatched", "FuncTorchBatchedDecomposition")
     return any(_C._dispatch_has_kernel_for_dispatch_key(op.name(), key) for key in keys)
@@ -52,6 +60,10 @@ def version(tensor: torch.Tensor) -> int:
 
 def is_batched(tensor: torch.Tensor) -> bool:
     return _C._functorch.is_batchedtensor(tensor)
+
+
+def is_inside_vmap() -> bool:
+    return _C._are_functorch_transforms_active()
 
 
 def unbatched(tensor: torch.Tensor) -> torch.Tensor:
@@ -77,6 +89,15 @@ def can_revoke_storage() -> bool:
     )
 
 
+def _lone_handle_references() -> int:
+    tensor = torch.empty(1, device="cpu")
+    storage = tensor.untyped_storage()
+    return sys.getrefcount(storage)
+
+
+_LONE_HANDLE = _lone_handle_references()
+
+
 def revoke_if_shared(tensor: torch.Tensor, message: str) -> None:
     """Cuts a tensor's storage off from borrowed memory, if any other tensor holds it.
 
@@ -84,7 +105,8 @@ def revoke_if_shared(tensor: torch.Tensor, message: str) -> None:
     """
     storage = tensor.untyped_storage()
     # One count is the tensor's, and one is this handle's.
-    if _C._storage_Use_Count(storage._cdata) <= 2:
+    # The code may also have kept the handle itself, which torch hands out only once.
+    if _C._storage_Use_Count(storage._cdata) <= 2 and sys.getrefcount(storage) <= _LONE_HANDLE:
         return
     if hasattr(storage, "_swap_data_ptr_"):
         storage._swap_data_ptr_(storage.clone())
@@ -171,22 +193,43 @@ def clean_thread_state() -> Iterator[None]:
         if torch.is_inference_mode_enabled():
             stack.enter_context(torch.inference_mode(False))
         for device_type in ("cpu", "cuda"):
-            if torch.is_autocast_enabled(device_type):
-                torch.set_autocast_enabled(device_type, False)
-                stack.callback(torch.set_autocast_enabled, device_type, True)
+            was_enabled = torch.is_autocast_enabled(device_type)
+            stack.callback(torch.set_autocast_enabled, device_type, was_enabled)
+            torch.set_autocast_enabled(device_type, False)
         stack.enter_context(torch.enable_grad())
         stack.enter_context(torch.autograd.set_multithreading_enabled(False))
         yield
 
 
-@contextlib.contextmanager
-def uncompiled() -> Iterator[None]:
-    """Runs `torch.compile`d code as plain Python, and leaves what it has compiled alone."""
-    if "torch._dynamo" not in sys.modules:
-        yield
-        return
-    with torch.compiler.set_stance("force_eager"):
-        yield
+class _Uncompiled:
+    """Runs `torch.compile`d code as plain Python, while any thread is inside.
+
+    Dynamo would do so anyway under a dispatch mode, but would then never compile that code again.
+    Its stance is process-wide, so the last thread to leave puts it back.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._users = 0
+        self._stance = contextlib.ExitStack()
+        self._is_set = False
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._is_set and "torch._dynamo" in sys.modules:
+                self._stance.enter_context(torch.compiler.set_stance("force_eager"))
+                self._is_set = True
+            self._users += 1
+
+    def __exit__(self, *exception: object) -> None:
+        with self._lock:
+            self._users -= 1
+            if not self._users:
+                self._is_set = False
+                self._stance.close()
+
+
+uncompiled = _Uncompiled()
 
 
 # Autograd.

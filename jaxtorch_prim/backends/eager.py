@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 
 from jaxtorch_prim._compat.jax_internals import forbid_jax
-from jaxtorch_prim._compat.torch_internals import clean_thread_state
+from jaxtorch_prim._compat.torch_internals import clean_thread_state, uncompiled
 from jaxtorch_prim.programs.errors import Retry
 from jaxtorch_prim.programs.guard import Guard
 from jaxtorch_prim.programs.program import Program, Tensors
@@ -15,7 +15,7 @@ def build(program: Program, device: torch.device) -> Callable[..., Tensors]:
     source = program.source
 
     def run(*operands: torch.Tensor) -> Tensors:
-        with clean_thread_state(), forbid_jax():
+        with clean_thread_state(), forbid_jax(), uncompiled:
             while True:
                 # Arbitrary code can write to a tensor or keep it, in ways that nothing can see.
                 copies = [operand.clone() for operand in operands]

@@ -22,6 +22,12 @@ class Plan(NamedTuple):
     graph: Graph | None
     build: Build
 
+    @property
+    def may_read_torch_memory(self) -> bool:
+        """Whether it can read tensors other than its operands."""
+        graph = self.graph
+        return graph is None or bool(graph.constants) or any(n.is_foreign for n in graph.nodes)
+
 
 def choose(program: Program, device_type: str) -> Plan:
     options = program.source.options

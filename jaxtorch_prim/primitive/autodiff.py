@@ -21,7 +21,7 @@ def _differentiated(program: Program, nonzero: Sequence[bool]) -> tuple[Indices,
     wrt = tuple(i for i in _where(nonzero) if program.inputs[i].is_inexact and i not in caches)
     if not wrt:
         return (), ()
-    program.root.check_differentiable()
+    program.check_differentiable()
     return wrt, program.responsive(wrt)
 
 

@@ -13,12 +13,19 @@ from jaxtorch_prim.runtime.targets import publish
 
 PLATFORMS = ("cpu", "cuda")
 
+# An exported artefact can hold no Python object, and may be called at any later time.
+_exported: list[object] = []
+
 
 def lowering_rule(
     platform: str, context: mlir.LoweringRuleContext, *operands: Any, program: Program
 ) -> Sequence[Any]:
-    key, pin = publish(program, platform, for_export=is_exporting(context))
-    context.module_context.add_keepalive(pin)
+    for_export = is_exporting(context)
+    key, pin = publish(program, platform, for_export=for_export)
+    if for_export:
+        _exported.append(pin)
+    else:
+        context.module_context.add_keepalive(pin)
     lower = jax.ffi.ffi_lowering(
         TARGET_NAME, has_side_effect=program.source.options.has_side_effect
     )

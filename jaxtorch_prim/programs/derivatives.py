@@ -4,11 +4,13 @@ A traced graph has lost custom backwards, hooks and `no_grad`, and torch's forwa
 them. So a JVP is the transpose of the VJP, which is itself a VJP.
 """
 
+import contextlib
 from collections.abc import Sequence
 
 import torch
 
 from jaxtorch_prim.programs import pullback
+from jaxtorch_prim.programs.errors import Untraceable
 from jaxtorch_prim.programs.graphs.graph import Graph
 from jaxtorch_prim.programs.guard import Guard
 from jaxtorch_prim.programs.linearity import probes, require_adjoint
@@ -46,6 +48,12 @@ class _Derivative(Child):
     def _build_graph(self, device_type: str) -> Graph:
         self.root.graph(device_type)  # Spares the attempt, and gives the plainer reason.
         return super()._build_graph(device_type)
+
+    def check_differentiable(self) -> None:
+        super().check_differentiable()
+        # A backward that leaves torch shows itself by not tracing, on the eager backend too.
+        with contextlib.suppress(Untraceable):
+            self.graph(self.source.device_type)
 
     def _forward(self, guard: Guard, tensors: Tensors) -> tuple[Tensors, Tensors]:
         """The leaves at `wrt`, and the outputs at `of`."""

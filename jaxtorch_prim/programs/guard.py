@@ -23,6 +23,11 @@ _CAPTURED_WRITE = (
     "closure. Wrap that module itself and call f.apply_stateful, pass the tensor as an argument "
     "and return its new value, or set has_side_effect=True."
 )
+_KEPT_FAKE = (
+    "The torch code uses a tensor that it kept, in a global or a helper object, while it was being "
+    "traced, and that has no values. Keep such caches on the module itself, or clear the cache and "
+    "pass backend='eager' with out_shapes=, which skips tracing."
+)
 REENTRANT_CHECKPOINT = (
     "Reentrant checkpointing hides the weights inside it from differentiation. Pass "
     "use_reentrant=False to torch.utils.checkpoint."
@@ -177,6 +182,8 @@ class Guard(internals.DispatchMode):
     def _capture(self, tensor: torch.Tensor, storage: int) -> None:
         if storage in self._forbidden:
             raise self.stop(Refusal(self._forbidden[storage]))
+        if isinstance(tensor, internals.FakeTensor):
+            raise self.stop(Refusal(_KEPT_FAKE))
         self.captured[id(tensor)] = tensor
 
     def _check_write(self, tensor: torch.Tensor) -> None:

@@ -10,15 +10,22 @@ Tensors = Sequence[torch.Tensor]
 
 
 def probes(like: Tensors, *, large: bool) -> list[torch.Tensor]:
-    """Fixed, patternless values of both signs. Large ones run into any clipping."""
+    """Fixed, patternless values of both signs.
+
+    Large ones run into any clipping. They have the opposite signs and other proportions, so that
+    a map which is only homogeneous, such as a normalisation, does not pass for linear.
+    """
     made = []
     for number, tensor in enumerate(like):
         steps = torch.ones_like(tensor, dtype=torch.float64).flatten().cumsum(0) + 0.37 * number
-        values = (steps * steps * 0.754877666).sin()
+        squares = steps * steps
+        values = (squares * 0.754877666).sin()
         if tensor.is_complex():
-            values = torch.complex(values, (steps * steps * 0.569840291).cos())
-        scale = min(2.0**20, torch.finfo(tensor.dtype).max ** 0.4) if large else 2.0
-        made.append((values * scale).view(tensor.shape).to(tensor.dtype))
+            values = torch.complex(values, (squares * 0.569840291).cos())
+        if large:
+            scale = min(2.0**20, torch.finfo(tensor.dtype).max ** 0.4)
+            values = values * (squares * 0.430159709).cos().add(1.25) * -scale
+        made.append((2 * values).view(tensor.shape).to(tensor.dtype))
     return made
 
 

@@ -98,6 +98,10 @@ class Program:
 
     # Derivations. `wrt` and `linear` index inputs; `of` and `keep` index outputs.
 
+    def check_differentiable(self) -> None:
+        """Raises if it is not. Also finds out how far its derivatives can be trusted."""
+        raise NotImplementedError
+
     def responsive(self, wrt: Indices) -> Indices:
         """The outputs that can have a tangent when these inputs do."""
         return tuple(i for i, spec in enumerate(self.outputs) if spec.is_inexact)
@@ -155,6 +159,9 @@ class Child(Program):
     @property
     def root(self) -> "Call":
         return self.parent.root
+
+    def check_differentiable(self) -> None:
+        self.parent.check_differentiable()
 
 
 class Select(Child):

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 
 from jaxtorch_prim._compat.torch_internals import is_custom_node, storage_id
-from jaxtorch_prim.programs.attention import make_twice_differentiable
 from jaxtorch_prim.programs.errors import Refusal
+from jaxtorch_prim.programs.fused_kernels import make_twice_differentiable
 from jaxtorch_prim.programs.guard import REENTRANT_CHECKPOINT, Guard
 
 Tensors = Sequence[torch.Tensor]
@@ -49,7 +49,7 @@ def pull_back(
     hooks = []
     if create_graph:
         hooks += [_refuse_if_opaque(guard, node) for node in custom]
-        hooks += filter(None, map(make_twice_differentiable, nodes))
+        hooks += filter(None, (make_twice_differentiable(guard, node) for node in nodes))
     # A Function may reach leaves through a backward pass of its own, as reversible layers do.
     # Asking for every leaf makes all such Functions run; they leave their part in `.grad`.
     known = set(map(id, leaves))

@@ -102,10 +102,10 @@ class Draw:
             generator = torch.Generator(device).manual_seed(seed)
             return overload(*args, **kwargs | {"generator": generator})
         with _borrowed_generators(device):
-            on_gpu = device.type == "cuda"
-            shared = (
-                torch.cuda.default_generators[device.index] if on_gpu else torch.default_generator
-            )
+            shared = torch.default_generator
+            if device.type == "cuda":
+                index = torch.cuda.current_device() if device.index is None else device.index
+                shared = torch.cuda.default_generators[index]
             shared.manual_seed(seed)
             return self.op(*args, **kwargs)
 

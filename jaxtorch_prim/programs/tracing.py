@@ -35,7 +35,7 @@ def _without_side_effects(source: Source) -> Iterator[None]:
         GLOBAL_GENERATORS,
         internals.clean_thread_state(),
         internals.quiet_fake_tensors(),
-        internals.uncompiled(),
+        internals.uncompiled,
     ):
         python_state, numpy_state = random.getstate(), np.random.get_state(legacy=False)
         try:
@@ -74,6 +74,11 @@ def record(
             if is_users_code and not isinstance(error, internals.DATA_DEPENDENT_ERRORS):
                 source.is_opaque = True
             raise _explained(error) from error
+        finally:
+            for tensor in recorder.captured.values():
+                # The code called backward() on a module in its closure.
+                if tensor.is_leaf and isinstance(tensor.grad, internals.FakeTensor):
+                    tensor.grad = None
     if source.impurity:
         raise Untraceable(source.impurity)
     graph = pruned(recorded, recorded.outputs)

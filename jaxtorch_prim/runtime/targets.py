@@ -68,7 +68,7 @@ def _runner(program: Program, device_type: str, plan: Plan) -> Callable[..., Ten
         if device_type == "cpu":
             return plan.build(torch.device("cpu"))
         device = torch.device(device_type, index)
-        return cuda.ordered(plan.build(device), source, device, plan.backend == "eager")
+        return cuda.ordered(plan.build(device), source, device, plan.may_read_torch_memory)
 
     def run(index: int, *operands: torch.Tensor) -> Tensors:
         if index not in runs:
@@ -96,6 +96,11 @@ def _writer(program: Program) -> Callable[[Tensors, dict[int, torch.Tensor]], No
     def write(results: Tensors, destinations: dict[int, torch.Tensor]) -> None:
         for position, destination in destinations.items():
             result = results[position]
+            if result.layout != torch.strided or result.is_nested:
+                raise Refusal(
+                    f"{program.describe_output(position)} is a sparse or nested tensor, which JAX "
+                    "cannot carry. Return .to_dense() or .to_padded_tensor() of it."
+                )
             if (result.shape, result.dtype) != (destination.shape, destination.dtype):
                 raise Refusal(
                     f"{program.describe_output(position)} is {Spec.of(result)}, but tracing gave "

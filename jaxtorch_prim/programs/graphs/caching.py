@@ -98,7 +98,8 @@ def _substituted(graph: Graph, given: dict[Value, Value]) -> tuple[Graph, set[ob
     nodes, early_reads = [], {}
     for position, node in enumerate(graph.nodes):
         args, kwargs = map_leaves(rename, (node.args, node.kwargs), Value)
-        if node.writes and node.writes <= storages.keys() and len(node.results) == 1:
+        only_updates = len(node.results) == 1 and node.writes == {node.results[0].storage}
+        if only_updates and node.writes <= storages.keys():
             # The residual already holds what this wrote.
             target = next(v for v in node.operands if v.storage is node.results[0].storage)
             renamed[node.results[0]] = rename(target)
