@@ -62,8 +62,12 @@ def is_batched(tensor: torch.Tensor) -> bool:
     return _C._functorch.is_batchedtensor(tensor)
 
 
-def is_inside_vmap() -> bool:
-    return _C._are_functorch_transforms_active()
+def new_leaf(tensor: torch.Tensor, requires_grad: bool) -> torch.Tensor:
+    """An alias with this flag, even inside `torch.vmap`, which forbids setting it."""
+    if not _transforms_active():
+        return tensor.detach().requires_grad_(requires_grad)
+    with temporarily_clear_interpreter_stack():
+        return new_leaf(tensor, requires_grad)
 
 
 def unbatched(tensor: torch.Tensor) -> torch.Tensor:

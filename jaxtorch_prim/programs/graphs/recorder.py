@@ -166,6 +166,7 @@ class Recorder(Guard):
             self.captured[id(tensor)] = tensor
         self._stand_ins[id(tensor)] = tensor, internals.with_lazy_bits_of(fake, real)
         self._constants[self._define(fake)] = real
+        self.adopt([fake])
         return fake
 
     def _still_equal(self, literal: torch.Tensor, stand_in: torch.Tensor) -> bool:
