@@ -46,6 +46,7 @@ if os.environ.get("JAXTORCH_PRIM_WERROR"):
     flags.append("-Werror")
 
 setup(
+    license="Apache-2.0",
     packages=find_packages(include=["jaxtorch_prim*"]),
     package_dir={"jaxtorch_prim.kernels": "kernels"},
     package_data={"jaxtorch_prim": ["py.typed", "*.pyi"]},
