@@ -94,7 +94,8 @@ def _require_equal(result: Any, expected: Any, tolerance: float) -> None:
 
 def _repeats(run: Run, sample_seconds: float) -> int:
     first = _time(run, 1)
-    seconds = first if first > sample_seconds else _time(run, 3)
+    # The least of several, since one cold or interrupted run would make every sample too short.
+    seconds = first if first > sample_seconds else min(_time(run, 1) for _ in range(5))
     return math.ceil(sample_seconds / seconds)
 
 

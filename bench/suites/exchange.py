@@ -25,7 +25,8 @@ def _to_torch_by_numpy(array: jax.Array) -> torch.Tensor:
 
 
 def _to_jax_by_numpy(tensor: torch.Tensor) -> jax.Array:
-    return jax.device_put(tensor.numpy(force=True), may_alias=False)
+    # On CPU, device_put shares an aligned array's memory, even with may_alias=False.
+    return jax.device_put(tensor.to("cpu", copy=True).numpy())
 
 
 TO_TORCH: dict[str, Function] = {
