@@ -5,6 +5,7 @@
 #include <string_view>
 
 #include "handler.h"
+#include "operands.h"
 #include "registry.h"
 #include "scopes.h"
 #include "tensors.h"
@@ -50,20 +51,6 @@ XLA_FFI_Error* Fail(const XLA_FFI_CallFrame* frame, XLA_FFI_Error_Code code,
 }
 
 const XLA_FFI_Buffer& AsBuffer(void* argument) { return *static_cast<XLA_FFI_Buffer*>(argument); }
-
-// The device's index, then a tensor over each of XLA's buffers.
-Ref Arguments(const XLA_FFI_Args& operands, DLDevice device) {
-  Ref arguments(PyTuple_New(operands.size + 1));
-  PyObject* index = arguments ? PyLong_FromLong(device.device_id) : nullptr;
-  if (!index) return nullptr;
-  PyTuple_SetItem(arguments.get(), 0, index);
-  for (int64_t i = 0; i < operands.size; ++i) {
-    PyObject* tensor = Borrow(AsBuffer(operands.args[i]), device);
-    if (!tensor) return nullptr;
-    PyTuple_SetItem(arguments.get(), i + 1, tensor);
-  }
-  return arguments;
-}
 
 bool Store(const Target& target, PyObject* results, const XLA_FFI_Rets& buffers, DLDevice device) {
   if (PyTuple_Size(results) != buffers.size) {
@@ -111,13 +98,12 @@ XLA_FFI_Error* Execute(XLA_FFI_CallFrame* frame, DLDevice device, void* stream) 
       return Fail(frame, XLA_FFI_Error_Code_FAILED_PRECONDITION, problem);
     }
   }
-  const Ref arguments = Arguments(frame->args, device);
+  Operands operands(*target, frame->args, device);
   XLA_FFI_Error* error = nullptr;
-  if (!arguments || !Run(*target, arguments.get(), frame->rets, device)) {
+  if (!operands.tuple() || !Run(*target, operands.tuple(), frame->rets, device)) {
     error = Fail(frame, XLA_FFI_Error_Code_UNKNOWN, TakeErrorText());
   }
-  for (int64_t i = 0; arguments && i < frame->args.size; ++i) {
-    if (RevokeIfKept(PyTuple_GetItem(arguments.get(), i + 1))) continue;
+  if (!operands.Return(error == nullptr)) {
     const std::string why = TakeErrorText();
     if (!error) error = Fail(frame, XLA_FFI_Error_Code_UNKNOWN, why);
   }

@@ -32,9 +32,10 @@ PyObject* PyUseCudaShim(PyObject*, PyObject* args) {
 PyObject* PyRegister(PyObject*, PyObject* args) {
   const char* key;
   PyObject *run, *write;
-  if (!PyArg_ParseTuple(args, "sOO", &key, &run, &write)) return nullptr;
+  int reuse = 0;
+  if (!PyArg_ParseTuple(args, "sOO|p", &key, &run, &write, &reuse)) return nullptr;
   DrainDecrefs();
-  return PyCapsule_New(new Pin(Register(key, run, write)), kPinName, [](PyObject* capsule) {
+  return PyCapsule_New(new Pin(Register(key, run, write, reuse)), kPinName, [](PyObject* capsule) {
     delete static_cast<Pin*>(PyCapsule_GetPointer(capsule, kPinName));
   });
 }

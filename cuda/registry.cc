@@ -27,16 +27,20 @@ void Release(const Target* target) {
   }
   DecrefLater(target->run);
   DecrefLater(target->write);
+  if (target->last.tuple) DecrefLater(target->last.tuple);
   delete target;
 }
 
 }  // namespace
 
-Pin Register(std::string_view key, PyObject* run, PyObject* write) {
+Pin Register(std::string_view key, PyObject* run, PyObject* write, bool reuses_operands) {
   std::lock_guard lock(Global().mutex);
   std::weak_ptr<const Target>& slot = Global().targets[std::string(key)];
   Pin pin = slot.lock();
-  if (!pin) slot = pin = Pin(new Target{std::string(key), NewRef(run), NewRef(write)}, Release);
+  if (!pin) {
+    auto* target = new Target{std::string(key), NewRef(run), NewRef(write), reuses_operands, {}};
+    slot = pin = Pin(target, Release);
+  }
   return pin;
 }
 

@@ -4,22 +4,32 @@
 #include <memory>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "python_scope.h"
 
 namespace jaxtorch {
 
+// The tuple that `run` was last called with, and the buffers that its tensors lay over.
+struct LastOperands {
+  PyObject* tuple = nullptr;
+  int device = 0;
+  std::vector<void*> addresses;
+};
+
 struct Target {
   std::string key;
   PyObject* run;    // run(device_index, *operands) -> sequence of tensors
   PyObject* write;  // write(results, {position: destination}), for what memcpy cannot do
+  bool reuses_operands;
+  mutable LastOperands last;  // guarded by the GIL
 };
 
 // A target stays registered for as long as anything holds a pin to it.
 using Pin = std::shared_ptr<const Target>;
 
 // Pins the target under `key`, registering these callables if there is none. Needs the GIL.
-Pin Register(std::string_view key, PyObject* run, PyObject* write);
+Pin Register(std::string_view key, PyObject* run, PyObject* write, bool reuses_operands);
 
 // Null if there is no such target. Needs no GIL.
 Pin Find(std::string_view key);

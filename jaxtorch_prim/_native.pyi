@@ -21,6 +21,7 @@ def register(
     key: str,
     run: Callable[..., Sequence[torch.Tensor]],
     write: Callable[[Sequence[torch.Tensor], dict[int, torch.Tensor]], None],
+    reuses_operands: bool = False,
     /,
 ) -> object:
     """Returns a pin. The key resolves while any pin, or any CPU executable that calls it, lives."""

@@ -23,10 +23,14 @@ class Plan(NamedTuple):
     build: Build
 
     @property
+    def runs_only_aten(self) -> bool:
+        """Whether none of the user's code runs, which might keep a tensor or read its own."""
+        return self.graph is not None and not any(node.is_foreign for node in self.graph.nodes)
+
+    @property
     def may_read_torch_memory(self) -> bool:
         """Whether it can read tensors other than its operands."""
-        graph = self.graph
-        return graph is None or bool(graph.constants) or any(n.is_foreign for n in graph.nodes)
+        return not self.runs_only_aten or bool(self.graph and self.graph.constants)
 
 
 def choose(program: Program, device_type: str) -> Plan:

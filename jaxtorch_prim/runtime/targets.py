@@ -40,8 +40,8 @@ def publish(program: Program, device_type: str, *, for_export: bool) -> Publishe
     if for_export:
         # A key says nothing of weights' values, so an artefact must match in no other process.
         key = f"{key}-{_PROCESS_MARK}-{os.getpid()}"
-    pin = handler.native.register(key, _runner(program, device_type, plan), _writer(program))
-    return Published(key, pin)
+    run, write = _runner(program, device_type, plan), _writer(program)
+    return Published(key, handler.native.register(key, run, write, plan.runs_only_aten))
 
 
 def _key(program: Program, device_type: str, plan: Plan) -> str:

@@ -1,0 +1,44 @@
+#include "operands.h"
+
+#include <utility>
+
+#include "tensors.h"
+
+namespace jaxtorch {
+
+// Taken out of the target, so that no two threads have the same tensors.
+Operands::Operands(const Target& target, const XLA_FFI_Args& buffers, DLDevice device)
+    : target_(target), last_(std::exchange(target.last, {})) {
+  const bool is_new = !last_.tuple || last_.device != device.device_id ||
+                      last_.addresses.size() != static_cast<size_t>(buffers.size);
+  if (is_new) {
+    const Ref stale(std::exchange(last_.tuple, PyTuple_New(buffers.size + 1)));
+    PyObject* index = last_.tuple ? PyLong_FromLong(device.device_id) : nullptr;
+    if (!index || PyTuple_SetItem(last_.tuple, 0, index)) return;
+    last_.device = device.device_id;
+    last_.addresses.resize(buffers.size);
+  }
+  for (int64_t i = 0; i < buffers.size; ++i) {
+    // A key stands for one program, so shapes and dtypes are the same in every call.
+    const auto& buffer = *static_cast<XLA_FFI_Buffer*>(buffers.args[i]);
+    if (!is_new && last_.addresses[i] == buffer.data) continue;
+    PyObject* tensor = Borrow(buffer, device);
+    if (!tensor || PyTuple_SetItem(last_.tuple, i + 1, tensor)) return;
+    last_.addresses[i] = buffer.data;
+  }
+  complete_ = true;
+}
+
+bool Operands::Return(bool succeeded) {
+  if (!complete_) return true;
+  bool reusable = succeeded && target_.reuses_operands && Py_REFCNT(last_.tuple) == 1;
+  for (size_t i = 0; i < last_.addresses.size(); ++i) {
+    PyObject* tensor = PyTuple_GetItem(last_.tuple, i + 1);
+    reusable &= Py_REFCNT(tensor) == 1;
+    if (!RevokeIfKept(tensor)) return false;
+  }
+  if (reusable) std::swap(last_, target_.last);
+  return true;
+}
+
+}  // namespace jaxtorch
