@@ -61,7 +61,7 @@ class Programs:
             tuple(parameters),
             None if buffers is None else tuple(buffers),
             rng is not None,
-            jax.config.jax_enable_x64,
+            jax.config.jax_enable_x64,  # type: ignore[attr-defined]
             tuple(spec for _, spec in checked),
             tuple(
                 i for i, (array, spec) in enumerate(checked) if not spec.shape and _is_weak(array)
