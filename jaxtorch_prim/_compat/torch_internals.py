@@ -127,8 +127,7 @@ DATA_DEPENDENT_ERRORS = (
 
 
 def new_fake_mode() -> fake_tensor.FakeTensorMode:
-    # A fallback kernel would run the real operator on zeros, and believe the shapes it got.
-    mode = fake_tensor.FakeTensorMode(allow_fallback_kernels=False)
+    mode = fake_tensor.FakeTensorMode()
     # Otherwise a raw kernel launch would get a null pointer, and vanish from the graph.
     mode._allow_unsafe_data_ptr_access = False
     return mode
@@ -169,6 +168,23 @@ class DispatchMode(_python_dispatch.TorchDispatchMode):
 
     def __exit__(self, *exception: object) -> None:
         _C._pop_torch_dispatch_stack(None)
+
+
+_LAZY_KEYS = (
+    _C.DispatchKeySet(_C.DispatchKey.Conjugate)
+    .add(_C.DispatchKey.Negative)
+    .add(_C.DispatchKey.ZeroTensor)
+)
+
+
+def call_from_mode(op: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    """Runs an operator for real, from inside a dispatch mode.
+
+    Torch turns lazy conjugation off in there, so kernels that use `.mH` inside would be wrong.
+    """
+    included, excluded = _C._dispatch_tls_local_include_set(), _C._dispatch_tls_local_exclude_set()
+    with _C._ForceDispatchKeyGuard(included, excluded - _LAZY_KEYS):
+        return op(*args, **kwargs)
 
 
 no_dispatch_modes = _python_dispatch._disable_current_modes

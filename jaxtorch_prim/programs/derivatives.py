@@ -122,7 +122,7 @@ class Jvp(_Derivative):
         cut = guard.backward.cut_graph
         tangents = tensors[self.primal_count :]
         # The VJP is linear in these. They are not zeros, since some formulas take their logarithm.
-        dummies = [probe.requires_grad_() for probe in probes(outputs, large=False)]
+        dummies = [probe.requires_grad_() for probe in probes(outputs, "tiny")]
         gradients = pull_back(guard, outputs, leaves, dummies, create_graph=True)
         self._check_connected(guard, gradients, cut)
         if nested:
@@ -138,7 +138,7 @@ class Jvp(_Derivative):
         )
         results = _or_zeros(pushed, outputs)
         if is_custom:
-            cotangents = probes(outputs, large=True)
+            cotangents = probes(outputs, "huge")
             pulled = pull_back(guard, outputs, leaves, cotangents, retain_graph=True)
             require_adjoint(
                 guard,
@@ -180,7 +180,7 @@ class Transpose(Child):
         zeros = [
             cotangents[0].new_zeros(s.shape, dtype=getattr(torch, s.dtype)) for s in self.outputs
         ]
-        point, conjugates = probes(zeros, large=False), [u.conj() for u in copies(cotangents)]
+        point, conjugates = probes(zeros, "plain"), [u.conj() for u in copies(cotangents)]
         values = pick(self.parent(guard, inputs_with(copies(fixed), copies(point))), self.of)
         results = self.vjp(guard, [*inputs_with(fixed, zeros), *cotangents])
         require_adjoint(

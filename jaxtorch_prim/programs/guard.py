@@ -134,7 +134,7 @@ class Guard(internals.DispatchMode):
     # What a recorder does differently.
 
     def execute(self, op: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
-        return op(*args, **kwargs)
+        return internals.call_from_mode(op, args, kwargs)
 
     def draw_without_key(self, op: OpOverload) -> None:
         if not self.source.has_idle_draws:
@@ -143,7 +143,7 @@ class Guard(internals.DispatchMode):
     def draw_from_own_seed(self, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
         if isinstance(generator := kwargs.get("generator"), torch.Generator):
             self.generators.setdefault(generator, generator.get_state())
-        return op(*args, **kwargs)
+        return internals.call_from_mode(op, args, kwargs)
 
     # Every operator comes through here.
 

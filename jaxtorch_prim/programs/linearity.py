@@ -1,6 +1,7 @@
 """Checks at run time that two maps are each other's adjoint: ⟨Av, u⟩ = ⟨v, Aᴴu⟩."""
 
 from collections.abc import Sequence
+from typing import Literal
 
 import torch
 
@@ -9,11 +10,11 @@ from jaxtorch_prim.programs.guard import Guard
 Tensors = Sequence[torch.Tensor]
 
 
-def probes(like: Tensors, *, large: bool) -> list[torch.Tensor]:
+def probes(like: Tensors, size: Literal["tiny", "plain", "huge"]) -> list[torch.Tensor]:
     """Fixed, patternless values of both signs.
 
-    Large ones run into any clipping. They have the opposite signs and other proportions, so that
-    a map which is only homogeneous, such as a normalisation, does not pass for linear.
+    Tiny ones stay clear of any clipping, and huge ones run into it. Those also have the opposite
+    signs and other proportions, so that a normalisation does not pass for linear.
     """
     made = []
     for number, tensor in enumerate(like):
@@ -22,8 +23,10 @@ def probes(like: Tensors, *, large: bool) -> list[torch.Tensor]:
         values = (squares * 0.754877666).sin()
         if tensor.is_complex():
             values = torch.complex(values, (squares * 0.569840291).cos())
-        if large:
-            scale = min(2.0**20, torch.finfo(tensor.dtype).max ** 0.4)
+        scale = min(2.0**24, torch.finfo(tensor.dtype).max ** 0.4)
+        if size == "tiny":
+            values = values / scale
+        elif size == "huge":
             values = values * (squares * 0.430159709).cos().add(1.25) * -scale
         made.append((2 * values).view(tensor.shape).to(tensor.dtype))
     return made

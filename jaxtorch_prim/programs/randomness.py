@@ -111,3 +111,24 @@ class Draw:
 
     def __str__(self) -> str:
         return f"draw[{self.number}, {self.op}]"
+
+
+@dataclasses.dataclass(frozen=True)
+class SeededDraw:
+    """A random CPU operator in code that has called `torch.manual_seed` itself.
+
+    It takes the generator's state before its own arguments, and advances it in place.
+    """
+
+    op: OpOverload
+
+    def __call__(self, state: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        overload = operator(self.op).with_generator
+        assert overload is not None
+        generator = torch.Generator().set_state(state.clone())
+        result = overload(*args, **kwargs | {"generator": generator})
+        state.copy_(generator.get_state())
+        return result
+
+    def __str__(self) -> str:
+        return f"seeded_draw[{self.op}]"

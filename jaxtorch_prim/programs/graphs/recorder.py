@@ -16,7 +16,7 @@ from jaxtorch_prim.programs.errors import Retry, Untraceable
 from jaxtorch_prim.programs.graphs.graph import Graph, Node, Value, mark_literal
 from jaxtorch_prim.programs.guard import Guard, Require
 from jaxtorch_prim.programs.operators import leaves, map_leaves, operator
-from jaxtorch_prim.programs.randomness import Draw
+from jaxtorch_prim.programs.randomness import Draw, SeededDraw
 from jaxtorch_prim.programs.source import Source
 from jaxtorch_prim.programs.spec import Spec
 
@@ -38,6 +38,8 @@ class Recorder(Guard):
         super().__init__(source, device)
         self.nodes: list[Node] = []
         self._folds = fold_constants
+        # Once the code has seeded torch: the real generator's state, and the graph's.
+        self._own_seed: tuple[torch.Tensor, torch.Tensor] | None = None
         self._fake_mode = internals.new_fake_mode()
         self._inputs: list[Value] = []
         self._constants: dict[Value, torch.Tensor] = {}
@@ -110,19 +112,35 @@ class Recorder(Guard):
         """Allowed for now: only a draw that survives pruning needs a key."""
 
     def draw_from_own_seed(self, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
-        raise self.stop(Untraceable("it draws from a generator or a seed of its own"))
+        info, state = operator(op), torch.get_rng_state()
+        seeded = torch.Generator().manual_seed(torch.initial_seed()).get_state()
+        is_new = torch.equal(state, seeded)
+        goes_on = self._own_seed is not None and torch.equal(state, self._own_seed[0])
+        is_plain = info.with_generator and info.argument("generator", args, kwargs) is None
+        if self.device.type != "cpu" or not is_plain or not (is_new or goes_on):
+            raise self.stop(Untraceable("it draws from a generator of its own"))
+        if is_new or self._own_seed is None:
+            self.adopt([seeded])
+            running = self.execute(aten.clone.default, (self.symbolic(seeded),), {})
+        else:
+            running = self._own_seed[1]
+        # Moves the real generator on, so that seeding it again or rewinding it shows.
+        torch.rand(())
+        self._own_seed = torch.get_rng_state(), running
+        return self.execute(SeededDraw(op), (running, *args), kwargs)
 
     def execute(self, op: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
-        is_draw = isinstance(op, Draw)
-        base = op.op if isinstance(op, Draw) else op
+        base = op.op if isinstance(op, (Draw, SeededDraw)) else op
+        is_draw = base is not op
         if not isinstance(base, OpOverload):
             raise self.stop(Untraceable(f"it calls the higher-order operator {op}"))
         if base.namespace == "profiler" or (not is_draw and self._is_foldable(base, args, kwargs)):
-            return base(*args, **kwargs)
+            return super().execute(base, args, kwargs)
         if base is aten.lift_fresh.default:
             return self.execute(aten.clone.default, args, {})
         info = operator(base)
         changed = [args[0]] if info.changes_only_layout else info.written(args[is_draw:], kwargs)
+        changed += [args[0]] if isinstance(op, SeededDraw) else []
         if not all(isinstance(tensor, FakeTensor) for tensor in changed):
             raise self._cannot_change_real_tensor()
         args, kwargs = map_leaves(self.symbolic, (args, kwargs), torch.Tensor)
