@@ -50,7 +50,7 @@ def judge(name: str, dtype: str) -> Iterator[Verdict]:
         for backend in BACKENDS if "value" in questions else ():
             f = _wrapped(subject, backend, questions["value"])
             for check, question in questions.items():
-                yield Verdict(name, dtype, check, backend, *_outcome(f, question, dtype))
+                yield Verdict(name, dtype, check, backend, *outcome(f, question, dtype))
 
 
 def judge_in_worker(case: tuple[str, str]) -> list[Verdict]:
@@ -87,7 +87,7 @@ def _wrapped(subject: Subject, backend: str, value: Question) -> Callable[..., A
     return plain
 
 
-def _outcome(f: Callable[..., Any], question: Question, dtype: str) -> tuple[str, str]:
+def outcome(f: Callable[..., Any], question: Question, dtype: str) -> tuple[str, str]:
     try:
         answer = jax.jit(question.ask(f))(*map(_host, question.inputs))
         actual = [np.asarray(array) for array in answer]

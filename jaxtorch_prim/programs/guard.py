@@ -18,7 +18,7 @@ from jaxtorch_prim.programs.source import Source
 
 aten = torch.ops.aten
 
-_CAPTURED_WRITE = (
+CAPTURED_WRITE = (
     "The torch code writes to a tensor that it captured, such as a buffer of a module in a "
     "closure. Wrap that module itself and call f.apply_stateful, pass the tensor as an argument "
     "and return its new value, or set has_side_effect=True."
@@ -193,7 +193,7 @@ class Guard(internals.DispatchMode):
         if storage in self._read_only:
             raise self.stop(Refusal(self._read_only[storage]))
         if storage not in self._own:
-            raise self.stop(Refusal(_CAPTURED_WRITE))
+            raise self.stop(Refusal(CAPTURED_WRITE))
 
     def _note_backward(self, op: OpOverload, tensors: Sequence[torch.Tensor]) -> None:
         report = self.backward

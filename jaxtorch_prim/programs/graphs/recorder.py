@@ -12,9 +12,9 @@ import torch
 
 from jaxtorch_prim._compat import torch_internals as internals
 from jaxtorch_prim._compat.torch_internals import FakeTensor, OpOverload, storage_id
-from jaxtorch_prim.programs.errors import Retry, Untraceable
+from jaxtorch_prim.programs.errors import Refusal, Retry, Untraceable
 from jaxtorch_prim.programs.graphs.graph import Graph, Node, Value, mark_literal
-from jaxtorch_prim.programs.guard import Guard, Require
+from jaxtorch_prim.programs.guard import CAPTURED_WRITE, Guard, Require
 from jaxtorch_prim.programs.operators import leaves, map_leaves, operator
 from jaxtorch_prim.programs.randomness import Draw, SeededDraw
 from jaxtorch_prim.programs.source import Source
@@ -71,6 +71,8 @@ class Recorder(Guard):
         """The whole recording, unpruned. An input that the code wrote to is copied first."""
         values = [self.value(self.symbolic(tensor)) for tensor in outputs]
         written = {storage for node in self.nodes for storage in node.writes}
+        if any(value.storage in written for value in self._constants):
+            raise Refusal(CAPTURED_WRITE)  # Through a view, which hid it from the guard.
         inputs, copies = list(self._inputs), []
         for i, value in enumerate(inputs):
             if value.storage in written:
