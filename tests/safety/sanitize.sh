@@ -35,7 +35,10 @@ assert b"__asan_report" in binary and b"__ubsan_handle" in binary, "not built wi
 PYTHON
 
 if [ $# -eq 0 ]; then
-  set -- tests/safety --ignore tests/safety/test_soak_scripts.py
+  # The rest test Python, which the sanitizers only slow down.
+  set -- tests/safety -k "test_call_errors or test_operand_limits or test_borrowed_memory \
+    or outlive or eight_threads or denormal or in_flight or exported" \
+    --deselect tests/safety/test_operand_limits.py::test_too_many_leaves_are_refused_quickly
 fi
 status=0
 LD_PRELOAD=$preload "$python" -m pytest -q -p no:cacheprovider "$@" || status=$?

@@ -2,20 +2,22 @@
 
 import argparse
 import functools
-import gc
+import math
 import sys
 import time
-import tracemalloc
 
 import jax
 import jax.numpy as jnp
 import torch
+from stress import resident_mb
 
 from jaxtorch_prim import make_primitive
 
 DEVICE = "cuda" if jax.default_backend() == "gpu" else "cpu"
 # Quadratic growth would make each unit ten times as dear from one size to the next.
 WORST_RATIO = 2.5
+# A small trace fits in memory that Python already holds.
+NOISE_MB = 10
 
 
 def leaves(count, backend):
@@ -34,20 +36,11 @@ def lower(f, arguments, differentiate):
     return jax.jit(function).lower(*arguments)
 
 
-def seconds(*job):
-    gc.collect()
-    start = time.process_time()
-    lower(*job)
-    return time.process_time() - start
-
-
-def megabytes(*job):
-    """The peak of Python's heap, which is where traces live. Counting it slows the run."""
-    tracemalloc.start()
-    lower(*job)
-    _, peak = tracemalloc.get_traced_memory()
-    tracemalloc.stop()
-    return peak / 1e6
+def cost(*job):
+    """CPU seconds, and the megabytes that the process has to take for the trace."""
+    memory, start = resident_mb(), time.process_time()
+    _alive = lower(*job)
+    return time.process_time() - start, resident_mb(trim=False) - memory
 
 
 def main():
@@ -55,22 +48,21 @@ def main():
     parser.add_argument("--backend", choices=["graph", "eager"], default="graph")
     parser.add_argument("--leaves", type=int, nargs="*", default=[100, 1_000, 10_000])
     parser.add_argument("--layers", type=int, nargs="*", default=[12, 120])
-    parser.add_argument("--no-memory", action="store_true", help="measure time only")
     options, faults = parser.parse_args(), []
-    measures = [seconds] if options.no_memory else [seconds, megabytes]
     for model, sizes in ((leaves, options.leaves), (layers, options.layers)):
         for differentiate in (False, True):
             lower(*model(2, options.backend), differentiate)
-            previous = {}
+            allowed = math.inf, math.inf
             for size in sizes:
                 row = f"{size} {model.__name__}, {'gradient' if differentiate else 'forward'}"
-                costs = {m: m(*model(size, options.backend), differentiate) for m in measures}
-                print(
-                    row, *(f"{c:.2f} {m.__name__}" for m, c in costs.items()), sep=", ", flush=True
-                )
-                if any(costs[m] / size > WORST_RATIO * unit for m, unit in previous.items()):
+                seconds, megabytes = cost(*model(size, options.backend), differentiate)
+                print(f"{row}: {seconds:.2f} s, {megabytes:.0f} MB", flush=True)
+                if seconds / size > allowed[0] or megabytes / size > allowed[1]:
                     faults.append(row)
-                previous = {m: cost / size for m, cost in costs.items()}
+                allowed = (
+                    WORST_RATIO * seconds / size,
+                    WORST_RATIO * max(megabytes, NOISE_MB) / size,
+                )
     if faults:
         sys.exit(f"Worse than linear at: {'; '.join(faults)}.")
 

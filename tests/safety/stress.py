@@ -109,10 +109,11 @@ def threads():
     return run
 
 
-def resident_mb():
-    """After giving back what is free, so that only memory in use counts."""
-    gc.collect()
-    ctypes.CDLL(None).malloc_trim(0)
+def resident_mb(trim=True):
+    """`trim` first gives back what is free, so that only memory in use counts."""
+    if trim:
+        gc.collect()
+        ctypes.CDLL(None).malloc_trim(0)
     return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGESIZE") / 1e6
 
 

@@ -103,9 +103,9 @@ def run_on_a_large_array_then_free_it(f):
         finish(jnp.full, LARGE, 9.0)
 
 
-def assert_valid_or_revoked(kept, value=1):
+def assert_valid_or_revoked(kept, value=1, read=lambda kept: kept):
     try:
-        ends = kept.flatten()[[0, -1]].tolist()
+        ends = read(kept).flatten()[[0, -1]].tolist()
     except RuntimeError as error:
         assert "Clone a tensor" in str(error)
     else:
@@ -127,7 +127,7 @@ def test_a_kept_input_holds_valid_data_or_raises(backend, what):
     kept = []
     op = at_call_time(lambda x: kept.append(keep(x)) or x + 1)
     run_on_a_large_array_then_free_it(make_primitive(op, backend=backend))
-    assert_valid_or_revoked(read(kept[-1]))
+    assert_valid_or_revoked(kept[-1], read=read)
 
 
 @isolated

@@ -1,6 +1,8 @@
 """Exit, Ctrl-C, pickling, the persistent compilation cache and exported computations."""
 
 import copy
+import dataclasses
+import gc
 import json
 import multiprocessing
 import os
@@ -144,12 +146,13 @@ def test_the_persistent_cache_hits_and_never_runs_another_function(tmp_path):
 def export(backend, x):
     allowed = [jax.export.DisabledSafetyCheck.custom_call("jaxtorch_prim_call")]
     f = jax.jit(make_primitive(torch.sin, backend=backend))
-    return jax.export.export(f, disabled_checks=allowed)(x), f
+    return jax.export.export(f, disabled_checks=allowed)(x)
 
 
 def test_an_exported_computation_runs_where_it_was_made(backend):
     x = normal(3)
-    exported, _alive = export(backend, x)
+    exported = export(backend, x)
+    gc.collect()
     assert_close(exported.call(x), jnp.sin(x))
 
 
@@ -157,10 +160,12 @@ def test_an_exported_computation_runs_where_it_was_made(backend):
 def call_exported(artefact):
     x = normal(3)
     # The same function is wrapped here too, but nothing says that its weights are the same.
-    _alive = [export(backend, x) for backend in ("eager", "graph")]
+    local, _ = [export(backend, x) for backend in ("eager", "graph")]
+    # What `deserialize` would give, which needs the optional flatbuffers package.
+    loaded = dataclasses.replace(local, mlir_module_serialized=artefact)
     with fails("'sin'.*not in this process.*make_primitive"):
-        finish(jax.export.deserialize(artefact).call, x)
+        finish(loaded.call, x)
 
 
 def test_an_exported_computation_elsewhere_is_a_clear_error(backend):
-    call_exported(artefact=export(backend, normal(3))[0].serialize())
+    call_exported(artefact=export(backend, normal(3)).mlir_module_serialized)
