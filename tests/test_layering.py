@@ -18,12 +18,16 @@ LAYERS = [
     "runtime",
     "primitive",
     "api",
+    "__init__",
+    "diagnostics",
+    "__main__",
 ]
 
 
 def sources(layer):
     """Each file of a layer, with the package that it installs into."""
-    for path in sorted((ROOT / "jaxtorch_prim" / layer).rglob("*.py")):
+    package = ROOT / "jaxtorch_prim"
+    for path in [*package.glob(f"{layer}.py"), *package.glob(f"{layer}/**/*.py")]:
         yield path, ".".join(path.parent.relative_to(ROOT).parts)
     if layer == "kernels":
         yield from ((path, "jaxtorch_prim.kernels") for path in (ROOT / "kernels").glob("*.py"))
@@ -47,15 +51,17 @@ def references(layer):
 
 def test_every_part_of_the_package_has_a_layer():
     entries = (ROOT / "jaxtorch_prim").iterdir()
-    names = {path.name.split(".")[0] for path in entries} - {"__init__", "__pycache__", "py"}
+    names = {path.name.split(".")[0] for path in entries} - {"__pycache__", "py"}
     assert names == set(LAYERS)
 
 
 @pytest.mark.parametrize("layer", LAYERS)
 def test_imports_point_one_way(layer):
-    allowed = [[name] for name in LAYERS[: LAYERS.index(layer) + 1]]
+    def rank(name):
+        return LAYERS.index(name[1] if name[1:] and name[1] in LAYERS else "__init__")
+
     ours = [(name, where) for name, where in references(layer) if name[0] == "jaxtorch_prim"]
-    assert not [where for name, where in ours if name[1:2] not in allowed]
+    assert not [where for name, where in ours if rank(name) > LAYERS.index(layer)]
 
 
 @pytest.mark.parametrize(
