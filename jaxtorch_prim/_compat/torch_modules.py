@@ -21,7 +21,7 @@ def submodule_table(module: nn.Module) -> Any:
     return module._modules
 
 
-def copy_scripted(module: torch.jit.ScriptModule) -> torch.jit.ScriptModule:
+def copy_scripted(module: Any) -> torch.jit.ScriptModule:
     """A structural copy of a TorchScript module, whose attributes live in C++."""
     inner = copy.copy(module._c)
     for name, child in module._modules.items():

@@ -60,9 +60,9 @@ class BoundModule:
         if not self._is_pure:
             return tensor
         if slot.kind == PARAMETER:
-            if not tensor.requires_grad and not internals.is_inside_vmap():
+            if not tensor.requires_grad and not internals.is_batched(tensor):
                 # As in the module, for code that calls autograd or picks kernels by the flag.
-                tensor = tensor.detach().requires_grad_(original.requires_grad)
+                tensor = internals.new_leaf(tensor, original.requires_grad)
             elif hooks := internals.gradient_hooks(original):
                 tensor = tensor.view_as(tensor)
                 for hook in hooks:
