@@ -28,13 +28,22 @@ SIDE_EFFECT = _TorchEffect()
 
 
 def result_aval(shape: tuple[int, ...], dtype: Any, operands: Sequence[Any]) -> core.ShapedArray:
-    """A result's type: replicated on the current mesh, and varying where the operands vary."""
+    return result_avals([(shape, dtype)], operands)[0]
+
+
+def result_avals(
+    results: Sequence[tuple[tuple[int, ...], Any]], operands: Sequence[Any]
+) -> list[core.ShapedArray]:
+    """Results' types: replicated on the current mesh, and varying where the operands vary."""
     varying = frozenset().union(*(aval.mat.varying for aval in operands))
     meshes = (aval.sharding.mesh for aval in operands if not aval.sharding.mesh.empty)
     mesh = jax.sharding.get_abstract_mesh()
     sharding = jax.NamedSharding(next(meshes, mesh) if mesh.empty else mesh, jax.P())
     manual = core.ManualAxisType(varying=varying)
-    return core.ShapedArray(shape, dtype, sharding=sharding, manual_axis_type=manual)
+    return [
+        core.ShapedArray(shape, dtype, sharding=sharding, manual_axis_type=manual)
+        for shape, dtype in results
+    ]
 
 
 def register_linearization(primitive: Primitive, rule: Callable[..., Any]) -> None:
