@@ -27,10 +27,6 @@ effects.control_flow_allowed_effects.add_type(_TorchEffect)
 SIDE_EFFECT = _TorchEffect()
 
 
-def result_aval(shape: tuple[int, ...], dtype: Any, operands: Sequence[Any]) -> core.ShapedArray:
-    return result_avals([(shape, dtype)], operands)[0]
-
-
 def result_avals(
     results: Sequence[tuple[tuple[int, ...], Any]], operands: Sequence[Any]
 ) -> list[core.ShapedArray]:

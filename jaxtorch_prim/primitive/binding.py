@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import Primitive
 
-from jaxtorch_prim._compat.jax_internals import SIDE_EFFECT, match_varying_axes, result_aval
+from jaxtorch_prim._compat.jax_internals import SIDE_EFFECT, match_varying_axes, result_avals
 from jaxtorch_prim.programs.program import Derived, Program, pick
 
 
@@ -32,5 +32,5 @@ def abstract_eval(*avals: Any, program: Program) -> tuple[list[Any], frozenset[A
                 f"({aval}), and torch code says nothing of how its results are sharded. Call it "
                 "inside jax.shard_map, or replicate the operand with jax.reshard."
             )
-    results = [result_aval(spec.shape, jnp.dtype(spec.dtype), avals) for spec in program.outputs]
+    results = result_avals([(s.shape, jnp.dtype(s.dtype)) for s in program.outputs], avals)
     return results, frozenset([SIDE_EFFECT] if program.source.options.has_side_effect else [])

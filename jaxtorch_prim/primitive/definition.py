@@ -70,7 +70,7 @@ def _run(
 ) -> Any:
     definition = owner()
     function = definition.compiled(program) if definition else _jit(primitive, program)
-    if not jax.config.jax_disable_jit:
+    if not jax.config.jax_disable_jit:  # type: ignore[attr-defined]
         return function(*operands)
     with jax.disable_jit(False):
         return function(*operands)
