@@ -1,6 +1,7 @@
 """Each check as a pair: PyTorch's answer, and the same question put to JAX."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -145,17 +146,34 @@ def second(subject: Subject) -> Question:
 
 
 def vmap(subject: Subject) -> Question:
-    first = subject.tensors
-    if not first:
+    """Over all the arguments, over the first alone, and over the others alone."""
+    count = len(subject.tensors)
+    if not count:
         raise NotImplementedError("there is nothing to map over")
-    other = [tensor * 0.75 if _is_inexact(tensor) else tensor for tensor in first]
+    patterns = [range(count), *([range(1), range(1, count)] if count > 1 else [])]
+
+    def question(scale: float) -> Question:
+        stacks = [torch.stack([t, t * scale if _is_inexact(t) else t, t]) for t in subject.tensors]
+        expected: list[torch.Tensor] = []
+        for mapped in patterns:
+            rows = [
+                [s[row if i in mapped else 0] for i, s in enumerate(stacks)] for row in range(3)
+            ]
+            expected += map(torch.stack, zip(*(_run(subject, row) for row in rows), strict=True))
+        return Question(lambda f: functools.partial(_mapped, f, patterns), stacks, expected)
+
     try:
-        rows = [first, other, first]
-        expected = [*map(torch.stack, zip(*(_run(subject, row) for row in rows), strict=True))]
+        return question(0.75)
     except Exception:  # The scaled values are outside the domain, or change a shape.
-        rows = [first] * 3
-        expected = [torch.stack([result] * 3) for result in _run(subject, first)]
-    return Question(jax.vmap, [*map(torch.stack, zip(*rows, strict=True))], expected)
+        return question(1)
+
+
+def _mapped(f: Callable[..., Any], patterns: Sequence[range], *stacks: Any) -> list[Any]:
+    results = []
+    for mapped in patterns:
+        axes = tuple(0 if i in mapped else None for i in range(len(stacks)))
+        results += jax.vmap(f, axes)(*(s if i in mapped else s[0] for i, s in enumerate(stacks)))
+    return results
 
 
 CHECKS = {check.__name__: check for check in (value, grad, vmap, jvp, second)}

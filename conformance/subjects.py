@@ -38,7 +38,9 @@ def entries() -> dict[str, Callable[[torch.dtype, str], Subject | None]]:
     found: dict[str, Callable[[torch.dtype, str], Subject | None]] = {}
     for op in op_db:
         name = ".".join(filter(None, (op.name, op.variant_test_name)))
-        found[name] = functools.partial(_operator, op)
+        found[name] = functools.partial(_operator, op, op.op)
+        if op.inplace_variant is not None and name not in LEFT_OUT:
+            found[f"{name}.inplace"] = functools.partial(_operator, op, op.inplace_variant)
     for info in module_db:
         found[f"module.{info.module_cls.__name__}"] = functools.partial(_module, info)
     return {name: make for name, make in found.items() if name not in LEFT_OUT}
@@ -76,7 +78,7 @@ def _dense(tree: Any) -> list[torch.Tensor]:
     return [t.detach().resolve_conj().contiguous().clone() for t in _tensors_in(tree)]
 
 
-def _operator(op: Any, dtype: torch.dtype, device: str) -> Subject | None:
+def _operator(op: Any, function: Any, dtype: torch.dtype, device: str) -> Subject | None:
     if dtype not in op.supported_dtypes(device):
         return None
     torch.manual_seed(0)
@@ -87,7 +89,7 @@ def _operator(op: Any, dtype: torch.dtype, device: str) -> Subject | None:
 
     def reference(*tensors: torch.Tensor) -> list[torch.Tensor]:
         first, args, kwargs = _with_tensors(arguments, tensors)
-        return _results(op.op(first, *args, **kwargs))
+        return _results(function(first, *args, **kwargs))
 
     return Subject(reference, _dense(arguments))
 

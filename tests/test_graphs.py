@@ -78,3 +78,14 @@ def test_operands_at_the_same_address_are_read_afresh():
     for seed in range(5):
         x, y = normal(4, seed=seed), normal(4, seed=seed + 10)
         assert_close(loop(x, y), 128 * x + 127 * y, atol=1e-4)
+
+
+def test_a_constant_whose_zeros_change_sign_is_recorded_again():
+    def divide(x):
+        zeros = torch.zeros(3, device=x.device)
+        before = x / zeros
+        zeros.neg_()
+        return before, x / zeros
+
+    before, after = make_primitive(divide, backend="graph")(jnp.ones(3))
+    assert (before == jnp.inf).all() and (after == -jnp.inf).all()

@@ -7,7 +7,7 @@ import torch
 from jaxtorch_prim.programs import tracing
 from jaxtorch_prim.programs.errors import Refusal, Retry, Unbatchable, Untraceable
 from jaxtorch_prim.programs.graphs.graph import Graph
-from jaxtorch_prim.programs.graphs.vectorise import Vectoriser
+from jaxtorch_prim.programs.graphs.vectorise import Vectoriser, torch_vmap_is_right
 from jaxtorch_prim.programs.guard import Guard
 from jaxtorch_prim.programs.program import (
     Child,
@@ -39,13 +39,22 @@ class Vmap(Child):
                 specs[i] = specs[i].stacked(size)
         super().__init__(parent, f"vmap({parent.label})", inputs, outputs)
         self.linear_inputs, self.cache_inputs = parent.linear_inputs, parent.cache_inputs
-        self._python_vectorises = size > 0 and not summed and self._maps_plain_call()
+        self._python_vectorises = size > 0 and not summed and self._suits_torch_vmap()
 
-    def _maps_plain_call(self) -> bool:
-        program = self.parent
+    def _suits_torch_vmap(self) -> bool:
+        """For the eager backend: a plain call, whose trace has nothing that torch gets wrong."""
+        program: Program = self
+        batched: set[int] = set()
         while isinstance(program, (Vmap, Select)):
+            batched.update(program.batched if isinstance(program, Vmap) else ())
             program = program.parent
-        return program is self.root and not self.root.body.has_key
+        is_eager = self.source.options.backend == "eager"
+        if not is_eager or program is not self.root or self.root.body.has_key:
+            return False
+        try:
+            return torch_vmap_is_right(program.graph(self.source.device_type), batched)
+        except Untraceable:
+            return False
 
     def describe_output(self, position: int) -> str:
         return self.parent.describe_output(position)
@@ -71,9 +80,12 @@ class Vmap(Child):
 
     def loop(self, run: Callable[..., Tensors], tensors: Tensors, device: torch.device) -> Tensors:
         """Calls the parent's `run` once for each row."""
+        dtypes = [getattr(torch, spec.dtype) for spec in self.outputs]
+        # A running sum in bfloat16 would stop growing at 256 rows.
+        wide = {i: torch.float32 for i in self.summed if dtypes[i].itemsize < 4}
         results = [
-            torch.zeros(spec.shape, dtype=getattr(torch, spec.dtype), device=device)
-            for spec in self.outputs
+            torch.zeros(spec.shape, dtype=wide.get(i, dtypes[i]), device=device)
+            for i, spec in enumerate(self.outputs)
         ]
         row, mapped = list(tensors), self.batched
         for index in range(self.size):
@@ -85,7 +97,7 @@ class Vmap(Child):
                 results[i][index] = produced[i]
             for i in self.summed + (self.common if index == 0 else ()):
                 results[i] += produced[i]
-        return results
+        return [result.to(dtype) for result, dtype in zip(results, dtypes, strict=True)]
 
     def _build_graph(self, device_type: str) -> Graph:
         graph = self.parent.graph(device_type)

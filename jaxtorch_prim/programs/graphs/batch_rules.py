@@ -4,6 +4,7 @@
 the batch into the contraction spares one gradient for each row.
 """
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
 
 aten = torch.ops.aten
 
+_WIDE_RANGE = (torch.bfloat16, torch.float32, torch.float64)
 # Linear in their one tensor operand.
 _LINEAR = {
     aten.t.default,
@@ -30,6 +32,23 @@ _LINEAR = {
     aten.slice_backward.default,
     aten.clone.default,
 }
+
+
+def torch_rule_is_wrong(node: Node, is_batched: Callable[[Value], bool]) -> bool:
+    """The cases in which `torch.vmap` is known to differ from a loop, without an error."""
+    if not isinstance(node.op, OpOverload):
+        return False
+    name, operands = operator(node.op).name, node.operands
+    if "index_put" in name:
+        # After a slice, it puts the values' axes in the wrong order.
+        return None in node.args[1]
+    if name == "embedding":
+        # It joins the tables, so an index that is out of range reads another row's table.
+        return all(map(is_batched, operands))
+    # A 0-d operand promotes as a scalar does, and stops doing so once it has a batch axis.
+    is_mixed = len({value.dtype for value in operands} - {torch.bool}) > 1
+    has_scalars = any(is_batched(value) and not value.shape for value in operands)
+    return is_mixed and has_scalars and torch.Tag.pointwise in node.op.tags
 
 
 def batched(graph: "Vectoriser", node: Node) -> Any:
@@ -77,7 +96,8 @@ def summed(graph: "Vectoriser", node: Node, value: Value) -> torch.Tensor | None
         return graph.total(args[0]).reshape(value.shape)
     if op is aten.add.Tensor and len(node.operands) == 2:
         return op(graph.total(args[0]), graph.total(args[1]), **node.kwargs)
-    if op is aten._to_copy.default and args[0].dtype.is_floating_point:
+    # Not from float16, in which the sum could overflow.
+    if op is aten._to_copy.default and args[0].dtype in _WIDE_RANGE:
         return op(graph.total(args[0]), **node.kwargs)
     if op is aten.mm.default:
         left, right = graph.rows(args[0]), graph.rows(args[1])

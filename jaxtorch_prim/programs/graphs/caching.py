@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 
 from jaxtorch_prim._compat.torch_internals import storage_id
-from jaxtorch_prim.programs.graphs.graph import Graph, Node, Value, is_literal
+from jaxtorch_prim.programs.graphs.graph import Graph, Node, Value, contents_digest, is_literal
 from jaxtorch_prim.programs.graphs.pruning import pruned
 from jaxtorch_prim.programs.operators import map_leaves, operator
 
@@ -165,16 +165,8 @@ def _digest(*parts: Any) -> bytes:
 def _constant_digest(tensor: torch.Tensor) -> bytes:
     layout = tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.dtype
     flags = tensor.is_conj(), tensor.is_neg()
-    if not is_literal(tensor):
-        return _digest(storage_id(tensor), layout, flags)
-    data = (
-        torch.empty(tensor.shape, dtype=tensor.dtype)
-        .copy_(tensor)
-        .view(-1)
-        .view(torch.uint8)
-        .numpy()
-    )
-    return _digest(hashlib.blake2b(data.data).digest(), layout, flags)
+    identity = contents_digest(tensor) if is_literal(tensor) else storage_id(tensor)
+    return _digest(identity, layout, flags)
 
 
 def _has_plain_results(node: Node) -> bool:

@@ -1,6 +1,7 @@
 """A graph: the operators that PyTorch ran, in order, with in-place writes left as they were."""
 
 import dataclasses
+import hashlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -130,6 +131,12 @@ def mark_literal(constant: torch.Tensor) -> None:
 def is_literal(constant: torch.Tensor) -> bool:
     """Whether a constant belongs to its graph alone, and is no weight or captured tensor."""
     return "is_literal" in vars(constant)
+
+
+def contents_digest(tensor: torch.Tensor) -> bytes:
+    """Of the bits, which tell 0.0 from -0.0 and find NaN equal to itself."""
+    dense = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor.detach())
+    return hashlib.blake2b(dense.view(-1).view(torch.uint8).numpy().data).digest()
 
 
 class _Name(str):

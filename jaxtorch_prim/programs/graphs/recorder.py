@@ -13,7 +13,7 @@ import torch
 from jaxtorch_prim._compat import torch_internals as internals
 from jaxtorch_prim._compat.torch_internals import FakeTensor, OpOverload, storage_id
 from jaxtorch_prim.programs.errors import Refusal, Retry, Untraceable
-from jaxtorch_prim.programs.graphs.graph import Graph, Node, Value, mark_literal
+from jaxtorch_prim.programs.graphs.graph import Graph, Node, Value, contents_digest, mark_literal
 from jaxtorch_prim.programs.guard import CAPTURED_WRITE, Guard, Require
 from jaxtorch_prim.programs.operators import leaves, map_leaves, operator
 from jaxtorch_prim.programs.randomness import Draw, SeededDraw
@@ -190,7 +190,8 @@ class Recorder(Guard):
         return fake
 
     def _still_equal(self, literal: torch.Tensor, stand_in: torch.Tensor) -> bool:
-        return torch.equal(literal, self._constants[self.value(stand_in)])
+        kept = self._constants[self.value(stand_in)]
+        return literal.shape == kept.shape and contents_digest(literal) == contents_digest(kept)
 
     def _is_foldable(self, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> bool:
         return (

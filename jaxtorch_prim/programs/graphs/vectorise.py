@@ -47,6 +47,16 @@ def dependent_storages(graph: Graph, inputs: Iterable[int]) -> set[object]:
     return dependent
 
 
+def torch_vmap_is_right(graph: Graph, batched: Iterable[int]) -> bool:
+    """Whether the code that this graph came from can be left to `torch.vmap`."""
+    dependent = dependent_storages(graph, batched)
+    return not any(
+        batch_rules.torch_rule_is_wrong(node, lambda value: value.storage in dependent)
+        for node in graph.nodes
+        if any(value.storage in dependent for value in node.operands)
+    )
+
+
 class Vectoriser:
     def __init__(
         self,
@@ -162,13 +172,16 @@ class Vectoriser:
             return self._recorder.require(self[node.args[0]], node.op.message)
         if (result := batch_rules.batched(self, node)) is not None:
             return result
-        if isinstance(node.op, OpOverload) and not node.addresses_by_stride:
+        has_rule = isinstance(node.op, OpOverload) and has_batching_rule(node.op)
+        is_wrong = node.addresses_by_stride or batch_rules.torch_rule_is_wrong(
+            node, self.is_batched
+        )
+        if has_rule and not is_wrong:
             recorded = len(self._recorder.nodes)
-            if has_batching_rule(node.op):
-                try:
-                    return self._with_torch_rule(node)
-                except (RuntimeError, ValueError, IndexError, AssertionError):
-                    del self._recorder.nodes[recorded:]
+            try:
+                return self._with_torch_rule(node)
+            except (RuntimeError, ValueError, IndexError, AssertionError):
+                del self._recorder.nodes[recorded:]
         return self._row_by_row(node)
 
     def _with_torch_rule(self, node: Node) -> Any:
