@@ -38,7 +38,7 @@ def judge(name: str, dtype: str) -> Iterator[Verdict]:
         questions = {}
         try:
             subject = _entries()[name](getattr(torch, dtype), device)
-        except (RuntimeError, TypeError):  # PyTorch cannot build this sample in this dtype.
+        except Exception:  # PyTorch cannot build or run this sample in this dtype.
             return
         if subject is None:
             return

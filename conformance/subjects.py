@@ -91,7 +91,15 @@ def _operator(op: Any, function: Any, dtype: torch.dtype, device: str) -> Subjec
         first, args, kwargs = _with_tensors(arguments, tensors)
         return _results(function(first, *args, **kwargs))
 
-    return Subject(reference, _dense(arguments))
+    def seeded(*tensors: torch.Tensor) -> list[torch.Tensor]:
+        torch.manual_seed(0)
+        return reference(*tensors)
+
+    # The database seeds most random operators itself, but not their in-place variants.
+    state = torch.get_rng_state()
+    reference(*_dense(arguments))
+    draws = not torch.equal(state, torch.get_rng_state())
+    return Subject(seeded if draws else reference, _dense(arguments))
 
 
 def _module(info: Any, dtype: torch.dtype, device: str) -> Subject | None:

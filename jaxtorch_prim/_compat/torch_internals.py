@@ -212,7 +212,13 @@ def clean_thread_state() -> Iterator[None]:
             stack.callback(_C._push_on_torch_function_stack, _C._pop_torch_function_stack())
         if torch.is_inference_mode_enabled():
             stack.enter_context(torch.inference_mode(False))
-        for device_type in ("cpu", "cuda"):
+        while hooks := _C._autograd._top_saved_tensors_default_hooks(True):
+            _C._autograd._pop_saved_tensors_default_hooks()
+            stack.callback(_C._autograd._push_saved_tensors_default_hooks, *hooks)
+        for device_type, default in (("cpu", torch.bfloat16), ("cuda", torch.float16)):
+            dtype = torch.get_autocast_dtype(device_type)
+            stack.callback(torch.set_autocast_dtype, device_type, dtype)
+            torch.set_autocast_dtype(device_type, default)
             was_enabled = torch.is_autocast_enabled(device_type)
             stack.callback(torch.set_autocast_enabled, device_type, was_enabled)
             torch.set_autocast_enabled(device_type, False)

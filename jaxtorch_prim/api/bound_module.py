@@ -1,7 +1,6 @@
 """One call's private copy of a module, with that call's weights in it."""
 
-from collections.abc import Collection, Iterator, Mapping
-from typing import Any
+from collections.abc import Collection, Mapping
 
 import torch
 from torch import nn
@@ -12,6 +11,7 @@ from jaxtorch_prim.api.replica import replicate
 from jaxtorch_prim.api.weights import PARAMETER, Slot
 from jaxtorch_prim.programs.errors import Refusal
 from jaxtorch_prim.programs.guard import Guard
+from jaxtorch_prim.programs.pullback import autograd_nodes
 from jaxtorch_prim.programs.tracing import Trial
 
 
@@ -35,7 +35,8 @@ class BoundModule:
         replaced = {id(originals[name].tensor): name for name in given}
 
         def forbid_if_stale(tensor: torch.Tensor) -> None:
-            name = next((replaced[id(t)] for t in _leaves(tensor) if id(t) in replaced), None)
+            origins = (id(getattr(node, "variable", None)) for node in autograd_nodes([tensor]))
+            name = next((replaced[origin] for origin in origins if origin in replaced), None)
             if name is not None and internals.storage_id(tensor) not in kept:
                 guard.forbid(tensor, _computed_earlier(name))
 
@@ -83,7 +84,7 @@ class BoundModule:
         if not self._is_pure:
             return tensor
         if isinstance(self._guard, Trial) or tensor.is_inference():
-            return tensor.detach().clone()
+            return tensor.detach().to(device if tensor.dim() else tensor.device, copy=True)
         on_another_gpu = tensor.is_cuda and device.index not in (None, tensor.device.index)
         return tensor.detach().to(device) if on_another_gpu else tensor.detach()
 
@@ -114,18 +115,6 @@ class BoundModule:
 
 def _storage(tensor: torch.Tensor) -> int:
     return internals.storage_id(internals.unbatched(tensor))
-
-
-def _leaves(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
-    """The tensors that autograd remembers this one to come from."""
-    pending: list[Any] = [tensor.grad_fn]
-    seen = {None}
-    while pending:
-        if (node := pending.pop()) not in seen:
-            seen.add(node)
-            pending += (parent for parent, _ in node.next_functions)
-            if isinstance(leaf := getattr(node, "variable", None), torch.Tensor):
-                yield leaf
 
 
 def _computed_earlier(name: str) -> str:

@@ -48,7 +48,7 @@ def make_primitive(  # type: ignore[misc]
         has_side_effect: Runs exactly once a call, and never while tracing. Needs `out_shapes`.
         data_parallel: Reserved. Use `jax.shard_map` to run on each shard.
         widen_ints: With x64 off, hands int32 arrays to torch as int64.
-        sync_default_stream: On CUDA, also orders the call against stream 0.
+        sync_default_stream: On CUDA, runs the call on stream 0, ordered against XLA's.
         name: The name in jaxprs, StableHLO and errors.
     """
     _check_choice("vmap_method", vmap_method, get_args(VmapMethod))

@@ -88,15 +88,20 @@ class Programs:
             for kind, names in ((PARAMETER, signature.parameter_names), (BUFFER, body.state_names)):
                 weights.check_against(module, kind, {n: given[n] for n in names}, name)
             own = [slot for slot in weights.slots(module) if slot.name not in given]
-        source = Source(self._options, _likely_device_type([slot.tensor for slot in own]))
-        if module is not None and not self._options.has_side_effect:
-            source.watch = ModuleWatch(module)
-            source.watch.add_slots((slot.table, slot.attribute, slot.tensor) for slot in own)
-        try:
-            return Call(source, body, signature.inputs, self._declared(body, signature)), body
-        except Refusal as error:
-            error.args = (f"'{name}': {error}",)
-            raise
+        errors = []
+        for device_type in _likely_device_types([slot.tensor for slot in own]):
+            source = Source(self._options, device_type)
+            if module is not None and not self._options.has_side_effect:
+                source.watch = ModuleWatch(module)
+                source.watch.add_slots((slot.table, slot.attribute, slot.tensor) for slot in own)
+            try:
+                return Call(source, body, signature.inputs, self._declared(body, signature)), body
+            except Refusal as error:
+                error.args = (f"'{name}': {error}",)
+                raise
+            except Exception as error:
+                errors.append(error)
+        raise errors[0]
 
     def _declared(self, body: Body, signature: Signature) -> list[Any] | None:
         out_shapes = self._out_shapes
@@ -128,9 +133,10 @@ def _is_weak(array: Any) -> bool:
     return bool(jax.typeof(array).weak_type)
 
 
-def _likely_device_type(own_weights: list[torch.Tensor]) -> str:
-    """Where the call will run is not known until it is lowered. A wrong guess costs a trace."""
+def _likely_device_types(own_weights: list[torch.Tensor]) -> list[str]:
+    """Where to find shapes, in order. Where the call will run is unknown until it is lowered."""
     for tensor in own_weights:
         if tensor.dim():
-            return tensor.device.type
-    return "cuda" if jax.default_backend() == "gpu" and torch.cuda.is_available() else "cpu"
+            return [tensor.device.type]
+    has_gpu = jax.default_backend() == "gpu" and torch.cuda.is_available()
+    return ["cuda", "cpu"] if has_gpu else ["cpu"]

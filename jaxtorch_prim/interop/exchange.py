@@ -94,6 +94,8 @@ def _share_with_torch(array: jax.Array, where: str) -> torch.Tensor:
             f"{where} is a JAX tracer, which has no memory to share. Call to_torch outside jit, "
             "grad and vmap, or wrap the torch code with make_primitive to run it inside them."
         )
+    if array.is_deleted():
+        raise ValueError(f"{where} has been deleted or donated. Convert it before that happens.")
     shared_dtype_name(array.dtype, where)
     if (devices := array.sharding.num_devices) > 1:
         raise ValueError(

@@ -94,7 +94,9 @@ def _describe(leaf: Any, where: str) -> _Operand | _Static:
             f"{where} is a {type(leaf).__name__}, which is neither an array nor hashable. Make it "
             "hashable, or, if it holds tensors, register its type as a JAX pytree."
         ) from None
-    return _Static(leaf, type(leaf), repr(leaf) if isinstance(leaf, float | complex) else "")
+    return _Static(
+        leaf, type(leaf), repr(leaf) if isinstance(leaf, float | complex | np.inexact) else ""
+    )
 
 
 def _trace(

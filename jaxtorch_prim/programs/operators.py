@@ -9,7 +9,10 @@ import torch
 from jaxtorch_prim._compat.torch_internals import OpOverload, schema
 
 # Their schemas predate mutation annotations, but they update these arguments when training.
-_BATCH_NORMS = {"native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm"}
+_BATCH_NORMS = {
+    *(f"{library}_batch_norm" for library in ("native", "cudnn", "miopen")),
+    *(f"batch_norm_{job}" for job in ("update_stats", "gather_stats", "gather_stats_with_counts")),
+}
 _RUNNING_STATISTICS = ("running_mean", "running_var")
 
 
@@ -51,7 +54,10 @@ class Operator:
         self._defaults = {argument.name: argument.default_value for argument in arguments}
         self.changes_only_layout = torch.Tag.inplace_view in op.tags
         self._written = [a.name for a in arguments if a.alias_info and a.alias_info.is_write]
-        self._is_seeded = torch.Tag.nondeterministic_seeded in op.tags
+        # Attention's backward has the tag too, but is given its forward's seed.
+        self._is_seeded = (
+            torch.Tag.nondeterministic_seeded in op.tags and "backward" not in self.name
+        )
         self._is_batch_norm = self.name in _BATCH_NORMS
 
     def argument(self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
@@ -64,7 +70,7 @@ class Operator:
     def written(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[torch.Tensor]:
         """The arguments whose memory this call changes."""
         names: Sequence[str] = self._written
-        if self._is_batch_norm and self.argument("training", args, kwargs):
+        if self._is_batch_norm and self.argument("training", args, kwargs) is not False:
             names = _RUNNING_STATISTICS
         if not names or (self.changes_only_layout and "resize" not in self.name):
             return []

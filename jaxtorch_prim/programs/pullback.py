@@ -42,7 +42,7 @@ def pull_back(
     if not pairs:
         return [None] * len(leaves)
     roots, seeds = zip(*pairs, strict=True)
-    nodes = list(_nodes(roots))
+    nodes = list(autograd_nodes(roots))
     custom = [node for node in nodes if is_custom_node(node)]
     if any(node.name() == "CheckpointFunctionBackward" for node in custom):
         raise Refusal(REENTRANT_CHECKPOINT)
@@ -86,7 +86,7 @@ def _plus_side_gradient(
     return sum(parts[1:], parts[0]) if parts else None
 
 
-def _nodes(roots: Tensors) -> Iterator[Any]:
+def autograd_nodes(roots: Tensors) -> Iterator[Any]:
     pending: list[Any] = [root.grad_fn for root in roots]
     seen: set[Any] = {None}
     while pending:

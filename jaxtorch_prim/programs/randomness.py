@@ -83,9 +83,13 @@ class Draw:
         words = None if key is None else key.tolist()
         # Hashed, since the CPU generator reads only 32 bits of a seed.
         digest = hashlib.blake2b(repr((words, self.number)).encode(), digest_size=8).digest()
-        # Kernels fill memory in its own order, and the numbers must not depend on layout.
+        seed = int.from_bytes(digest) >> 1
+        if "attention" in operator(self.op).name:
+            # Its kernels draw by position, and need the strides that they were given.
+            return self._seeded(seed, args, kwargs)
+        # Others fill memory in its own order, and the numbers must not depend on layout.
         dense_args, dense_kwargs = map_leaves(torch.Tensor.contiguous, (args, kwargs), torch.Tensor)
-        result = self._seeded(int.from_bytes(digest) >> 1, dense_args, dense_kwargs)
+        result = self._seeded(seed, dense_args, dense_kwargs)
         written = operator(self.op).written
         originals = {}
         for tensor, dense in zip(

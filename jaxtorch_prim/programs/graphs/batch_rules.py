@@ -41,7 +41,7 @@ def torch_rule_is_wrong(node: Node, is_batched: Callable[[Value], bool]) -> bool
     name, operands = operator(node.op).name, node.operands
     if "index_put" in name:
         # After a slice, it puts the values' axes in the wrong order.
-        return None in node.args[1]
+        return None in operator(node.op).argument("indices", node.args, node.kwargs)
     if name == "embedding":
         # It joins the tables, so an index that is out of range reads another row's table.
         return all(map(is_batched, operands))

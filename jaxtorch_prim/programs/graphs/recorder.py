@@ -176,9 +176,11 @@ class Recorder(Guard):
             self._check_plain(tensor)
             # The code may go on to change a literal. Captured tensors are read at each call.
             real = tensor.detach().clone() if is_literal else tensor.detach()
+            # Whichever GPU it is on, it will be copied to the one that runs the graph.
+            device = self.device if real.device.type == self.device.type else real.device
             with self._fake_mode:
                 size = real.untyped_storage().nbytes() // real.element_size()
-                fake = torch.empty(size, dtype=real.dtype, device=real.device)
+                fake = torch.empty(size, dtype=real.dtype, device=device)
                 fake = fake.as_strided(real.shape, real.stride(), real.storage_offset()).detach()
         if is_literal:
             mark_literal(real)
