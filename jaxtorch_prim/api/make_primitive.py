@@ -13,7 +13,7 @@ from jaxtorch_prim.api.wrapper import TorchPrimitive
 from jaxtorch_prim.programs.source import Options
 
 VmapMethod = Literal["auto", "sequential", "expand_dims", "broadcast_all"]
-Backend = Literal["auto", "eager", "graph"]
+Backend = Literal["auto", "eager", "graph", "inductor", "xla"]
 
 
 @overload
@@ -42,37 +42,36 @@ def make_primitive(  # type: ignore[misc]
         vmap_method: `"auto"` vectorises, and loops where that cannot work. The others are as in
             `jax.pure_callback`.
         backend: `"graph"` traces once for each signature, `"eager"` runs the Python on every
-            call, and `"auto"` takes the graph wherever the code traces.
+            call, and `"auto"` takes the graph wherever the code traces. `"inductor"` has PyTorch
+            compile the graph, and `"xla"` inlines it as StableHLO.
         out_shapes: A pytree of `jax.ShapeDtypeStruct`, or a function from the arguments' structs
             to one. Skips shape inference.
         has_side_effect: Runs exactly once a call, and never while tracing. Needs `out_shapes`.
-        data_parallel: Reserved. Use `jax.shard_map` to run on each shard.
+        data_parallel: Declares axis 0 of every array argument and result an independent batch
+            axis, so that a call on sharded arrays runs on each shard.
         widen_ints: With x64 off, hands int32 arrays to torch as int64.
         sync_default_stream: On CUDA, runs the call on stream 0, ordered against XLA's.
         name: The name in jaxprs, StableHLO and errors.
     """
     _check_choice("vmap_method", vmap_method, get_args(VmapMethod))
     _check_choice("backend", backend, get_args(Backend))
-    if data_parallel:
-        raise NotImplementedError(
-            "data_parallel=True is not available yet. Call the function inside jax.shard_map to "
-            "run it on each shard."
-        )
     if has_side_effect and out_shapes is None:
         raise ValueError(
             "has_side_effect=True needs out_shapes, since the code must not run just to find "
             "them. Pass out_shapes=() if it returns nothing."
         )
-    if has_side_effect and backend == "graph":
+    if has_side_effect and backend not in ("auto", "eager"):
         raise ValueError(
-            "has_side_effect=True runs the Python on every call. Drop backend='graph'."
+            f"has_side_effect=True runs the Python on every call. Drop backend={backend!r}."
         )
 
     def wrap(fn: Callable[..., Any]) -> TorchPrimitive:
         function, module, default_name = _resolve(fn, method)
         mode = {} if module is None else training_flags(module)
         label = re.sub(r"[^\w.]+", "_", name or default_name).strip("_") or "function"
-        options = Options(label, backend, vmap_method, has_side_effect, sync_default_stream)
+        options = Options(
+            label, backend, vmap_method, has_side_effect, sync_default_stream, data_parallel
+        )
         wrapper = TorchPrimitive(Code(function, module, widen_ints, mode), options, out_shapes)
         if module is None:
             wrapper.__doc__ = fn.__doc__

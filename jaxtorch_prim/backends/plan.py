@@ -47,10 +47,10 @@ def choose(program: Program, device_type: str) -> Plan:
         assert isinstance(program, Vmap)
         return _looped(program, choose(program.parent, device_type))
     except Untraceable as reason:
-        if options.backend == "graph":
+        if options.needs_graph:
             raise cannot_trace(program, reason) from reason.__cause__
         return _eager(program, f"the code does not trace: {reason}")
-    why = "backend='graph' was asked for" if options.backend == "graph" else "the code traces"
+    why = f"backend={options.backend!r} was asked for" if options.needs_graph else "the code traces"
     return Plan("graph", why, traced, functools.partial(graph.build, traced))
 
 

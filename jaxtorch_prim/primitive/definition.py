@@ -27,7 +27,8 @@ class Definition:
     JAX's global tables hold the primitive, so neither it nor a rule may hold this strongly.
     """
 
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: Options, inline: Callable[..., Any] | None = None) -> None:
+        """`inline` is a lowering rule for every platform, to use in place of the custom call."""
         self.primitive = primitive = Primitive(f"torch_{options.name}")
         self._compiled: collections.OrderedDict[Program, Any] = collections.OrderedDict()
         primitive.multiple_results = True
@@ -38,7 +39,9 @@ class Definition:
         register_linearization(primitive, functools.partial(autodiff.linearize_rule, primitive))
         batching.fancy_primitive_batchers[primitive] = functools.partial(batching_rule, primitive)
         partial_eval.dce_rules[primitive] = autodiff.dce_rule
-        for platform in PLATFORMS:
+        if inline:
+            mlir.register_lowering(primitive, inline)
+        for platform in () if inline else PLATFORMS:
             mlir.register_lowering(primitive, functools.partial(lowering_rule, platform), platform)
         # Every program holds the options, so the rules last as long as any jaxpr needs them.
         weakref.finalize(options, forget_rules, primitive).atexit = False

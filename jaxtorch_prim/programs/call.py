@@ -87,7 +87,7 @@ class Call(Program):
             reason = error
         # First, so that an error of the code's own comes out as itself.
         results = tracing.try_out(self.source, self.inputs, self)
-        if self.source.options.backend == "graph":
+        if self.source.options.needs_graph:
             raise cannot_trace(self, reason) from reason.__cause__
         return tuple(map(Spec.of, results))
 
@@ -172,6 +172,6 @@ class WideCall(Call):
 
 def cannot_trace(program: Program, reason: Exception) -> Untraceable:
     return Untraceable(
-        f"backend='graph' cannot trace '{program.label}': {reason}. Use backend='auto' or "
-        "backend='eager', which run the Python on every call."
+        f"backend={program.source.options.backend!r} cannot trace '{program.label}': {reason}. "
+        "Use backend='auto' or backend='eager', which run the Python on every call."
     )

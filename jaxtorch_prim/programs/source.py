@@ -19,6 +19,12 @@ class Options:
     vmap_method: str
     has_side_effect: bool
     sync_default_stream: bool
+    data_parallel: bool = False
+
+    @property
+    def needs_graph(self) -> bool:
+        """Whether code that does not trace is an error."""
+        return self.backend not in ("auto", "eager")
 
 
 class Watch:
