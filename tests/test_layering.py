@@ -17,8 +17,11 @@ LAYERS = [
     "backends",
     "runtime",
     "primitive",
+    "xla",
     "api",
     "__init__",
+    "nnx",
+    "equinox",
     "diagnostics",
     "__main__",
 ]
