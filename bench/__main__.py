@@ -1,6 +1,7 @@
-"""python -m bench --out DIR [--quick] [--only SUITE ...] [--list]"""
+"""python -m bench --out DIR [--quick] [--no-compile] [--only SUITE ...] [--list]"""
 
 import argparse
+import dataclasses
 import importlib.util
 import json
 import os
@@ -14,21 +15,21 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 import torch
 
 from bench import machine, measure, report
-from bench.case import DEVICE, Check
+from bench.case import Check
 from bench.measure import Record
 from bench.progress import Progress
 from bench.suites import SUITES
 
 
-def run(names: list[str], quick: bool) -> Record:
-    effort = measure.QUICK if quick else measure.FULL
+def run(names: list[str], quick: bool, compiles: bool) -> Record:
+    effort = measure.QUICK if quick else dataclasses.replace(measure.FULL, compiles=compiles)
     results = machine.describe() | {"quick": quick, "rounds": effort.rounds}
     cases: dict[str, Record] = {}
     checks, notes = [], []
     progress = Progress(len(names))
     for position, name in enumerate(names):
-        if SUITES[name].needs_cuda and DEVICE.type != "cuda":
-            notes.append(f"The {name} suite was skipped: it needs a CUDA device.")
+        if missing := SUITES[name].missing():
+            notes.append(f"The {name} suite was skipped: it needs {missing}.")
             continue
         torch.manual_seed(0)
         for case in SUITES[name].cases(quick):
@@ -51,10 +52,10 @@ def write(results: Record, folder: Path) -> str:
     table = report.markdown(results)
     (folder / "results.json").write_text(json.dumps(results, indent=1) + "\n")
     (folder / "results.md").write_text(table, encoding="utf-8")
-    if can_plot and any(case["times"] for case in results["cases"]):
+    if can_plot:
         from bench import plot
 
-        plot.draw(results, folder / "results.png")
+        plot.draw(results, folder)
     return table
 
 
@@ -64,6 +65,9 @@ def main(arguments: list[str] | None = None) -> int:
     )
     parser.add_argument("--out", type=Path, default=Path("results"), metavar="DIR")
     parser.add_argument("--quick", action="store_true", help="small sizes, to see that it runs")
+    parser.add_argument(
+        "--no-compile", action="store_true", help="leave out inductor and torch.compile"
+    )
     parser.add_argument("--only", nargs="+", choices=SUITES, default=SUITES, metavar="SUITE")
     parser.add_argument("--list", action="store_true", help="name the suites and exit")
     options = parser.parse_args(arguments)
@@ -72,7 +76,7 @@ def main(arguments: list[str] | None = None) -> int:
             print(f"{name:12} {suite.summary}{' (CUDA only)' if suite.needs_cuda else ''}")
         return 0
     options.out.mkdir(parents=True, exist_ok=True)
-    results = run(list(dict.fromkeys(options.only)), options.quick)
+    results = run(list(dict.fromkeys(options.only)), options.quick, not options.no_compile)
     print(write(results, options.out))
     print(f"Written to {options.out}/")
     return int(any(record["failed"] for record in [*results["cases"], *results["checks"]]))

@@ -11,7 +11,13 @@ DEVICE = torch.device("cuda" if jax.default_backend() == "gpu" else "cpu")
 
 OURS = "jaxtorch_prim"
 EAGER = f"{OURS}, eager backend"
+INDUCTOR = f"{OURS}, inductor backend"
+XLA = f"{OURS}, xla backend"
 PLAIN = "plain PyTorch"
+TORCH_COMPILE = "torch.compile"
+TORCH_FUNC = "torch.func"
+# Minutes of compilation, which a quick run leaves out.
+SLOW_TO_SET_UP = (INDUCTOR, TORCH_COMPILE)
 
 Run = Callable[[], Any]
 
@@ -22,12 +28,17 @@ class Unavailable(Exception):
 
 @dataclasses.dataclass(frozen=True)
 class Target:
-    """A bound on a contender's time divided by ours."""
+    """A bound on a contender's time, or peak memory, divided by ours."""
 
     contender: str
     at_least: float
     # The earlier case that the contender ran in, if it is not this one.
     case: str | None = None
+    # Which of our contenders it is about.
+    of: str = OURS
+    # Seconds added to the contender's time.
+    slack: float = 0
+    memory: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,19 +53,31 @@ class Case:
     targets: tuple[Target, ...] = ()
     # The largest error allowed, as a share of an array's largest value.
     tolerance: float = 1e-4
+    # For one point of a curve: the curve's name, what its axis counts, and the count.
+    point: tuple[str, str, int] | None = None
 
 
 @dataclasses.dataclass(frozen=True)
 class Check:
-    """Counts that must be zero."""
+    """Figures that are taken once, and their bound."""
 
     name: str
-    count: Callable[[], Mapping[str, int]]
+    count: Callable[[], Mapping[str, float]]
+    at_most: float = 0
+
+
+class Compiled:
+    """A jitted call, which waits for its results."""
+
+    def __init__(self, function: Callable[..., Any], *args: Any) -> None:
+        self.jitted, self.args = jax.jit(function), args
+
+    def __call__(self) -> Any:
+        return jax.block_until_ready(self.jitted(*self.args))
 
 
 def compiled(function: Callable[..., Any], *args: Any) -> Run:
-    jitted = jax.jit(function)
-    return lambda: jax.block_until_ready(jitted(*args))
+    return Compiled(function, *args)
 
 
 def as_array(tensor: torch.Tensor) -> jax.Array:

@@ -13,7 +13,8 @@ import jax
 import numpy as np
 import torch
 
-from bench.case import DEVICE, OURS, Case, Check, Run, Unavailable
+from bench import memory
+from bench.case import DEVICE, OURS, SLOW_TO_SET_UP, Case, Check, Run, Unavailable
 
 Record = dict[str, Any]
 
@@ -22,14 +23,15 @@ Record = dict[str, Any]
 class Effort:
     rounds: int
     sample_seconds: float
+    compiles: bool = True
 
 
 FULL = Effort(rounds=15, sample_seconds=0.03)
-QUICK = Effort(rounds=3, sample_seconds=0.002)
+QUICK = Effort(rounds=3, sample_seconds=0.002, compiles=False)
 
 
 def measure(case: Case, effort: Effort, progress: Callable[[float], None]) -> Record:
-    runs, notes, failed = _set_up(case)
+    runs, notes, failed = _set_up(case, effort)
     repeats = {name: _repeats(run, effort.sample_seconds) for name, run in runs.items()}
     samples: dict[str, list[float]] = {name: [] for name in runs}
     order, shuffler = list(runs), random.Random(0)
@@ -41,21 +43,28 @@ def measure(case: Case, effort: Effort, progress: Callable[[float], None]) -> Re
         for name in order:
             samples[name].append(_time(runs[name], repeats[name]) / case.calls)
     times = {name: _summary(seconds) for name, seconds in samples.items()}
-    return {"name": case.name, "times": times, "notes": notes, "failed": failed}
+    weighs = any(target.memory for target in case.targets)
+    peaks = {name: memory.peak(run) for name, run in runs.items() if weighs}
+    found = {"times": times, "memory": peaks, "notes": notes, "failed": failed}
+    return {"name": case.name, "point": case.point} | found
 
 
 def count(check: Check) -> Record:
+    record = {"name": check.name, "at_most": check.at_most}
     try:
-        return {"name": check.name, "counts": dict(check.count()), "notes": [], "failed": False}
+        return record | {"counts": dict(check.count()), "notes": [], "failed": False}
     except Exception as error:
-        return {"name": check.name, "counts": {}, "notes": [_failure(error)], "failed": True}
+        return record | {"counts": {}, "notes": [_failure(error)], "failed": True}
 
 
-def _set_up(case: Case) -> tuple[dict[str, Run], list[str], bool]:
+def _set_up(case: Case, effort: Effort) -> tuple[dict[str, Run], list[str], bool]:
     """A contender that fails is left out, so that it does not cost the rest of a long run."""
     runs, notes, failed = {}, [], False
     reference, expected = next(iter(case.contenders)), None
     for name, build in case.contenders.items():
+        if name in SLOW_TO_SET_UP and not effort.compiles:
+            notes.append(f"{name} skipped: it takes long to compile")
+            continue
         try:
             run = build()
             result = run()

@@ -70,19 +70,22 @@ ALL = {TORCH2JAX: torch2jax, **CALLBACKS}
 
 
 def differentiable(bridge: Function, function: Function, *examples: torch.Tensor) -> Function:
-    """A callback keeps nothing between calls, so its backward pass repeats the forward one."""
+    """In all but the first argument.
 
-    def pull_back(cotangent: torch.Tensor, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        leaves = [tensor.detach().requires_grad_() for tensor in inputs]
+    A callback keeps nothing between calls, so its backward pass repeats the forward one.
+    """
+
+    def pull_back(cotangent: torch.Tensor, x: torch.Tensor, *weights: torch.Tensor) -> Any:
+        leaves = [tensor.detach().requires_grad_() for tensor in weights]
         with torch.enable_grad(), torch.autograd.set_multithreading_enabled(False):
-            return torch.autograd.grad(function(*leaves), leaves, cotangent)
+            return torch.autograd.grad(function(x, *leaves), leaves, cotangent)
 
     forward = bridge(function, *examples)
     backward = bridge(pull_back, function(*examples), *examples)
     wrapped = jax.custom_vjp(lambda *arrays: forward(*arrays))
     wrapped.defvjp(
         lambda *arrays: (forward(*arrays), arrays),
-        lambda arrays, cotangent: backward(cotangent, *arrays),
+        lambda arrays, cotangent: (None, *backward(cotangent, *arrays)),
     )
     return wrapped
 

@@ -8,15 +8,25 @@ from bench.measure import Record
 
 def judge(target: Target, record: Record, earlier: Mapping[str, Record]) -> Record:
     """`ratio` and `met` are None where either side was not timed."""
-    theirs = (earlier[target.case] if target.case else record)["times"].get(target.contender)
-    ours = record["times"].get(OURS)
-    ratio = theirs["median"] / ours["median"] if theirs and ours else None
+    theirs = _figure(earlier[target.case] if target.case else record, target.contender, target)
+    ours = _figure(record, target.of, target)
+    ratio = (theirs + target.slack) / ours if theirs and ours else None
+    against = target.case or target.contender
     return {
-        "against": target.case or target.contender,
+        "of": target.of.removeprefix(OURS).strip(", ").removesuffix(" backend") or "graph",
+        "against": against
+        + (f" + {duration(target.slack)}" if target.slack else "")
+        + (", peak memory" if target.memory else ""),
         "at_least": target.at_least,
         "ratio": ratio,
         "met": None if ratio is None else ratio >= target.at_least,
     }
+
+
+def _figure(record: Record, contender: str, target: Target) -> float | None:
+    if target.memory:
+        return record["memory"].get(contender)
+    return record["times"].get(contender, {}).get("median")
 
 
 def duration(seconds: float) -> str:
@@ -39,8 +49,9 @@ def markdown(results: Record) -> str:
     if (load := results["hardware"]["load_at_start"]) > results["hardware"]["cores"] / 2:
         lines += ["", f"**The machine may have been busy: its load was {load:.1f} at the start.**"]
     for header, rows in [
-        (["Work", "Contender", "Time", "Spread", "Time ÷ ours"], _time_rows(results)),
-        (["Work", "Speed against", "Target", "Measured", "Verdict"], _target_rows(results)),
+        (["Work", "Backend", "Against", "Target", "Measured", "Verdict"], _target_rows(results)),
+        (["Work", "Contender", "Time", "Spread", "Time ÷ ours", "Memory"], _time_rows(results)),
+        *map(_curve_table, curves(results).values()),
     ]:
         if body := list(rows):
             table = [header, ["---"] * len(header), *body]
@@ -54,8 +65,36 @@ def markdown(results: Record) -> str:
     return "\n".join(lines) + "\n"
 
 
-def _time_rows(results: Record) -> Iterator[list[str]]:
+def curves(results: Record) -> dict[str, list[Record]]:
+    """The cases that are points of a curve, by its name."""
+    found: dict[str, list[Record]] = {}
     for case in results["cases"]:
+        if case["point"] and case["times"]:
+            found.setdefault(case["point"][0], []).append(case)
+    return found
+
+
+def contenders(cases: list[Record]) -> list[str]:
+    return list(dict.fromkeys(name for case in cases for name in case["times"]))
+
+
+def _curve_table(cases: list[Record]) -> tuple[list[str], Iterator[list[str]]]:
+    name, axis, _ = cases[0]["point"]
+
+    def cell(case: Record, contender: str) -> str:
+        if contender not in case["times"]:
+            return ""
+        seconds = case["times"][contender]["median"]
+        rate = case["point"][2] / seconds
+        shown = f"{rate / 1e9:.3g} GB" if axis == "bytes" else f"{rate:,.{1 if rate < 100 else 0}f}"
+        return f"{duration(seconds)} ({shown}/s)"
+
+    header = [name, *(case["name"].removeprefix(f"{name}, ") for case in cases)]
+    return header, ([n, *(cell(case, n) for case in cases)] for n in contenders(cases))
+
+
+def _time_rows(results: Record) -> Iterator[list[str]]:
+    for case in (case for case in results["cases"] if not case["point"]):
         ours = case["times"].get(OURS)
         for row, (name, time) in enumerate(case["times"].items()):
             median, (low, high) = time["median"], time["quartiles"]
@@ -65,6 +104,7 @@ def _time_rows(results: Record) -> Iterator[list[str]]:
                 duration(median),
                 f"±{(high - low) / 2 / median:.0%}",
                 f"{median / ours['median']:.2f}" if ours else "",
+                f"{case['memory'][name] / 2**20:.0f} MB" if name in case["memory"] else "",
             ]
 
 
@@ -74,7 +114,9 @@ def _target_rows(results: Record) -> Iterator[list[str]]:
         for target in case["targets"]:
             ratio = "" if target["ratio"] is None else f"{target['ratio']:.2f}"
             bound = f"≥ {target['at_least']:.3g}"
-            yield [case["name"], target["against"], bound, ratio, verdicts[target["met"]]]
+            sides = target["of"], target["against"]
+            yield [case["name"], *sides, bound, ratio, verdicts[target["met"]]]
     for check in results["checks"]:
         for kind, count in check["counts"].items():
-            yield [f"{check['name']}: {kind}", "", "0", str(count), verdicts[count == 0]]
+            bound, verdict = f"≤ {check['at_most']:g}", verdicts[count <= check["at_most"]]
+            yield [f"{check['name']}: {kind}", "", "", bound, f"{count:.3g}", verdict]

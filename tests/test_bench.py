@@ -7,9 +7,9 @@ import sys
 import pytest
 import torch
 
-from bench import measure, report
+from bench import measure, memory, report
 from bench.__main__ import main
-from bench.case import OURS, PLAIN, Case, Target
+from bench.case import INDUCTOR, OURS, PLAIN, Case, Target
 from bench.suites import SUITES, Suite, layout, profile
 from support import DEVICE
 
@@ -42,15 +42,16 @@ def test_a_quick_run_without_torch2jax_writes_a_table_json_and_a_plot(tmp_path, 
     assert torch.__version__.startswith(results["versions"]["torch"])
     assert results["hardware"]["device"] == DEVICE.type
     assert {case["suite"] for case in results["cases"]} >= {
-        name for name, suite in SUITES.items() if not suite.needs_cuda
+        name for name, suite in SUITES.items() if not suite.missing()
     }
     for case in results["cases"]:
-        assert case["name"] in table
+        assert (case["point"] or [case["name"]])[0] in table
         assert OURS in case["times"]
         for time in case["times"].values():
             assert 0 < time["quartiles"][0] <= time["median"] <= time["quartiles"][1]
     if importlib.util.find_spec("matplotlib"):
-        assert (tmp_path / "results.png").read_bytes().startswith(b"\x89PNG")
+        for plot in ("results.png", "curves.png"):
+            assert (tmp_path / plot).read_bytes().startswith(b"\x89PNG")
     else:
         assert "no plot" in table
 
@@ -86,6 +87,19 @@ def test_a_target_compares_their_median_with_ours():
         (None, None),
         (0.25, False),
     ]
+
+
+def test_a_target_can_allow_slack_or_bound_memory():
+    times = {INDUCTOR: {"median": 4.0}, "peer": {"median": 3.0}}
+    record = {"times": times, "memory": {INDUCTOR: 10, "peer": 5}}
+    targets = Target("peer", 1, of=INDUCTOR, slack=1), Target("peer", 1, of=INDUCTOR, memory=True)
+    assert [report.judge(target, record, {})["ratio"] for target in targets] == [1, 0.5]
+
+
+def test_peak_memory_counts_what_a_run_frees_again():
+    size = 64 << 20
+    peak = memory.peak(lambda: torch.ones(size, dtype=torch.uint8, device=DEVICE).max())
+    assert 0.9 * size < peak < 1.5 * size
 
 
 def test_the_layout_cases_can_be_set_up_on_any_device():

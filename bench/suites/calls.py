@@ -6,14 +6,26 @@ from typing import Any
 
 import jax
 import torch
-from torch import nn
 
-from bench import peers
-from bench.case import DEVICE, EAGER, OURS, PLAIN, Case, Run, Target, as_array, compiled
+from bench import models, peers
+from bench.case import (
+    DEVICE,
+    EAGER,
+    INDUCTOR,
+    OURS,
+    PLAIN,
+    TORCH_COMPILE,
+    Case,
+    Run,
+    Target,
+    as_array,
+    compiled,
+)
 from bench.peers import TORCH2JAX, Function
 from jaxtorch_prim import make_primitive
 
 ROWS = 256
+JITTED = "the jitted call"
 
 
 def operator_cases(quick: bool) -> Iterator[Case]:
@@ -28,17 +40,18 @@ def operator_cases(quick: bool) -> Iterator[Case]:
         {
             PLAIN: partial(_torch_loop, steps, torch.sin, x),
             OURS: partial(ours, "graph"),
+            INDUCTOR: partial(ours, "inductor"),
             EAGER: partial(ours, "eager"),
             **_peer_loops(steps, torch.sin, x),
         },
         calls=steps,
-        targets=(Target(TORCH2JAX, 2 if DEVICE.type == "cuda" else 3.5),),
+        targets=(Target(TORCH2JAX, 2 if DEVICE.type == "cuda" else 4),),
     )
 
 
 def mlp_cases(quick: bool) -> Iterator[Case]:
     steps = 5 if quick else 100
-    mlp, x = _mlp(), torch.randn(8, 32, device=DEVICE)
+    mlp, x = models.mlp(), torch.randn(8, 32, device=DEVICE)
 
     def own_weights(backend: str) -> Run:
         return _jax_loop(steps, make_primitive(mlp, backend=backend), as_array(x))
@@ -48,6 +61,12 @@ def mlp_cases(quick: bool) -> Iterator[Case]:
         return _jax_loop(steps, lambda x, params: f.apply(params, x), as_array(x), f.params())
 
     functional, weights = peers.with_weights_as_arguments(mlp)
+    targets = (
+        Target(TORCH2JAX, 3),
+        Target(PLAIN, 1),
+        Target(TORCH2JAX, 6, of=INDUCTOR),
+        Target(PLAIN, 2, of=INDUCTOR),
+    )
     for name, ours, peer_loops in [
         ("its own weights", own_weights, _peer_loops(steps, mlp, x)),
         ("weights as arguments", given_weights, _peer_loops(steps, functional, x, *weights)),
@@ -57,15 +76,18 @@ def mlp_cases(quick: bool) -> Iterator[Case]:
             {
                 PLAIN: partial(_torch_loop, steps, mlp, x),
                 OURS: partial(ours, "graph"),
+                INDUCTOR: partial(ours, "inductor"),
                 EAGER: partial(ours, "eager"),
+                TORCH_COMPILE: lambda: _torch_loop(steps, torch.compile(mlp, dynamic=False), x),
                 **peer_loops,
             },
             calls=steps,
+            targets=targets if ours is given_weights and DEVICE.type == "cpu" else (),
         )
 
 
 def vmap_cases(quick: bool) -> Iterator[Case]:
-    mlp, rows = _mlp(), torch.randn(ROWS, 32, device=DEVICE)
+    mlp, rows = models.mlp(), torch.randn(ROWS, 32, device=DEVICE)
 
     def mapped(function: Function) -> Run:
         return compiled(jax.vmap(function), as_array(rows))
@@ -91,11 +113,23 @@ def vmap_cases(quick: bool) -> Iterator[Case]:
     )
 
 
-def _mlp() -> nn.Module:
-    # Not tanh: MKL wakes its threads for it at any size, which would swamp the cost of a call.
-    layers = nn.Linear(32, 64), nn.ReLU(), nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 32)
-    # Frozen, so that no contender pays for an autograd graph.
-    return nn.Sequential(*layers).to(DEVICE).eval().requires_grad_(False)
+def unjitted_cases(quick: bool) -> Iterator[Case]:
+    mlp, x = models.mlp(), as_array(torch.randn(8, 32))
+    sin, f = make_primitive(torch.sin), make_primitive(mlp)
+    for name, function, args in [
+        ("sin", sin, (x,)),
+        ("that MLP, its own weights", f, (x,)),
+        ("that MLP, weights as arguments", f.apply, (f.params(), x)),
+    ]:
+        yield Case(
+            f"Un-jitted call of {name}",
+            {JITTED: partial(compiled, function, *args), OURS: partial(_direct, function, *args)},
+            targets=(Target(JITTED, 1, slack=30e-6),),
+        )
+
+
+def _direct(function: Function, *args: Any) -> Run:
+    return lambda: jax.block_until_ready(function(*args))
 
 
 def _torch_loop(steps: int, function: Function, start: torch.Tensor) -> Run:

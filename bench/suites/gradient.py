@@ -1,62 +1,94 @@
-"""The loss and all the weights' gradients of a transformer, where the arithmetic should count."""
+"""Gradients of real models, where the arithmetic should be all that counts."""
 
+import time
 from collections.abc import Iterator
 from functools import partial
-from typing import Any
+from types import ModuleType
 
 import jax
 import torch
 from torch import nn
 
-from bench import peers
-from bench.case import DEVICE, EAGER, OURS, PLAIN, Case, Run, Target, as_array, compiled
+from bench import models, peers, steps
+from bench.case import (
+    DEVICE,
+    INDUCTOR,
+    OURS,
+    PLAIN,
+    TORCH_FUNC,
+    Case,
+    Check,
+    Run,
+    Target,
+    as_array,
+    compiled,
+)
 from bench.peers import TORCH2JAX, Function
-from jaxtorch_prim import make_primitive
+
+EXAMPLES = 64
 
 
-def cases(quick: bool) -> Iterator[Case]:
+def transformer_cases(quick: bool) -> Iterator[Case]:
     depth, width, batch, tokens = (1, 32, 2, 8) if quick else (4, 256, 8, 128)
-    model = nn.Sequential(*(_layer(width) for _ in range(depth))).to(DEVICE)
-    parameters = dict(model.named_parameters())
-    functional, weights = peers.with_weights_as_arguments(model)
-    x, y = torch.randn(2, batch, tokens, width, device=DEVICE)
+    name = f"{depth}-layer transformer, width {width}, {batch}x{tokens} tokens"
+    x = torch.randn(batch, tokens, width, device=DEVICE)
+    yield _step(name, models.transformer(depth, width), x, 1.05 if DEVICE.type == "cuda" else 1.1)
 
-    def plain() -> Any:
-        loss = nn.functional.mse_loss(model(x), y)
-        return loss, list(torch.autograd.grad(loss, list(parameters.values())))
 
-    def step(function: Function) -> Run:
-        def loss(weights: list[jax.Array], x: jax.Array, y: jax.Array) -> jax.Array:
-            return ((function(x, *weights) - y) ** 2).mean()
+def minilm_cases(quick: bool) -> Iterator[Case | Check]:
+    batch, tokens = (2, 8) if quick else (8, 64)
+    model, ids = models.minilm(quick), torch.randint(100, (batch, tokens), device=DEVICE)
 
-        arrays = jax.tree.map(as_array, (weights, x, y))
-        return compiled(jax.value_and_grad(loss), *arrays)
+    def first_call() -> dict[str, float]:
+        start = time.perf_counter()
+        steps.gradient(model, ids)[OURS]()()
+        return {"seconds": time.perf_counter() - start}
 
-    def ours(backend: str) -> Run:
-        f = make_primitive(model, backend=backend)
-        return step(lambda x, *values: f.apply(dict(zip(parameters, values, strict=True)), x))
+    yield Check("MiniLM's first gradient call", first_call, at_most=10)
+    yield _step(f"MiniLM, {batch}x{tokens} tokens", model, ids)
 
-    def callback(bridge: Function) -> Run:
-        return step(peers.differentiable(bridge, functional, x, *weights))
 
-    def torch2jax() -> Run:
-        options = {"depth": 1, "nondiff_argnums": (0,)}
-        return step(peers.torch2jax(functional, x, *weights, **options))
+def resnet_cases(quick: bool) -> Iterator[Case]:
+    yield _step("ResNet-50, batch 4", models.resnet(quick), models.images(4, quick))
 
-    yield Case(
-        f"Gradient step, {depth}-layer transformer, width {width}, {batch}x{tokens} tokens",
-        {
-            PLAIN: lambda: plain,
-            OURS: partial(ours, "graph"),
-            EAGER: partial(ours, "eager"),
-            TORCH2JAX: torch2jax,
-            **{name: partial(callback, bridge) for name, bridge in peers.CALLBACKS.items()},
-        },
-        targets=(Target(PLAIN, 1 / 1.05),) if DEVICE.type == "cuda" else (),
+
+def _step(name: str, model: nn.Module, x: torch.Tensor, bound: float = 1.1) -> Case:
+    contenders = steps.gradient(model, x)
+    del contenders[TORCH_FUNC]
+    targets = (
+        Target(PLAIN, 1 / bound),
+        Target(PLAIN, 1 / 1.25, memory=True),
+        Target(PLAIN, 1, of=INDUCTOR),
     )
+    return Case(f"Gradient step, {name}", contenders, targets=targets)
 
 
-def _layer(width: int) -> nn.Module:
-    return nn.TransformerEncoderLayer(
-        width, 4, 4 * width, dropout=0.0, activation="gelu", batch_first=True, norm_first=True
+def per_example_cases(quick: bool) -> Iterator[Case]:
+    depth, width, tokens = (1, 16, 4) if quick else (2, 64, 16)
+    for name, model, shape in [
+        ("the MLP", models.mlp(), (32,)),
+        (f"a {depth}-layer transformer", models.transformer(depth, width), (1, tokens, width)),
+    ]:
+        yield _per_example(name, model, torch.randn(EXAMPLES, *shape, device=DEVICE))
+
+
+def _per_example(name: str, model: nn.Module, xs: torch.Tensor) -> Case:
+    functional, weights = peers.with_weights_as_arguments(model)
+
+    def gradients(library: ModuleType, function: Function) -> Function:
+        grad = library.grad(lambda weights, x: (function(x, *weights) ** 2).mean())
+        return library.vmap(grad, (None, 0))
+
+    def from_jax(function: Function) -> Run:
+        return compiled(gradients(jax, function), *jax.tree.map(as_array, (weights, xs)))
+
+    options = {"depth": 1, "nondiff_argnums": (0,)}
+    return Case(
+        f"Per-example gradients of {name}, batch {EXAMPLES}",
+        {
+            TORCH_FUNC: lambda: partial(gradients(torch.func, functional), weights, xs),
+            OURS: lambda: from_jax(steps.wrapped(model)),
+            TORCH2JAX: lambda: from_jax(peers.torch2jax(functional, xs[0], *weights, **options)),
+        },
+        targets=(Target(TORCH_FUNC, 1 / 1.1),),
     )

@@ -1,0 +1,37 @@
+"""Examples a second, forward and with gradients, by batch size."""
+
+from collections.abc import Callable, Iterator, Sequence
+
+import torch
+from torch import nn
+
+from bench import models, steps
+from bench.case import DEVICE, EAGER, SLOW_TO_SET_UP, Case
+
+BATCHES = (1, 8, 16, 32)
+
+
+def mlp_cases(quick: bool) -> Iterator[Case]:
+    return _cases("MLP", models.mlp(), lambda n: torch.randn(n, 32, device=DEVICE), quick)
+
+
+def resnet_cases(quick: bool) -> Iterator[Case]:
+    # A step takes seconds on a CPU. The callbacks do what torch2jax does there, and no faster.
+    left_out = ("jax.pure_callback", "buffer_callback")
+    model = models.resnet(quick)
+    return _cases("ResNet-50", model, lambda n: models.images(n, quick), quick, left_out)
+
+
+def _cases(
+    name: str,
+    model: nn.Module,
+    inputs: Callable[[int], torch.Tensor],
+    quick: bool,
+    left_out: Sequence[str] = (),
+) -> Iterator[Case]:
+    unwanted = (*left_out, *SLOW_TO_SET_UP, EAGER)
+    for work, ways in (("forward", steps.forward), ("forward and backward", steps.gradient)):
+        for batch in BATCHES[: 1 if quick else None]:
+            curve = f"{name}, {work}"
+            contenders = {n: c for n, c in ways(model, inputs(batch)).items() if n not in unwanted}
+            yield Case(f"{curve}, batch {batch}", contenders, point=(curve, "examples", batch))
