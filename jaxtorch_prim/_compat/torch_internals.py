@@ -170,6 +170,10 @@ class DispatchMode(_python_dispatch.TorchDispatchMode):
         _C._pop_torch_dispatch_stack(None)
 
 
+class Observer(DispatchMode):
+    """A mode that changes no result, and so stays on in `clean_thread_state`."""
+
+
 _LAZY_KEYS = (
     _C.DispatchKeySet(_C.DispatchKey.Conjugate)
     .add(_C.DispatchKey.Negative)
@@ -207,7 +211,9 @@ def clean_thread_state() -> Iterator[None]:
         if _transforms_active():
             stack.enter_context(temporarily_clear_interpreter_stack())
         if _dispatch_modes():
-            stack.enter_context(no_dispatch_modes())
+            for mode in stack.enter_context(no_dispatch_modes())[::-1]:
+                if isinstance(mode, Observer):
+                    stack.enter_context(mode)
         while _function_modes():
             stack.callback(_C._push_on_torch_function_stack, _C._pop_torch_function_stack())
         if torch.is_inference_mode_enabled():

@@ -9,6 +9,7 @@ from jax.interpreters import mlir
 from jaxtorch_prim._compat.jax_internals import is_exporting
 from jaxtorch_prim.programs.program import Program
 from jaxtorch_prim.runtime.handler import TARGET_NAME
+from jaxtorch_prim.runtime.profiling import named_after
 from jaxtorch_prim.runtime.targets import publish
 
 PLATFORMS = ("cpu", "cuda")
@@ -29,4 +30,5 @@ def lowering_rule(
     lower = jax.ffi.ffi_lowering(
         TARGET_NAME, has_side_effect=program.source.options.has_side_effect
     )
-    return lower(context, *operands, name=program.label, key=key)
+    with named_after(program):
+        return lower(context, *operands, name=program.label, key=key)

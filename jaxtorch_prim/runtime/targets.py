@@ -17,7 +17,7 @@ from jaxtorch_prim.kernels.copy import copy_into
 from jaxtorch_prim.programs.errors import Refusal
 from jaxtorch_prim.programs.program import Program, Tensors
 from jaxtorch_prim.programs.spec import Spec
-from jaxtorch_prim.runtime import cuda, handler
+from jaxtorch_prim.runtime import cuda, handler, profiling
 
 _keys: weakref.WeakKeyDictionary[Program, dict[str, str]] = weakref.WeakKeyDictionary()
 _uses: collections.Counter[str] = collections.Counter()
@@ -62,7 +62,6 @@ def _runner(program: Program, device_type: str, plan: Plan) -> Callable[..., Ten
     check = (
         source.watch.check if source.watch.tensors and not source.options.has_side_effect else None
     )
-    runs: dict[int, Callable[..., Tensors]] = {}
 
     def build(index: int) -> Callable[..., Tensors]:
         if device_type == "cpu":
@@ -70,9 +69,9 @@ def _runner(program: Program, device_type: str, plan: Plan) -> Callable[..., Ten
         device = torch.device(device_type, index)
         return cuda.ordered(plan.build(device), source, device, plan.may_read_torch_memory)
 
+    runs = profiling.Runs(build)
+
     def run(index: int, *operands: torch.Tensor) -> Tensors:
-        if index not in runs:
-            runs[index] = build(index)
         try:
             if check:
                 check()
