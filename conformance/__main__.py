@@ -10,7 +10,7 @@ from pathlib import Path
 from tqdm import tqdm
 
 from conformance import report
-from conformance.judge import DTYPES, WRONG, Verdict, judge_in_worker
+from conformance.judge import BACKENDS, DTYPES, WRONG, Verdict, judge_in_worker
 from conformance.subjects import entries
 
 
@@ -18,11 +18,14 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", default="", help="a regular expression for the entries' names")
     parser.add_argument("--dtypes", nargs="+", default=DTYPES, choices=DTYPES)
+    parser.add_argument(
+        "--backends", nargs="+", default=BACKENDS, choices=BACKENDS, help="auto needs the first two"
+    )
     parser.add_argument("--jobs", type=int, default=min(8, multiprocessing.cpu_count()))
     parser.add_argument("--out", type=Path, default=Path("results/conformance"))
     options = parser.parse_args()
     names = [name for name in entries() if re.search(options.only, name)]
-    cases = [(name, dtype) for dtype in options.dtypes for name in names]
+    cases = [(name, dtype, options.backends) for dtype in options.dtypes for name in names]
     options.out.mkdir(parents=True, exist_ok=True)
     verdicts: list[Verdict] = []
     with (

@@ -1,8 +1,8 @@
-"""Puts one subject's questions to both backends, and judges the answers."""
+"""Puts one subject's questions to the backends, and judges the answers."""
 
 import functools
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -12,10 +12,13 @@ import torch
 from conformance.checks import CHECKS, Question
 from conformance.subjects import Subject, entries
 from jaxtorch_prim import make_primitive
+from jaxtorch_prim.runtime.handler import TARGET_NAME
 
-BACKENDS = ("eager", "graph")
+BACKENDS = ("eager", "graph", "xla")
 DTYPES = ("float32", "float64", "complex64")
 RIGHT, REFUSED, WRONG = "right", "refused", "wrong"
+# The checks for which custom calls are counted.
+INLINED_CHECKS = ("value", "grad")
 
 # Relative to each element, and again to the largest one.
 _TOLERANCES = {"float32": (1e-3, 1e-4), "complex64": (1e-3, 1e-4), "float64": (1e-7, 1e-9)}
@@ -29,9 +32,11 @@ class Verdict(NamedTuple):
     backend: str
     outcome: str
     detail: str
+    # For backend="xla": the operators that stayed custom calls, if the answer was right.
+    left: tuple[str, ...] = ()
 
 
-def judge(name: str, dtype: str) -> Iterator[Verdict]:
+def judge(name: str, dtype: str, backends: Sequence[str] = BACKENDS) -> Iterator[Verdict]:
     device = "cuda" if jax.default_backend() == "gpu" else "cpu"
     with warnings.catch_warnings(), jax.enable_x64(dtype == "float64"):
         warnings.simplefilter("ignore")
@@ -47,13 +52,16 @@ def judge(name: str, dtype: str) -> Iterator[Verdict]:
                 questions[check] = pose(subject)
             except Exception:  # PyTorch has no answer to compare with.
                 continue
-        for backend in BACKENDS if "value" in questions else ():
+        for backend in backends if "value" in questions else ():
             f = _wrapped(subject, backend, questions["value"])
             for check, question in questions.items():
-                yield Verdict(name, dtype, check, backend, *outcome(f, question, dtype))
+                verdict = Verdict(name, dtype, check, backend, *outcome(f, question, dtype))
+                if backend == "xla" and verdict.outcome == RIGHT and check in INLINED_CHECKS:
+                    verdict = verdict._replace(left=_left_to_libtorch(f, question))
+                yield verdict
 
 
-def judge_in_worker(case: tuple[str, str]) -> list[Verdict]:
+def judge_in_worker(case: tuple[str, str, Sequence[str]]) -> list[Verdict]:
     torch.set_num_threads(1)
     return list(judge(*case))
 
@@ -85,6 +93,15 @@ def _wrapped(subject: Subject, backend: str, value: Question) -> Callable[..., A
             structs = [jax.ShapeDtypeStruct(t.shape, _host(t).dtype) for t in value.expected]
             return wrap(out_shapes=structs)
     return plain
+
+
+def _left_to_libtorch(f: Callable[..., Any], question: Question) -> tuple[str, ...]:
+    """Read from the StableHLO that `jax.export` makes."""
+    checks = [jax.export.DisabledSafetyCheck.custom_call(TARGET_NAME)]
+    export = jax.export.export(jax.jit(question.ask(f)), disabled_checks=checks)
+    text = export(*map(_host, question.inputs)).mlir_module()
+    calls = [line for line in text.splitlines() if f"custom_call @{TARGET_NAME}" in line]
+    return tuple(sorted({line.partition("/")[2].partition('"')[0] for line in calls}))
 
 
 def outcome(f: Callable[..., Any], question: Question, dtype: str) -> tuple[str, str]:

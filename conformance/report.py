@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 
 from conformance.checks import CHECKS
-from conformance.judge import REFUSED, RIGHT, WRONG, Verdict
+from conformance.judge import BACKENDS, INLINED_CHECKS, REFUSED, RIGHT, WRONG, Verdict
 
 _UNTRACEABLE = "backend='graph' cannot trace"
 
@@ -16,7 +16,7 @@ def with_auto(verdicts: Sequence[Verdict]) -> list[Verdict]:
     auto = [
         (eager[v[:3]] if _UNTRACEABLE in v.detail else v)._replace(backend="auto")
         for v in verdicts
-        if v.backend == "graph"
+        if v.backend == "graph" and v[:3] in eager
     ]
     return [*verdicts, *auto]
 
@@ -25,21 +25,41 @@ def table(verdicts: Sequence[Verdict]) -> str:
     counts = collections.Counter((v.check, v.backend, v.outcome) for v in with_auto(verdicts))
     lines = ["| Check | Backend | Cases | Right | Refused | Wrong |", "|---|---|--:|--:|--:|--:|"]
     for check in CHECKS:
-        for backend in ("auto", "eager", "graph"):
+        for backend in ("auto", *BACKENDS):
             right, refused, wrong = (counts[check, backend, o] for o in (RIGHT, REFUSED, WRONG))
             if total := right + refused + wrong:
                 cells = check, backend, total, f"{right / total:.1%}", refused, wrong
                 lines.append(f"| {' | '.join(map(str, cells))} |")
-    return "\n".join(lines)
+    return "\n".join(lines + _inlined(verdicts))
+
+
+def _inlined(verdicts: Sequence[Verdict]) -> list[str]:
+    """How many of the cases backend="xla" gets right with no custom call left."""
+    groups = collections.defaultdict(list)
+    for v in verdicts:
+        if v.backend == "xla" and v.check in INLINED_CHECKS:
+            groups[v.check, v.dtype].append(v.outcome == RIGHT and not v.left)
+    header = [
+        "",
+        "| Check on xla | Dtype | Cases | Right with no custom call |",
+        "|---|---|--:|--:|",
+    ]
+    rows = [
+        f"| {check} | {dtype} | {len(found)} | {sum(found)} ({sum(found) / len(found):.1%}) |"
+        for (check, dtype), found in groups.items()
+    ]
+    return header + rows if rows else []
 
 
 def problems(verdicts: Sequence[Verdict]) -> str:
-    """Everything that is not right, grouped by its message."""
+    """Everything that is not right, grouped by its message, and the custom calls left on xla."""
     groups = collections.defaultdict(lambda: collections.defaultdict(set))  # type: ignore[var-annotated]
     for v in verdicts:
         if v.outcome != RIGHT:
             cause = re.sub(r"cannot trace '.*?'|, at /\S+|\. Use backend=.*", "", v.detail)
             groups[v.outcome, v.backend, cause[:200]][v.name].add(f"{v.check}/{v.dtype}")
+        for op in v.left:
+            groups["custom call", v.backend, op][v.name].add(f"{v.check}/{v.dtype}")
     return "\n".join(
         f"{outcome} on {backend}: {cause}\n"
         + "".join(f"    {name}: {' '.join(sorted(cases))}\n" for name, cases in names.items())

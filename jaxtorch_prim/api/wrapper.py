@@ -19,6 +19,7 @@ from jaxtorch_prim.primitive.binding import bind
 from jaxtorch_prim.primitive.definition import Definition
 from jaxtorch_prim.programs.source import Options
 from jaxtorch_prim.runtime.handler import wait_for_pending_calls
+from jaxtorch_prim.xla.lowering import inline_rule, left_to_libtorch, listed
 
 Weights = Mapping[str, Any]
 
@@ -31,7 +32,10 @@ class TorchPrimitive:
     ) -> None:
         self._code, self._options, self._out_shapes = code, options, out_shapes
         self._programs = Programs(code, options, out_shapes)
-        self._definition: Definition = sibling._definition if sibling else Definition(options)
+        inline = inline_rule if options.backend == "xla" else None
+        self._definition: Definition = (
+            sibling._definition if sibling else Definition(options, inline=inline)
+        )
         self._modes: dict[bool, TorchPrimitive] = sibling._modes if sibling else {}
         self.__name__ = self.__qualname__ = options.name
 
@@ -104,9 +108,15 @@ class TorchPrimitive:
         plan = choose(program, program.source.device_type)
         lowered = self._definition.compiled(program).lower(*operands)
         graph = plan.graph or "None: the Python runs on every call."
+        backend, calls = plan.backend, ""
+        if self._options.backend == "xla":
+            left = listed(left_to_libtorch(program)) or "    None."
+            backend, calls = "xla", f"Custom calls into libtorch:\n{left}\n\n"
+        # Embedded weights would run to gigabytes of text.
+        text = lowered.compiler_ir().operation.get_asm(large_elements_limit=64)
         return (
-            f"Backend: {plan.backend}, because {plan.reason}.\n\n"
-            f"ATen graph:\n{graph}\n\nStableHLO:\n{lowered.as_text()}"
+            f"Backend: {backend}, because {plan.reason}.\n\n{calls}"
+            f"ATen graph:\n{graph}\n\nStableHLO:\n{text}"
         )
 
     def _call(

@@ -1,0 +1,112 @@
+"""A node as a pure function, from its operands to its *targets*: its results and what it writes."""
+
+import dataclasses
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any
+
+import torch
+
+from jaxtorch_prim._compat import torch_decompositions
+from jaxtorch_prim._compat.torch_internals import OpOverload, schema
+from jaxtorch_prim.programs.graphs.graph import Node, Value
+from jaxtorch_prim.programs.graphs.rows import Rows
+from jaxtorch_prim.programs.operators import map_leaves, operator, with_leaves
+from jaxtorch_prim.programs.randomness import Draw, SeededDraw
+
+
+def is_view(node: Node) -> bool:
+    """Whether its results' layouts say all that there is to say."""
+    if isinstance(node.op, OpOverload) and operator(node.op).changes_only_layout:
+        return True
+    return bool(node.results) and not node.allocations and not node.writes
+
+
+def aliases(node: Node) -> Iterator[tuple[Value, Value]]:
+    """Each result that shares an operand's storage, with that operand."""
+    bases = {value.storage: value for value in reversed(node.operands)}
+    return ((value, bases[value.storage]) for value in node.results if value.storage in bases)
+
+
+def written(node: Node) -> list[int]:
+    """The positions, among its operands, of those that it writes to."""
+    if not node.writes:
+        return []
+    op = node.op.op if isinstance(node.op, Rows) else node.op
+    stand_ins = [torch.empty(0, device="meta") for _ in node.operands]
+    args, kwargs = with_leaves((node.args, node.kwargs), stand_ins, Value)
+    if node.overload is None:
+        return [i for i, value in enumerate(node.operands) if value.storage in node.writes]
+    changed = operator(node.overload).written(args[isinstance(op, (Draw, SeededDraw)) :], kwargs)
+    changed += args[:1] if isinstance(op, SeededDraw) else ()
+    return [i for i, tensor in enumerate(stand_ins) if any(tensor is other for other in changed)]
+
+
+def written_aside(node: Node) -> list[int]:
+    """Those of them that it does not also return, such as running statistics."""
+    returned = {value.storage for value in node.results}
+    return [i for i in written(node) if node.operands[i].storage not in returned]
+
+
+def targets(node: Node) -> list[Value]:
+    return [*node.results, *(node.operands[i] for i in written_aside(node))]
+
+
+def paired(values: Any, results: Any) -> list[Any]:
+    """The items of `results` at the places where `values` holds a Value."""
+    if isinstance(values, Value):
+        return [results]
+    if not isinstance(values, (list, tuple)):
+        return []
+    padded = [*results, *[None] * (len(values) - len(results))]
+    return [item for pair in zip(values, padded, strict=False) for item in paired(*pair)]
+
+
+def matched(node: Node, result: Any) -> list[Any]:
+    """The targets, out of a result that has what was written aside as its last items."""
+    aside = len(written_aside(node))
+    if not aside:
+        return paired(node.result, result)
+    return [*paired(node.result, result[:-aside]), *result[-aside:]]
+
+
+def signature(node: Node) -> Hashable:
+    """Equal for nodes that have the same translation."""
+    parts = map_leaves(lambda v: (v.shape, v.dtype), (node.args, node.kwargs, node.result), Value)
+    return node.op, repr(parts), tuple(written_aside(node))
+
+
+def one_row(node: Node, rows: Rows) -> Node:
+    def row(value: Value) -> Value:
+        return dataclasses.replace(value, shape=value.shape[1:], strides=value.strides[1:])
+
+    pairs = zip(node.operands, rows.strides, strict=True)
+    operands = [value if strides is None else row(value) for value, strides in pairs]
+    args, kwargs = with_leaves((node.args, node.kwargs), operands, Value)
+    return Node(rows.op, args, kwargs, map_leaves(row, node.result, Value), node.writes)
+
+
+def definition(node: Node, op: OpOverload) -> Callable[..., Any] | None:
+    """Torch code that computes the node's targets from its arguments, and writes to none."""
+    if not node.writes:
+        return torch_decompositions.definition(op) or _view_of_copy(op)
+    info = operator(op)
+    outs = [argument.name for argument in schema(op).arguments if argument.is_out]
+    if not outs:
+        return info.overload_of(info.name.removesuffix("_")) if info.name.endswith("_") else None
+    packet = op.overloadpacket
+
+    def without_out(*args: Any, **kwargs: Any) -> Any:
+        inputs = {name: item for name, item in kwargs.items() if name not in outs}
+        # A reduction or a factory works in the dtype of `out`.
+        if "dtype" in info.positions and inputs.get("dtype") is None:
+            inputs["dtype"] = kwargs[outs[0]].dtype
+        return packet(*args, **inputs)
+
+    return without_out
+
+
+def _view_of_copy(op: OpOverload) -> Callable[..., Any] | None:
+    """A view operator is a node of its own where it is mapped over rows, or has a `_copy` twin."""
+    info = operator(op)
+    view = info.overload_of(info.name.removesuffix("_copy"))
+    return view if view is not None and view.is_view and "as_strided" not in info.name else None
