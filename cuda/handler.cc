@@ -59,7 +59,12 @@ bool Store(const Target& target, PyObject* results, const XLA_FFI_Rets& buffers,
     return false;
   }
   Ref destinations;
+  auto placed = target.placed.begin();
   for (int64_t i = 0; i < buffers.size; ++i) {
+    if (placed != target.placed.end() && *placed == static_cast<size_t>(i)) {
+      ++placed;
+      continue;
+    }
     const XLA_FFI_Buffer& buffer = AsBuffer(buffers.rets[i]);
     if (device.device_type == kDLCPU) {
       if (CopyIfPlain(PyTuple_GetItem(results, i), buffer)) continue;
@@ -98,7 +103,7 @@ XLA_FFI_Error* Execute(XLA_FFI_CallFrame* frame, DLDevice device, void* stream) 
       return Fail(frame, XLA_FFI_Error_Code_FAILED_PRECONDITION, problem);
     }
   }
-  Operands operands(*target, frame->args, device);
+  Operands operands(*target, *frame, device);
   XLA_FFI_Error* error = nullptr;
   if (!operands.tuple() || !Run(*target, operands.tuple(), frame->rets, device)) {
     error = Fail(frame, XLA_FFI_Error_Code_UNKNOWN, TakeErrorText());

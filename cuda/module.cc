@@ -1,6 +1,9 @@
 // The Python module `jaxtorch_prim._native`. Its functions are described in _native.pyi.
 #include "python_scope.h"
 
+#include <utility>
+#include <vector>
+
 #include "handler.h"
 #include "registry.h"
 #include "scopes.h"
@@ -33,9 +36,18 @@ PyObject* PyRegister(PyObject*, PyObject* args) {
   const char* key;
   PyObject *run, *write;
   int reuse = 0;
-  if (!PyArg_ParseTuple(args, "sOO|p", &key, &run, &write, &reuse)) return nullptr;
+  PyObject* positions = nullptr;
+  if (!PyArg_ParseTuple(args, "sOO|pO!", &key, &run, &write, &reuse, &PyTuple_Type, &positions)) {
+    return nullptr;
+  }
+  std::vector<size_t> placed(positions ? PyTuple_Size(positions) : 0);
+  for (size_t i = 0; i < placed.size(); ++i) {
+    placed[i] = PyLong_AsSize_t(PyTuple_GetItem(positions, i));
+    if (PyErr_Occurred()) return nullptr;
+  }
   DrainDecrefs();
-  return PyCapsule_New(new Pin(Register(key, run, write, reuse)), kPinName, [](PyObject* capsule) {
+  Pin pin = Register(key, run, write, reuse, std::move(placed));
+  return PyCapsule_New(new Pin(std::move(pin)), kPinName, [](PyObject* capsule) {
     delete static_cast<Pin*>(PyCapsule_GetPointer(capsule, kPinName));
   });
 }

@@ -7,20 +7,27 @@
 namespace jaxtorch {
 
 // Taken out of the target, so that no two threads have the same tensors.
-Operands::Operands(const Target& target, const XLA_FFI_Args& buffers, DLDevice device)
+Operands::Operands(const Target& target, const XLA_FFI_CallFrame& frame, DLDevice device)
     : target_(target), last_(std::exchange(target.last, {})) {
-  const bool is_new = !last_.tuple || last_.device != device.device_id ||
-                      last_.addresses.size() != static_cast<size_t>(buffers.size);
+  const size_t inputs = frame.args.size, count = inputs + target.placed.size();
+  if (!target.placed.empty() && target.placed.back() >= static_cast<size_t>(frame.rets.size)) {
+    PyErr_SetString(PyExc_RuntimeError, "the call has fewer results than its program");
+    return;
+  }
+  const bool is_new =
+      !last_.tuple || last_.device != device.device_id || last_.addresses.size() != count;
   if (is_new) {
-    const Ref stale(std::exchange(last_.tuple, PyTuple_New(buffers.size + 1)));
+    const Ref stale(std::exchange(last_.tuple, PyTuple_New(count + 1)));
     PyObject* index = last_.tuple ? PyLong_FromLong(device.device_id) : nullptr;
     if (!index || PyTuple_SetItem(last_.tuple, 0, index)) return;
     last_.device = device.device_id;
-    last_.addresses.resize(buffers.size);
+    last_.addresses.resize(count);
   }
-  for (int64_t i = 0; i < buffers.size; ++i) {
+  for (size_t i = 0; i < count; ++i) {
     // A key stands for one program, so shapes and dtypes are the same in every call.
-    const auto& buffer = *static_cast<XLA_FFI_Buffer*>(buffers.args[i]);
+    const auto& buffer = *static_cast<XLA_FFI_Buffer*>(
+        i < inputs ? frame.args.args[i] : frame.rets.rets[target.placed[i - inputs]]);
+    if (i >= inputs && device.device_type == kDLCPU) AdviseHugePages(buffer);
     if (!is_new && last_.addresses[i] == buffer.data) continue;
     PyObject* tensor = Borrow(buffer, device);
     if (!tensor || PyTuple_SetItem(last_.tuple, i + 1, tensor)) return;

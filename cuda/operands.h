@@ -1,4 +1,5 @@
-// One call's operands as tensors over XLA's buffers. Needs the GIL.
+// One call's operands, and the results that it writes itself, as tensors over XLA's buffers. Needs
+// the GIL.
 #pragma once
 
 #include "python_scope.h"
@@ -14,7 +15,7 @@ namespace jaxtorch {
 // between they point at memory that may be gone, and nothing can reach them.
 class Operands {
  public:
-  Operands(const Target& target, const XLA_FFI_Args& buffers, DLDevice device);
+  Operands(const Target& target, const XLA_FFI_CallFrame& frame, DLDevice device);
 
   // The device's index, then the tensors. Null, with an exception set, on failure.
   PyObject* tuple() const { return complete_ ? last_.tuple : nullptr; }

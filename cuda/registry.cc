@@ -2,6 +2,7 @@
 
 #include <map>
 #include <mutex>
+#include <utility>
 
 namespace jaxtorch {
 namespace {
@@ -33,12 +34,14 @@ void Release(const Target* target) {
 
 }  // namespace
 
-Pin Register(std::string_view key, PyObject* run, PyObject* write, bool reuses_operands) {
+Pin Register(std::string_view key, PyObject* run, PyObject* write, bool reuses_operands,
+             std::vector<size_t> placed) {
   std::lock_guard lock(Global().mutex);
   std::weak_ptr<const Target>& slot = Global().targets[std::string(key)];
   Pin pin = slot.lock();
   if (!pin) {
-    auto* target = new Target{std::string(key), NewRef(run), NewRef(write), reuses_operands, {}};
+    auto* target = new Target{std::string(key), NewRef(run),       NewRef(write),
+                              reuses_operands,  std::move(placed), {}};
     slot = pin = Pin(target, Release);
   }
   return pin;

@@ -19,17 +19,19 @@ struct LastOperands {
 
 struct Target {
   std::string key;
-  PyObject* run;    // run(device_index, *operands) -> sequence of tensors
+  PyObject* run;    // run(device_index, *operands, *placed) -> sequence of tensors
   PyObject* write;  // write(results, {position: destination}), for what memcpy cannot do
   bool reuses_operands;
-  mutable LastOperands last;  // guarded by the GIL
+  std::vector<size_t> placed;  // the results that `run` writes itself, in ascending order
+  mutable LastOperands last;   // guarded by the GIL
 };
 
 // A target stays registered for as long as anything holds a pin to it.
 using Pin = std::shared_ptr<const Target>;
 
 // Pins the target under `key`, registering these callables if there is none. Needs the GIL.
-Pin Register(std::string_view key, PyObject* run, PyObject* write, bool reuses_operands);
+Pin Register(std::string_view key, PyObject* run, PyObject* write, bool reuses_operands,
+             std::vector<size_t> placed);
 
 // Null if there is no such target. Needs no GIL.
 Pin Find(std::string_view key);

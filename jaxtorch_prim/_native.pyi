@@ -22,9 +22,13 @@ def register(
     run: Callable[..., Sequence[torch.Tensor]],
     write: Callable[[Sequence[torch.Tensor], dict[int, torch.Tensor]], None],
     reuses_operands: bool = False,
+    placed: tuple[int, ...] = (),
     /,
 ) -> object:
-    """Returns a pin. The key resolves while any pin, or any CPU executable that calls it, lives."""
+    """Returns a pin. The key resolves while any pin, or any CPU executable that calls it, lives.
+
+    After its operands, `run` gets the result buffers at the positions `placed`, and fills them.
+    """
 
 def target_count() -> int:
     """How many keys resolve."""

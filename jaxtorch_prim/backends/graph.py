@@ -70,24 +70,23 @@ class _Writer:
             is_local = tensor.device.type == self._device.type
             self._names[value] = self._global(tensor.to(self._device) if is_local else tensor)
         parameters = ", ".join(map(self._target, graph.inputs))
-        lines = [line for node, dead in self._lifetimes() for line in self._lines(node, dead)]
-        has_lazy_bits = any(value.dtype.is_complex for value in graph.values())
+        fixed, once, each_call = set(graph.constants), [], []
+        for node in graph.nodes:
+            # A view of a weight, such as its transpose, sees later writes as the weight does.
+            if getattr(node.op, "is_view", False) and fixed.issuperset(node.operands):
+                fixed.update(node.results)
+                once += self._lines(node, [])
+            else:
+                each_call.append(node)
+        lifetimes = _lifetimes(each_call, {*graph.outputs, *graph.inputs, *fixed})
+        lines = [line for node, dead in lifetimes for line in self._lines(node, dead)]
+        has_lazy_bits = graph.has_lazy_values
         outputs = "".join(f"{self._output(value, has_lazy_bits)}, " for value in graph.outputs)
         text = "\n    ".join([f"def graph({parameters}):", *lines, f"return ({outputs})"])
-        exec(compile(text, "<traced graph>", "exec"), self._globals)
+        with internals.clean_thread_state():
+            exec(compile("\n".join([*once, text]), "<traced graph>", "exec"), self._globals)
         # Taken out of its own globals, so that it is in no reference cycle.
         return self._globals.pop("graph")
-
-    def _lifetimes(self) -> list[tuple[Node, list[Value]]]:
-        """Each node, with the intermediates that nothing needs after it."""
-        graph = self._graph
-        needed = {*graph.outputs, *graph.inputs, *graph.constants}
-        lifetimes = []
-        for node in reversed(graph.nodes):
-            dead = [v for v in dict.fromkeys([*node.operands, *node.results]) if v not in needed]
-            needed.update(dead)
-            lifetimes.append((node, dead))
-        return lifetimes[::-1]
 
     def _lines(self, node: Node, dead: list[Value]) -> list[str]:
         arguments = [*map(self._literal, node.args)]
@@ -133,6 +132,16 @@ class _Writer:
         name = f"g{next(self._counter)}"
         self._globals[name] = item
         return name
+
+
+def _lifetimes(nodes: list[Node], needed: set[Value]) -> list[tuple[Node, list[Value]]]:
+    """Each node, with the intermediates that nothing needs after it."""
+    lifetimes = []
+    for node in reversed(nodes):
+        dead = [v for v in dict.fromkeys([*node.operands, *node.results]) if v not in needed]
+        needed.update(dead)
+        lifetimes.append((node, dead))
+    return lifetimes[::-1]
 
 
 def _callable(node: Node) -> Callable[..., Any]:

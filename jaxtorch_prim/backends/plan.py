@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 
 from jaxtorch_prim.backends import eager, graph
+from jaxtorch_prim.backends.placement import Placement, placed
 from jaxtorch_prim.programs.call import cannot_trace
 from jaxtorch_prim.programs.errors import Unbatchable, Untraceable
 from jaxtorch_prim.programs.graphs.graph import Graph
@@ -21,6 +22,7 @@ class Plan(NamedTuple):
     reason: str
     graph: Graph | None
     build: Build
+    placement: Placement = Placement()
 
     @property
     def runs_only_aten(self) -> bool:
@@ -33,7 +35,7 @@ class Plan(NamedTuple):
         return not self.runs_only_aten or bool(self.graph and self.graph.constants)
 
 
-def choose(program: Program, device_type: str) -> Plan:
+def choose(program: Program, device_type: str, *, for_one_row: bool = False) -> Plan:
     options = program.source.options
     if options.has_side_effect:
         return _eager(program, "has_side_effect=True")
@@ -45,13 +47,14 @@ def choose(program: Program, device_type: str) -> Plan:
         traced = program.graph(device_type)
     except Unbatchable:
         assert isinstance(program, Vmap)
-        return _looped(program, choose(program.parent, device_type))
+        return _looped(program, choose(program.parent, device_type, for_one_row=True))
     except Untraceable as reason:
         if options.needs_graph:
             raise cannot_trace(program, reason) from reason.__cause__
         return _eager(program, f"the code does not trace: {reason}")
     why = f"backend={options.backend!r} was asked for" if options.needs_graph else "the code traces"
-    return Plan("graph", why, traced, functools.partial(graph.build, traced))
+    runnable, placement = placed(traced, None if for_one_row else device_type)
+    return Plan("graph", why, traced, functools.partial(graph.build, runnable), placement)
 
 
 def _eager(program: Program, reason: str) -> Plan:

@@ -22,13 +22,17 @@ def lowering_rule(
     platform: str, context: mlir.LoweringRuleContext, *operands: Any, program: Program
 ) -> Sequence[Any]:
     for_export = is_exporting(context)
-    key, pin = publish(program, platform, for_export=for_export)
+    key, pin, placement = publish(program, platform, for_export=for_export)
     if for_export:
         _exported.append(pin)
     else:
         context.module_context.add_keepalive(pin)
+    layouts = (placement.layouts.get(i) for i in range(len(program.outputs)))
     lower = jax.ffi.ffi_lowering(
-        TARGET_NAME, has_side_effect=program.source.options.has_side_effect
+        TARGET_NAME,
+        has_side_effect=program.source.options.has_side_effect,
+        result_layouts=[axes and axes[::-1] for axes in layouts],
+        operand_output_aliases=dict(placement.aliases) or None,
     )
     with named_after(program):
         return lower(context, *operands, name=program.label, key=key)

@@ -12,6 +12,7 @@ from typing import NamedTuple
 import torch
 
 from jaxtorch_prim._compat.torch_internals import clean_thread_state, has_ambient_state
+from jaxtorch_prim.backends.placement import Placement
 from jaxtorch_prim.backends.plan import Plan, choose
 from jaxtorch_prim.kernels.copy import copy_into
 from jaxtorch_prim.programs.errors import Refusal
@@ -29,6 +30,7 @@ class Published(NamedTuple):
     key: str
     # The key resolves for as long as this lives.
     pin: object
+    placement: Placement
 
 
 def publish(program: Program, device_type: str, *, for_export: bool) -> Published:
@@ -41,7 +43,8 @@ def publish(program: Program, device_type: str, *, for_export: bool) -> Publishe
         # A key says nothing of weights' values, so an artefact must match in no other process.
         key = f"{key}-{_PROCESS_MARK}-{os.getpid()}"
     run, write = _runner(program, device_type, plan), _writer(program)
-    return Published(key, handler.native.register(key, run, write, plan.runs_only_aten))
+    pin = handler.native.register(key, run, write, plan.runs_only_aten, plan.placement.results)
+    return Published(key, pin, plan.placement)
 
 
 def _key(program: Program, device_type: str, plan: Plan) -> str:

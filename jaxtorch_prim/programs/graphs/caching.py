@@ -56,8 +56,8 @@ def with_residuals(graph: Graph, result_count: int) -> tuple[Graph, list[Residua
     nodes, residuals = list(graph.nodes), {}
     for node in graph.nodes:
         for base in node.allocations if _has_plain_results(node) else ():
-            if base.storage in wanted and base in digests and _is_dense(base):
-                order = _memory_order(base)
+            if base.storage in wanted and base in digests and base.is_dense:
+                order = list(base.memory_order)
                 passed = _permuted(base, order)
                 nodes.append(Node(aten.permute.default, (base, order), {}, passed))
                 residuals[digests[base]] = Residual(digests[base], passed)
@@ -116,7 +116,7 @@ def _substituted(graph: Graph, given: dict[Value, Value]) -> tuple[Graph, set[ob
             nodes.append(replay)
         for base in node.results:
             if base in given:
-                order = _memory_order(base)
+                order = list(base.memory_order)
                 inverse = sorted(range(len(order)), key=order.__getitem__)
                 nodes.append(Node(aten.permute.default, (given[base], inverse), {}, rename(base)))
     shortened = pruned(dataclasses.replace(graph, nodes=nodes), [*map(rename, graph.outputs)])
@@ -174,19 +174,11 @@ def _has_plain_results(node: Node) -> bool:
     return isinstance(node.result, Value) or is_listed
 
 
-def _memory_order(value: Value) -> list[int]:
-    return sorted(range(len(value.shape)), key=lambda axis: -value.strides[axis])
-
-
 def _permuted(value: Value, order: Sequence[int]) -> Value:
     shape, strides = (tuple(axes[i] for i in order) for axes in (value.shape, value.strides))
     return dataclasses.replace(value, shape=shape, strides=strides)
 
 
-def _is_dense(value: Value) -> bool:
-    return value.offset == 0 and value.span == torch.Size(value.shape).numel()
-
-
 def _fits(base: Value, passed: Value) -> bool:
-    found = _permuted(base, _memory_order(base))
+    found = _permuted(base, base.memory_order)
     return (found.shape, found.strides, found.dtype) == (passed.shape, passed.strides, passed.dtype)

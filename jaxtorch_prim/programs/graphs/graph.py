@@ -2,7 +2,7 @@
 
 import dataclasses
 import hashlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -30,6 +30,28 @@ class Value:
             return 0
         steps = zip(self.shape, self.strides, strict=True)
         return self.offset + 1 + sum((size - 1) * stride for size, stride in steps)
+
+    @property
+    def memory_order(self) -> tuple[int, ...]:
+        """Its axes, from the one with the longest stride."""
+        return tuple(sorted(range(len(self.shape)), key=lambda axis: -self.strides[axis]))
+
+    @property
+    def is_dense(self) -> bool:
+        """Whether it covers the start of its storage, with no gap and no overlap."""
+        return self._is_packed(self.memory_order)
+
+    @property
+    def is_row_major(self) -> bool:
+        return self._is_packed(range(len(self.shape)))
+
+    def _is_packed(self, order: Sequence[int]) -> bool:
+        step = 1
+        for axis in reversed(order):
+            if self.shape[axis] != 1 and self.strides[axis] != step:
+                return 0 in self.shape
+            step *= self.shape[axis]
+        return self.offset == 0
 
 
 @dataclasses.dataclass(frozen=True, eq=False, slots=True)
@@ -101,6 +123,16 @@ class Graph:
             if node.addresses_by_stride
             for value in node.operands
         }
+
+    @property
+    def has_lazy_values(self) -> bool:
+        """Whether a tensor's memory may lack its values: conjugated, negated or all zeros."""
+        lazy = (torch.ops.aten._neg_view.default, torch.ops.aten._efficientzerotensor.default)
+        return (
+            any(value.dtype.is_complex for value in self.values())
+            or any(node.op in lazy for node in self.nodes)
+            or any(tensor.is_neg() for tensor in self.constants.values())
+        )
 
     def values(self) -> Iterator[Value]:
         yield from self.inputs

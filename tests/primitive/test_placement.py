@@ -1,0 +1,131 @@
+"""Results are computed in XLA's buffers, in their own layout, and dead memory is used again."""
+
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+from jaxtorch_prim import make_primitive
+from jaxtorch_prim.backends.plan import choose
+from support import DEVICE, assert_close, normal, tensor
+
+
+def plan_of(f, *args):
+    (equation,) = jax.make_jaxpr(f)(*args).eqns
+    return choose(equation.params["program"], DEVICE.type)
+
+
+def updated(x, row):
+    x[1] += row
+    return x
+
+
+def read_after_overwriting_would_differ(x, y):
+    product = x @ y
+    first, last = product[0], product.sum()
+    return torch.tanh(product) + first, last
+
+
+def operands_overlap(x, y):
+    product = x @ y
+    return (product + product.T).sum(0)
+
+
+def unsafe_views(x, y):
+    product = x @ y
+    top, bottom = product.unsafe_chunk(2)
+    return torch.sin(product).sum() + top.sigmoid_() * bottom
+
+
+def written_later(x, y):
+    result = torch.cumsum(x, 0)
+    result[0] = y[1]
+    return result.T, result
+
+
+CODE = {
+    "pointwise": lambda x, y: torch.relu(x * y + 1) - y,
+    "matmul": lambda x, y: (x @ y).reshape(-1),
+    "transposed": lambda x, y: (x + y).reshape(4, -1, 2).permute(2, 0, 1),
+    "no out variant": lambda x, y: torch.cumsum(x.T, 1).T,
+    "several results": lambda x, y: tuple(torch.sort(x * y, 0)),
+    "same result twice": lambda x, y: (lambda z: (z, z, z.T, z[1:]))(x - y),
+    "casts": lambda x, y: ((x * 9).int(), x > y, x.to(torch.bfloat16).T, (x + y).view(torch.int32)),
+    "broadcast": lambda x, y: (x.exp()[:1] * y.exp(), x.sum(0).expand(3, -1)),
+    "operands": lambda x, y: (x, y.T),
+    "conjugate": lambda x, y: (torch.complex(x, y) * 2).conj().T,
+    **{
+        code.__name__: code
+        for code in (read_after_overwriting_would_differ, operands_overlap, unsafe_views)
+    },
+    "written later": written_later,
+}
+
+
+@pytest.mark.parametrize("size", [4, 400])
+@pytest.mark.parametrize("name", CODE)
+def test_results_are_pytorchs_bit_for_bit(name, size):
+    x, y = normal(2, size, size) / size**0.5
+    f = make_primitive(CODE[name], backend="graph")
+    expected = jax.tree.leaves(CODE[name](tensor(x), tensor(y)))
+    # Alone, and read by XLA's own code.
+    for run in (f, jax.jit(lambda x, y: jax.tree.map(jnp.flip, jax.tree.map(jnp.flip, f(x, y))))):
+        for got, wanted in zip(jax.tree.leaves(run(x, y)), expected, strict=True):
+            wanted = wanted.float() if wanted.dtype == torch.bfloat16 else wanted
+            np.testing.assert_array_equal(np.asarray(got), wanted.numpy(force=True))
+
+
+def test_a_result_is_computed_in_xlas_buffer():
+    x = normal(4, 4)
+    plan = plan_of(make_primitive(lambda x: (x[0], torch.relu(x @ x))), x)
+    assert plan.placement.results == (1,)
+    buffer = torch.empty(4, 4, device=DEVICE)
+    _, result = plan.build(DEVICE)(tensor(x), buffer)
+    assert result.data_ptr() == buffer.data_ptr()
+    assert_close(buffer, torch.relu(tensor(x) @ tensor(x)))
+
+
+def test_a_permuted_result_is_declared_and_not_copied():
+    f = make_primitive(lambda x: (x + 1).permute(1, 2, 0))
+    text = jax.jit(f).lower(normal(2, 3, 4)).as_text()
+    assert "result_layouts = [dense<[1, 0, 2]>" in text
+
+
+def test_a_donated_operand_is_updated_in_place():
+    f = make_primitive(updated)
+    x, row = normal(300, 300), normal(300)
+    expected = updated(tensor(x).clone(), tensor(row))
+    compiled = jax.jit(f, donate_argnums=0).lower(x, row).compile()
+    assert not re.search(r"\bcopy\(", compiled.as_text())
+    assert compiled.memory_analysis().temp_size_in_bytes < 1000
+    donated = jnp.array(x)
+    address = donated.unsafe_buffer_pointer()
+    result = compiled(donated, row)
+    assert result.unsafe_buffer_pointer() == address
+    assert_close(result, expected)
+
+
+def test_an_operand_that_is_still_needed_is_not_updated():
+    f = make_primitive(updated)
+    x = jnp.array(normal(3, 3))
+    before = np.array(x)
+    first, second, kept = jax.jit(lambda x: (f(x, x[0]), f(x, x[1]), x + 0))(x)
+    for result, row in ((first, 0), (second, 1), (f(x, x[2]), 2)):
+        assert_close(result, updated(tensor(before).clone(), tensor(before[row])))
+    np.testing.assert_array_equal(kept, before)
+    np.testing.assert_array_equal(x, before)
+    twice = make_primitive(lambda a, b: a.copy_(b.flip(0)).add_(b))
+    assert_close(jax.jit(lambda x: twice(x, x), donate_argnums=0)(x), before[::-1] + before)
+
+
+@pytest.mark.parametrize("options", [{}, {"padding_idx": 2}, {"scale_grad_by_freq": True}])
+def test_an_embeddings_gradient_is_pytorchs(options):
+    layer = nn.Embedding(7, 5, **options).to(DEVICE)
+    f, ids, weights = make_primitive(layer), np.array([[2, 1, 1], [6, 2, 1]]), normal(2, 3, 5)
+    gradients = jax.grad(lambda params: (f.apply(params, ids) * weights).sum())(f.params())
+    layer(tensor(ids)).backward(tensor(weights))
+    assert_close(gradients["weight"], layer.weight.grad)
