@@ -1,0 +1,181 @@
+"""What the Flax and Equinox layers share: the code of a module whose weights they hold."""
+
+import dataclasses
+import warnings
+import weakref
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import torch
+from torch import nn
+
+from jaxtorch_prim._compat.transformations import is_under_vmap
+from jaxtorch_prim.api import weights
+from jaxtorch_prim.api.body import training_flags
+from jaxtorch_prim.api.make_primitive import make_primitive
+from jaxtorch_prim.api.operands import copy_to_host
+from jaxtorch_prim.api.replica import replicate
+from jaxtorch_prim.api.stacking import Stack, same_value
+from jaxtorch_prim.api.weights import BUFFER, PARAMETER
+from jaxtorch_prim.api.wrapper import TorchPrimitive, Weights
+from jaxtorch_prim.programs.call import Call
+from jaxtorch_prim.programs.errors import Untraceable
+from jaxtorch_prim.programs.graphs.graph import Graph
+
+aten = torch.ops.aten
+
+_COPIES = (aten.clone.default, aten._to_copy.default, aten.detach.default, aten.alias.default)
+
+
+class Layer:
+    """The static part of a `TorchModule`. It is equal only to itself, and holds no JAX array."""
+
+    def __init__(self, source: nn.Module | Stack, options: Mapping[str, Any]) -> None:
+        if not isinstance(source, (nn.Module, Stack)):
+            raise TypeError(
+                f"TorchModule needs an nn.Module instance, not {source!r}. Pass method= for "
+                "another method than forward, and use TorchModule.stack for several modules."
+            )
+        if is_under_vmap():
+            warnings.warn(
+                "A TorchModule made under vmap has the same weights in every row, since torch "
+                "initialises the module once. Use TorchModule.stack(modules).",
+                stacklevel=4,
+            )
+        self._is_stack = isinstance(source, Stack)
+        self._modules = tuple(source) if isinstance(source, Stack) else (source,)
+        first = self._modules[0]
+        self._wrapper = make_primitive(first, **options)
+        self._flags = training_flags(first)
+        self._modes: dict[tuple[bool, bool], _LayerPrimitive] = {}
+        self.training = first.training
+        # Sorted, as a pytree would leave them, so that a transformation causes no second trace.
+        parameters = sorted(weights.named(first, PARAMETER).items())
+        self.trainable = tuple(name for name, tensor in parameters if tensor.requires_grad)
+        self.frozen = tuple(name for name, tensor in parameters if not tensor.requires_grad)
+        self.buffers = tuple(sorted(weights.named(first, BUFFER)))
+
+    def __repr__(self) -> str:
+        return self._wrapper.__name__ + (f" x {len(self._modules)}" if self._is_stack else "")
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_modes": {}}
+
+    @property
+    def rows(self) -> int | None:
+        """The size of the leading axis that a stack's weights have."""
+        return len(self._modules) if self._is_stack else None
+
+    def read(self, kind: str, names: tuple[str, ...]) -> dict[str, jax.Array]:
+        """Copies of the current values, committed to no device."""
+        tables = [weights.named(module, kind) for module in self._modules]
+
+        def read_one(name: str) -> jax.Array:
+            rows = [copy_to_host(table[name], f"The {kind} '{name}'") for table in tables]
+            return jnp.array(np.stack(rows) if self._is_stack else rows[0])
+
+        with jax.ensure_compile_time_eval():
+            return {name: read_one(name) for name in names}
+
+    def differing(self, kind: str, names: tuple[str, ...]) -> list[str]:
+        """The weights that are not the same in every module of a stack."""
+        first, *others = (weights.named(module, kind) for module in self._modules)
+        return [n for n in names if not all(same_value(first[n], other[n]) for other in others)]
+
+    def write(self, params: Weights, buffers: Weights) -> Any:
+        """Writes values into the module, or row by row into those of a stack, and returns it."""
+        if not self._is_stack:
+            self._wrapper.load(params, buffers)
+            return self._modules[0]
+        first, rows = self._modules[0], len(self._modules)
+        for kind, values in ((PARAMETER, params), (BUFFER, buffers)):
+            own = weights.named(first, kind)
+            for name, value in values.items():
+                if name in own and value.shape != (rows, *own[name].shape):
+                    raise ValueError(
+                        f"The {kind} '{name}' has shape {value.shape}, and a stack of {rows} needs "
+                        f"{(rows, *own[name].shape)}. Write back the whole stack."
+                    )
+        for row, module in enumerate(self._modules):
+            picked = [{n: x[row] for n, x in values.items()} for values in (params, buffers)]
+            make_primitive(module).load(*picked)
+        return list(self._modules)
+
+    def in_mode(self, training: bool, updates_statistics: bool) -> "_LayerPrimitive":
+        """Normalisation layers with running statistics follow the second flag."""
+        key = training, updates_statistics
+        if key not in self._modes:
+            wrapper = self._wrapper
+            code = dataclasses.replace(wrapper._code, mode=self._mode(*key))
+            made = _LayerPrimitive(code, wrapper._options, wrapper._out_shapes, wrapper)
+            self._modes.setdefault(key, made)
+        return self._modes[key]
+
+    def _mode(self, training: bool, updates_statistics: bool) -> dict[str, bool] | bool:
+        if training == updates_statistics:
+            # The mode that it was wrapped in keeps its exceptions, such as frozen BatchNorm layers.
+            return self._flags if training == self.training else training
+        usual, statistics = self._flags_in(training), self._flags_in(updates_statistics)
+        return {
+            name: (statistics if hasattr(part, "running_mean") else usual)[name]
+            for name, part in self._modules[0].named_modules()
+        }
+
+    def _flags_in(self, training: bool) -> dict[str, bool]:
+        if training == self.training:
+            return self._flags
+        copy = replicate(self._modules[0], {})
+        copy.train(training)
+        return training_flags(copy)
+
+
+class _LayerPrimitive(TorchPrimitive):
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self._constant: weakref.WeakKeyDictionary[Call, set[int]] = weakref.WeakKeyDictionary()
+
+    def _warn_if_mode_changed(self) -> None:
+        """The layer's own flags choose the mode, so the module's is free to change."""
+
+    def step(
+        self, params: Weights, buffers: Weights, rng: Any, args: Any, kwargs: dict[str, Any]
+    ) -> tuple[Any, dict[str, jax.Array]]:
+        """The result, and only those buffers that the code may have changed.
+
+        So a layer that changes none can be closed over, or shared by the rows of a `vmap`.
+        """
+        if not buffers:
+            return self.apply(params, *args, rng=rng, **kwargs), {}
+        result, new = self.apply_stateful(params, buffers, *args, rng=rng, **kwargs)
+        program, _, _ = self._programs.lookup(params, buffers, rng, args, kwargs)
+        if program not in self._constant:
+            graph = self._graph_of(program)
+            self._constant[program] = _kept(graph, len(params), len(buffers)) if graph else set()
+        constant = self._constant[program]
+        return result, {name: new[name] for i, name in enumerate(buffers) if i not in constant}
+
+    def _graph_of(self, program: Call) -> Graph | None:
+        """None if the Python runs on every call, and so may do what no trace shows."""
+        if self._options.backend == "eager":
+            return None
+        try:
+            return program.graph(program.source.device_type)
+        except Untraceable:
+            return None
+
+
+def _kept(graph: Graph, start: int, count: int) -> set[int]:
+    """Which of the last `count` outputs are mere copies of the inputs from `start` on."""
+    written = graph.written
+    origins = {value: value for value in graph.inputs}
+    for node in graph.nodes:
+        if node.op in _COPIES and node.args[0] in origins and node.result.storage not in written:
+            # Integers are widened on the way in and narrowed again. Other casts can round.
+            before, after = node.args[0].dtype, node.result.dtype
+            if before == after or {before, after} == {torch.int32, torch.int64}:
+                origins[node.result] = origins[node.args[0]]
+    outputs = graph.outputs[-count:]
+    return {i for i, value in enumerate(outputs) if origins.get(value) is graph.inputs[start + i]}

@@ -1,0 +1,149 @@
+"""A torch module as an Equinox layer."""
+
+from collections.abc import Iterable
+from typing import Any, Self
+
+import jax
+import numpy as np
+from torch import nn
+
+from jaxtorch_prim.api.layer import Layer
+from jaxtorch_prim.api.stacking import Stack
+from jaxtorch_prim.api.weights import BUFFER, PARAMETER
+from jaxtorch_prim.programs.errors import Refusal
+
+try:
+    import equinox as eqx
+except ModuleNotFoundError as error:
+    raise ModuleNotFoundError(
+        "jaxtorch_prim.equinox needs Equinox. Run `pip install equinox`, or install jaxtorch_prim "
+        "with its `equinox` extra.",
+        name=error.name,
+    ) from error
+
+__all__ = ["TorchModule"]
+
+_HOW_TO_GET_STATE = (
+    "Make the model with eqx.nn.make_with_state, and call it as `y, state = layer(x, state)`."
+)
+
+
+class _InTorch:
+    """The initial value of a weight in the state. It is no array, so no optimizer can decay it."""
+
+    def __init__(self, layer: Layer, kind: str, name: str) -> None:
+        self._layer, self._kind, self._name = layer, kind, name
+
+    def __repr__(self) -> str:
+        return "<in torch>"
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.asarray(self._layer.read(self._kind, (self._name,))[self._name], dtype)
+
+
+class TorchModule(eqx.nn.StatefulLayer):
+    """Holds copies of a torch module's trainable parameters, and runs the module on them.
+
+    Buffers and frozen parameters go into the `eqx.nn.State` if the model is made with
+    `eqx.nn.make_with_state`. Otherwise they stay in the torch module, as constants.
+
+    Args:
+        module: The torch module. Only `write_back` changes it.
+        inference: Whether it runs in evaluation mode. By default, as the module does now.
+        **options: Those of `make_primitive`, such as `method` and `backend`.
+
+    Attributes:
+        params: The parameters that require a gradient, under their torch names.
+        index: Finds `{"buffers": {...}, "frozen": {...}}` in the state. None if both are empty.
+        inference: The flag that `eqx.nn.inference_mode` sets.
+    """
+
+    params: dict[str, jax.Array]
+    index: eqx.nn.StateIndex | None
+    inference: bool
+    _layer: Layer = eqx.field(static=True)
+    # The weights that the first module of a stack cannot supply for the others.
+    _only_in_state: tuple[str, ...] = eqx.field(static=True)
+
+    def __init__(self, module: nn.Module, *, inference: bool | None = None, **options: Any) -> None:
+        self._layer = layer = Layer(module, options)
+        self.params = layer.read(PARAMETER, layer.trainable)
+        held = {
+            "buffers": {name: _InTorch(layer, BUFFER, name) for name in layer.buffers},
+            "frozen": {name: _InTorch(layer, PARAMETER, name) for name in layer.frozen},
+        }
+        self.index = eqx.nn.StateIndex(held) if layer.buffers or layer.frozen else None
+        self.inference = not layer.training if inference is None else inference
+        self._only_in_state = (
+            *layer.differing(BUFFER, layer.buffers),
+            *layer.differing(PARAMETER, layer.frozen),
+        )
+
+    @classmethod
+    def stack(cls, modules: Iterable[nn.Module], **options: Any) -> Self:
+        """One layer with these modules' weights on a leading axis, for a scan or a vmap."""
+        return cls(Stack(modules), **options)  # type: ignore[arg-type]
+
+    def is_stateful(self) -> bool:
+        """Whether it has weights in an `eqx.nn.State`, which every call then needs."""
+        # make_with_state replaces the initial value.
+        return self.index is not None and not isinstance(self.index.init, dict)
+
+    def __call__(
+        self,
+        /,
+        *args: Any,
+        state: eqx.nn.State | None = None,
+        key: jax.Array | None = None,
+        **kwargs: Any,
+    ) -> Any:
+        """Returns the result, or `(result, state)` given a state, by name or last."""
+        if state is None and args and isinstance(args[-1], eqx.nn.State):
+            args, state = args[:-1], args[-1]
+        if state is None and self._only_in_state:
+            raise ValueError(
+                f"'{self._only_in_state[0]}' differs between the stacked modules, so it has to be "
+                f"in the state. {_HOW_TO_GET_STATE}"
+            )
+        if isinstance(self.inference, jax.core.Tracer):
+            raise TypeError(
+                "The `inference` flag of a TorchModule was traced. Use eqx.filter_jit and the "
+                "other filtered transformations, or eqx.partition(model, eqx.is_array)."
+            )
+        held = self._held(state)
+        run = self._layer.in_mode(not self.inference, not self.inference)
+        try:
+            result, changed = run.step(
+                self.params | held["frozen"], held["buffers"], key, args, kwargs
+            )
+        except Refusal as error:
+            if key is None and "rng=" in str(error):
+                error.add_note("For an Equinox TorchModule: pass key=, or use inference_mode.")
+            if state is None and "apply_stateful" in str(error):
+                error.add_note(f"For an Equinox TorchModule: {_HOW_TO_GET_STATE}")
+            raise
+        if state is None:
+            return result
+        if changed:
+            state = state.set(self.index, held | {"buffers": held["buffers"] | changed})
+        return result, state
+
+    def write_back(self, state: eqx.nn.State | None = None) -> Any:
+        """Copies the weights into the torch module, and returns it: a list of them for a stack."""
+        held = self._held(state)
+        return self._layer.write(self.params | held["frozen"], held["buffers"])
+
+    def _held(self, state: eqx.nn.State | None) -> dict[str, dict[str, jax.Array]]:
+        if state is not None and not isinstance(state, eqx.nn.State):
+            raise TypeError(
+                f"state must be an eqx.nn.State, and is a {type(state).__name__}. If the torch "
+                "code has an argument of that name, pass it by position."
+            )
+        if state is None and self.is_stateful():
+            raise ValueError(
+                f"This TorchModule ({self._layer}) was made with eqx.nn.make_with_state, so its "
+                "buffers and frozen parameters are in the state. Pass that state."
+            )
+        if state is None or self.index is None:
+            return {"buffers": {}, "frozen": {}}
+        return state.get(self.index)

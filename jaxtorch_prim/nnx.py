@@ -1,0 +1,119 @@
+"""A torch module as a Flax NNX layer."""
+
+from collections.abc import Iterable
+from typing import Any, Self
+
+import jax
+from torch import nn
+
+from jaxtorch_prim.api.layer import Layer
+from jaxtorch_prim.api.stacking import Stack
+from jaxtorch_prim.api.weights import BUFFER, PARAMETER
+from jaxtorch_prim.programs.errors import Refusal
+
+try:
+    from flax import nnx
+except ModuleNotFoundError as error:
+    raise ModuleNotFoundError(
+        "jaxtorch_prim.nnx needs Flax. Run `pip install flax`, or install jaxtorch_prim with its "
+        "`flax` extra.",
+        name=error.name,
+    ) from error
+
+__all__ = ["FrozenParam", "TorchModule"]
+
+
+class FrozenParam(nnx.Variable):
+    """A parameter with `requires_grad=False`. It is no `nnx.Param`, so optimizers pass it by."""
+
+
+class TorchModule(nnx.Module):
+    """Holds copies of a torch module's weights as NNX variables, and runs the module on them.
+
+    Args:
+        module: The torch module. Only `write_back` changes it.
+        rngs: Where keys come from in training mode, if the code draws random numbers.
+        rng_collection: The stream to take from an `nnx.Rngs`.
+        **options: Those of `make_primitive`, such as `method` and `backend`.
+
+    Attributes:
+        params: An `nnx.Param` or a `FrozenParam` under each parameter's torch name.
+        buffers: An `nnx.BatchStat` under each buffer's torch name.
+        deterministic: Whether the module runs in evaluation mode. It starts as the module's mode.
+        use_running_average: The same, for the submodules that keep running statistics.
+    """
+
+    def __init__(
+        self,
+        module: nn.Module,
+        *,
+        rngs: nnx.Rngs | nnx.RngStream | None = None,
+        rng_collection: str = "dropout",
+        **options: Any,
+    ) -> None:
+        self._layer = layer = Layer(module, options)
+        params = {n: nnx.Param(x) for n, x in layer.read(PARAMETER, layer.trainable).items()}
+        params |= {n: FrozenParam(x) for n, x in layer.read(PARAMETER, layer.frozen).items()}
+        buffers = {n: nnx.BatchStat(x) for n, x in layer.read(BUFFER, layer.buffers).items()}
+        self.params, self.buffers = nnx.data(params), nnx.data(buffers)
+        self.deterministic = self.use_running_average = not layer.training
+        self.rng_collection = rng_collection
+        stream = None if rngs is None else self._stream(rngs)
+        if stream is not None:
+            stream = stream.fork() if layer.rows is None else stream.split(layer.rows)
+        self.rngs = nnx.data(stream)
+
+    @classmethod
+    def stack(cls, modules: Iterable[nn.Module], **options: Any) -> Self:
+        """One layer with these modules' weights on a leading axis, for `nnx.scan` or `nnx.vmap`."""
+        return cls(Stack(modules), **options)  # type: ignore[arg-type]
+
+    def __call__(
+        self, /, *args: Any, rngs: nnx.Rngs | nnx.RngStream | jax.Array | None = None, **kwargs: Any
+    ) -> Any:
+        """Runs the module and updates the buffers. `rngs` overrides the layer's, in any mode."""
+        if rngs is None and not self.deterministic:
+            rngs = self.rngs
+        key = rngs if rngs is None or isinstance(rngs, jax.Array) else self._stream(rngs)()
+        run = self._layer.in_mode(not self.deterministic, not self.use_running_average)
+        try:
+            result, changed = run.step(
+                _values(self.params), _values(self.buffers), key, args, kwargs
+            )
+        except Refusal as error:
+            if key is None and "rng=" in str(error):
+                error.add_note(
+                    "For an nnx TorchModule: pass rngs= to the call, or to the constructor if it "
+                    "draws only in training mode, or call .eval() on the model."
+                )
+            raise
+        for name, value in changed.items():
+            self.buffers[name].set_value(value)
+        return result
+
+    def set_view(
+        self, deterministic: bool | None = None, use_running_average: bool | None = None
+    ) -> None:
+        """Used by `nnx.view`.
+
+        Args:
+          deterministic: if True, runs the torch module in evaluation mode.
+          use_running_average: the same, for its layers that keep running statistics.
+        """
+        if deterministic is not None:
+            self.deterministic = deterministic
+        if use_running_average is not None:
+            self.use_running_average = use_running_average
+
+    def write_back(self) -> Any:
+        """Copies the weights into the torch module, and returns it: a list of them for a stack."""
+        return self._layer.write(_values(self.params), _values(self.buffers))
+
+    def _stream(self, rngs: nnx.Rngs | nnx.RngStream) -> nnx.RngStream:
+        if not isinstance(rngs, (nnx.Rngs, nnx.RngStream)):
+            raise TypeError(f"rngs must be an nnx.Rngs or an nnx.RngStream, not {rngs!r}.")
+        return rngs[self.rng_collection] if isinstance(rngs, nnx.Rngs) else rngs
+
+
+def _values(variables: dict[str, nnx.Variable]) -> dict[str, jax.Array]:
+    return {name: variables[name].get_value() for name in sorted(variables)}
