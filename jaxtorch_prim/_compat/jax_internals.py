@@ -2,11 +2,11 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NoReturn
 
 import jax
-from jax._src import core, effects, tree_util
+from jax._src import config, core, effects, tree_util
 from jax._src.interpreters import ad, batching, mlir, partial_eval
 from jax.extend.core import Primitive
 
@@ -27,18 +27,22 @@ effects.control_flow_allowed_effects.add_type(_TorchEffect)
 SIDE_EFFECT = _TorchEffect()
 
 
+def varying_axes(avals: Iterable[Any]) -> frozenset[Any]:
+    return frozenset().union(*(aval.mat.varying for aval in avals))
+
+
+def tracks_varying_axes() -> bool:
+    return config._check_vma.value
+
+
 def result_avals(
-    results: Sequence[tuple[tuple[int, ...], Any]], operands: Sequence[Any]
+    results: Iterable[tuple[tuple[int, ...], Any, jax.NamedSharding]], operands: Sequence[Any]
 ) -> list[core.ShapedArray]:
-    """Results' types: replicated on the current mesh, and varying where the operands vary."""
-    varying = frozenset().union(*(aval.mat.varying for aval in operands))
-    meshes = (aval.sharding.mesh for aval in operands if not aval.sharding.mesh.empty)
-    mesh = jax.sharding.get_abstract_mesh()
-    sharding = jax.NamedSharding(next(meshes, mesh) if mesh.empty else mesh, jax.P())
-    manual = core.ManualAxisType(varying=varying)
+    """Types with these shapes, dtypes and shardings, which vary where the operands vary."""
+    manual = core.ManualAxisType(varying=varying_axes(operands))
     return [
         core.ShapedArray(shape, dtype, sharding=sharding, manual_axis_type=manual)
-        for shape, dtype in results
+        for shape, dtype, sharding in results
     ]
 
 

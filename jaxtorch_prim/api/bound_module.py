@@ -26,6 +26,8 @@ class BoundModule:
         """`given` replaces weights by name. The buffers in `state_names` may be updated."""
         self._guard, self._state_names = guard, state_names
         self._is_pure = not guard.source.options.has_side_effect
+        self._is_parallel = guard.source.options.data_parallel
+        self._writable = () if self._is_parallel else state_names
         originals = {slot.name: slot for slot in weights.slots(module)}
         bound = {name: self._bind(slot, given.get(name)) for name, slot in originals.items()}
         kept = {internals.storage_id(s.tensor) for n, s in originals.items() if n not in given}
@@ -56,7 +58,7 @@ class BoundModule:
             tensor = given.long()
         else:
             tensor = given
-        if slot.name in self._state_names:
+        if slot.name in self._writable:
             return tensor.clone()
         if not self._is_pure:
             return tensor
@@ -70,7 +72,7 @@ class BoundModule:
                     tensor.register_hook(hook)
             internals.mark_as_parameter(tensor)
             vars(tensor).update((k, v) for k, v in vars(original).items() if k not in vars(tensor))
-        guard.protect(tensor, _writes_to(slot))
+        guard.protect(tensor, _writes_to(slot, self._is_parallel))
         return tensor
 
     def _own(self, slot: Slot) -> torch.Tensor:
@@ -94,7 +96,7 @@ class BoundModule:
         for slot, storage in zip(self._slots, self._storages, strict=True):
             # TorchScript's tables have no get().
             now = slot.table[slot.attribute] if slot.attribute in slot.table else None  # noqa: SIM401
-            if slot.name in self._state_names:
+            if slot.name in self._writable:
                 if now is None or now.shape != slot.tensor.shape:
                     raise Refusal(
                         f"The buffer '{slot.name}' changes shape or is removed, and JAX state "
@@ -103,7 +105,9 @@ class BoundModule:
                 if slot.name not in state or now is not slot.tensor:
                     state[slot.name] = now
             elif self._is_pure and (now is None or _storage(now) != storage or self._differs(slot)):
-                raise Refusal(_writes_to(slot))
+                raise Refusal(_writes_to(slot, self._is_parallel))
+            elif slot.name in self._state_names:
+                state[slot.name] = slot.tensor
         return state
 
     def _differs(self, slot: Slot) -> bool:
@@ -125,11 +129,17 @@ def _computed_earlier(name: str) -> str:
     )
 
 
-def _writes_to(slot: Slot) -> str:
+def _writes_to(slot: Slot, is_parallel: bool) -> str:
     if slot.kind == PARAMETER:
         return (
             f"The torch code writes to the parameter '{slot.name}', as Embedding(max_norm=...) "
             "does. Apply the change to the params dict in JAX, or set has_side_effect=True."
+        )
+    if is_parallel:
+        return (
+            f"The torch code updates the buffer '{slot.name}', and with data_parallel=True each "
+            "shard would give it another value. Use f.eval(), or drop the option and call "
+            "f.apply_stateful inside jax.shard_map, with jax.lax.pmean on the new buffers."
         )
     return (
         f"The torch code updates the buffer '{slot.name}'. Call f.apply_stateful(params, buffers, "

@@ -7,7 +7,9 @@ import jax
 from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import ad
 
-from jaxtorch_prim.primitive.binding import bind, bind_derived
+from jaxtorch_prim.primitive import blocks
+from jaxtorch_prim.primitive.binding import bind_derived, rebind
+from jaxtorch_prim.primitive.mesh_types import as_cotangent
 from jaxtorch_prim.programs.program import Indices, Program, pick
 
 
@@ -34,7 +36,7 @@ def jvp_rule(
     primitive: Primitive, primals: Sequence[Any], tangents: Sequence[Any], *, program: Program
 ) -> tuple[list[Any], list[Any]]:
     wrt, of = _differentiated(program, [type(tangent) is not ad.Zero for tangent in tangents])
-    results = bind(primitive, program, primals)
+    results = rebind(primitive, program, primals)
     pushed = (
         bind_derived(primitive, program.jvp(wrt, of), primals, pick(tangents, wrt)) if of else []
     )
@@ -45,14 +47,21 @@ def linearize_rule(
     primitive: Primitive, nonzero: Sequence[bool], *primals: Any, program: Program
 ) -> tuple[list[Any], list[bool], list[Any], Callable[..., list[Any]]]:
     wrt, of = _differentiated(program, nonzero)
-    forward, jvp = program.linearize(wrt, of) if of else (program, None)
-    outputs = bind(primitive, forward, primals)
-    results, residuals = outputs[: len(program.outputs)], outputs[len(program.outputs) :]
+    if not of:
+        cut, forward, jvp = blocks.WHOLE, program, None
+    else:
+        cut, forward, jvp = blocks.linearize(program, primals, wrt, of)
+    inputs, count = range(len(primals)), len(program.outputs)
+    outputs = rebind(primitive, forward, cut.split(primals, inputs))
+    results, residuals = cut.merge(outputs[:count], range(count)), outputs[count:]
     avals = [*map(jax.typeof, results)]
 
     def linear(saved: Sequence[Any], *tangents: Any) -> list[Any]:
-        vectors = [ad.instantiate_zeros(tangent) for tangent in pick(tangents, wrt)]
-        return _with_zeros(avals, of, bind_derived(primitive, jvp, saved, vectors) if jvp else [])
+        if jvp is None:
+            return _with_zeros(avals, (), [])
+        saved = [*cut.split(saved[: len(inputs)], inputs), *saved[len(inputs) :]]
+        vectors = cut.split([ad.instantiate_zeros(t) for t in pick(tangents, wrt)], wrt)
+        return _with_zeros(avals, of, cut.merge(bind_derived(primitive, jvp, saved, vectors), of))
 
     responsive = set(of)
     return results, [i in responsive for i in range(len(results))], [*primals, *residuals], linear
@@ -67,7 +76,7 @@ def transpose_rule(
         return [None] * len(operands)
     program.root.check_differentiable()
     pulled = bind_derived(primitive, program.transpose(linear, of), operands, pick(cotangents, of))
-    given = dict(zip(linear, pulled, strict=True))
+    given = {i: as_cotangent(x, operands[i].aval) for i, x in zip(linear, pulled, strict=True)}
     return [given.get(i) for i in range(len(operands))]
 
 

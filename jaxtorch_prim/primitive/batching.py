@@ -7,8 +7,10 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import Primitive
 
-from jaxtorch_prim.primitive.binding import bind
+from jaxtorch_prim.primitive.binding import rebind
+from jaxtorch_prim.primitive.mesh_types import is_on_many_devices
 from jaxtorch_prim.programs.program import Indices, Program, pick
+from jaxtorch_prim.programs.vmap import maps_sequentially
 
 
 def batching_rule(
@@ -23,22 +25,24 @@ def batching_rule(
     batched = tuple(i for i, dim in enumerate(dims) if dim is not None)
     out_dims: list[int | None] = [0] * len(program.outputs)
     if not batched and not options.has_side_effect:
-        return bind(primitive, program, operands), [None] * len(out_dims)
+        return rebind(primitive, program, operands), [None] * len(out_dims)
     operands = [
         x if d is None else jnp.moveaxis(x, d, 0) for x, d in zip(operands, dims, strict=True)
     ]
-    if options.has_side_effect or options.vmap_method == "sequential":
-        return _sequentially(primitive, program, operands, batched, axis.size), out_dims
-    if options.vmap_method != "auto":
+    if maps_sequentially(options):
+        # A scan would gather its rows. On a mesh, the program loops over each shard's instead.
+        if not is_on_many_devices(map(jax.typeof, operands)):
+            return _sequentially(primitive, program, operands, batched, axis.size), out_dims
+    elif options.vmap_method != "auto":
         others = 1 if options.vmap_method == "expand_dims" else axis.size
         if wide := program.widen(batched, axis.size, others):
             for i, rows in enumerate(wide.leading):
                 if rows is not None and dims[i] is None:
                     operands[i] = jax.lax.broadcast(operands[i], (rows,))
-            return bind(primitive, wide.program, operands), out_dims
+            return rebind(primitive, wide.program, operands), out_dims
     for i in program.unaffected_caches(batched):
         out_dims[i] = None
-    return bind(primitive, program.vmap(batched, axis.size), operands), out_dims
+    return rebind(primitive, program.vmap(batched, axis.size), operands), out_dims
 
 
 def _sequentially(
@@ -46,6 +50,6 @@ def _sequentially(
 ) -> list[Any]:
     def step(_: None, rows: Sequence[Any]) -> tuple[None, list[Any]]:
         given = dict(zip(batched, rows, strict=True))
-        return None, bind(primitive, program, [given.get(i, x) for i, x in enumerate(operands)])
+        return None, rebind(primitive, program, [given.get(i, x) for i, x in enumerate(operands)])
 
     return jax.lax.scan(step, None, pick(operands, batched), length=size)[1]

@@ -8,10 +8,27 @@ import jax.numpy as jnp
 from jax.extend.core import Primitive
 
 from jaxtorch_prim._compat.jax_internals import SIDE_EFFECT, match_varying_axes, result_avals
+from jaxtorch_prim.primitive import blocks
+from jaxtorch_prim.primitive.mesh_types import result_shardings
+from jaxtorch_prim.programs.call import Call
 from jaxtorch_prim.programs.program import Derived, Program, pick
 
 
-def bind(primitive: Primitive, program: Program, operands: Sequence[Any]) -> list[jax.Array]:
+def bind(primitive: Primitive, call: Call, operands: Sequence[Any]) -> list[jax.Array]:
+    """Binds the user's own call. A rule uses `rebind`."""
+    if call.batch is None:
+        return rebind(primitive, call, operands)
+    # Data-parallel code updates no buffer, so they come back as they are.
+    weights, state = call.body.weight_count, call.body.state_count
+    results = range(len(call.outputs) - state)
+    buffers = [*map(jnp.asarray, operands[weights - state : weights])]
+    program, cut = call.select(tuple(results)), blocks.WHOLE
+    if call.body.has_key:
+        cut, program, operands = blocks.with_own_keys(program, operands)
+    return [*cut.merge(rebind(primitive, program, operands), results), *buffers]
+
+
+def rebind(primitive: Primitive, program: Program, operands: Sequence[Any]) -> list[jax.Array]:
     if not jax.sharding.get_abstract_mesh().empty:
         # Under shard_map, the transpose of this is what sums a replicated weight's gradient.
         operands = match_varying_axes(*operands)
@@ -21,16 +38,10 @@ def bind(primitive: Primitive, program: Program, operands: Sequence[Any]) -> lis
 def bind_derived(
     primitive: Primitive, derived: Derived, inputs: Sequence[Any], vectors: Sequence[Any]
 ) -> list[jax.Array]:
-    return bind(primitive, derived.program, [*pick(inputs, derived.kept), *vectors])
+    return rebind(primitive, derived.program, [*pick(inputs, derived.kept), *vectors])
 
 
 def abstract_eval(*avals: Any, program: Program) -> tuple[list[Any], frozenset[Any]]:
-    for aval in avals:
-        if any(axis is not None for axis in aval.sharding.spec):
-            raise TypeError(
-                f"'{program.label}' got an operand that is sharded on an Explicit mesh axis "
-                f"({aval}), and torch code says nothing of how its results are sharded. Call it "
-                "inside jax.shard_map, or replicate the operand with jax.reshard."
-            )
-    results = result_avals([(s.shape, jnp.dtype(s.dtype)) for s in program.outputs], avals)
+    typed = zip(program.outputs, result_shardings(program, avals), strict=True)
+    results = result_avals(((s.shape, jnp.dtype(s.dtype), where) for s, where in typed), avals)
     return results, frozenset([SIDE_EFFECT] if program.source.options.has_side_effect else [])

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from typing import Protocol
 
 from jaxtorch_prim.programs import residuals, tracing
+from jaxtorch_prim.programs.axes import Axis, resized
+from jaxtorch_prim.programs.batch import PROMISE, batch_axis, check_no_batch_statistics
 from jaxtorch_prim.programs.errors import Refusal, Retry, Untraceable
 from jaxtorch_prim.programs.graphs.graph import Graph
 from jaxtorch_prim.programs.guard import Guard
@@ -12,6 +14,7 @@ from jaxtorch_prim.programs.program import Derived, Indices, Program, Tensors, W
 from jaxtorch_prim.programs.pullback import tracked
 from jaxtorch_prim.programs.source import Source
 from jaxtorch_prim.programs.spec import Spec
+from jaxtorch_prim.programs.vmap import Vmap
 
 
 class Body(Protocol):
@@ -31,6 +34,9 @@ class Body(Protocol):
 
 
 class Call(Program):
+    # What data_parallel=True promises. None in a call that is derived from another.
+    batch: Axis | None = None
+
     def __init__(
         self, source: Source, body: Body, inputs: Sequence[Spec], outputs: Sequence[Spec] | None
     ) -> None:
@@ -42,6 +48,20 @@ class Call(Program):
         if outputs is None:
             self.outputs = self._infer_outputs()
             self._outputs_known = True
+        if source.options.data_parallel and type(self) is Call:
+            self._adopt_batch()
+
+    def _adopt_batch(self) -> None:
+        self.batch = batch_axis(self)
+        if graph := self._known_graph():
+            check_no_batch_statistics(graph, self.batch.size)
+        # What it draws would depend on the shards, which a backward pass may cut in another way.
+        if not self.body.has_key or self.source.options.has_side_effect:
+            self.axes = (self.batch,)
+
+    def _known_graph(self) -> Graph | None:
+        graph = self._graphs.get(self.source.device_type)
+        return graph if isinstance(graph, Graph) else None
 
     @property
     def root(self) -> "Call":
@@ -149,6 +169,54 @@ class Call(Program):
         )
         return Widened(self.derive(WideCall, leading, size), leading)
 
+    def shard(self, sizes: Indices) -> Program:
+        is_whole = sizes == tuple(axis.size for axis in self.axes)
+        return self if is_whole else self.derive(ShardCall, self.axes, sizes)
+
+    def in_blocks(self, count: int) -> Program | None:
+        if (batch := self.batch) is None:
+            return None
+        block = self.derive(ShardCall, (batch,), (batch.size // count,))
+        key = (self.body.weight_count,) if self.body.has_key else ()
+        batched = key + tuple(i for i, dim in enumerate(batch.inputs) if dim is not None)
+        state = tuple(i for i, dim in enumerate(batch.outputs) if dim is None)
+        return block.derive(Vmap, batched, count, (), state)
+
+
+class ShardCall(Call):
+    """The same code on fewer rows, which it has promised to treat one by one."""
+
+    def __init__(self, whole: Call, axes: tuple[Axis, ...], sizes: Indices) -> None:
+        inputs, outputs = list(whole.inputs), list(whole.outputs)
+        for axis, size in zip(axes, sizes, strict=True):
+            inputs = resized(inputs, axis.inputs, size)
+            outputs = resized(outputs, axis.outputs, size)
+        super().__init__(whole.source, whole.body, inputs, outputs)
+        self._whole = whole
+        if whole._known_graph():
+            try:
+                self.graph(self.source.device_type)
+            except Untraceable as error:
+                raise self._broken_promise(f"it fails ({error.__cause__ or error})") from error
+
+    def _check_output(self, position: int, found: Spec) -> None:
+        if found != self.outputs[position]:
+            raise self._broken_promise(
+                f"{self.describe_output(position)} is {found}, not {self.outputs[position]}"
+            )
+
+    def _broken_promise(self, fault: str) -> Refusal:
+        options = self.source.options
+        promise = f"vmap_method={options.vmap_method!r} hands the code a mapped axis"
+        shard, whole = (
+            ", ".join(map(str, call.inputs[self.first_argument :])) for call in (self, self._whole)
+        )
+        return Refusal(
+            f"'{self.label}': {PROMISE if options.data_parallel else promise}, but on the shard "
+            f"({shard}) of ({whole}) {fault}. Make the code work for any number of rows, each on "
+            "its own, or drop the option."
+        )
+
 
 class WideCall(Call):
     """The same code on arguments with a new leading axis, which it has promised to keep."""
@@ -160,6 +228,12 @@ class WideCall(Call):
         ]
         outputs = [spec.stacked(size) for spec in narrow.outputs]
         super().__init__(narrow.source, narrow.body, inputs, outputs)
+        mapped = tuple(0 if rows == size else None for rows in leading)
+        widened = [i for i, rows in enumerate(leading) if rows is not None]
+        self.axes = (
+            Axis(size, mapped, (0,) * len(outputs)),
+            *(axis.behind(widened, range(len(outputs))) for axis in narrow.axes),
+        )
 
     def _check_output(self, position: int, found: Spec) -> None:
         if found != self.outputs[position]:

@@ -85,10 +85,14 @@ class _Derivative(Child):
         program = wide.program.derive(type(self), self.wrt, self.of)
         return Widened(program, wide.leading + (size,) * len(self.linear_inputs))
 
+    def shard(self, sizes: Indices) -> Program:
+        return self.parent.shard(sizes).derive(type(self), self.wrt, self.of)
+
 
 class Vjp(_Derivative):
     def __init__(self, parent: Program, wrt: Indices, of: Indices) -> None:
         super().__init__(parent, wrt, of, pick(parent.outputs, of), pick(parent.inputs, wrt))
+        self.axes = tuple(a.pulled_back(range(self.primal_count), of, wrt) for a in parent.axes)
 
     def __call__(self, guard: Guard, tensors: Tensors) -> Tensors:
         nested = any(tensor.requires_grad for tensor in tensors)
@@ -115,6 +119,10 @@ class Vjp(_Derivative):
 class Jvp(_Derivative):
     def __init__(self, parent: Program, wrt: Indices, of: Indices) -> None:
         super().__init__(parent, wrt, of, pick(parent.inputs, wrt), pick(parent.outputs, of))
+        self.axes = tuple(
+            axis.selected(of)._replace(inputs=axis.inputs + pick(axis.inputs, wrt))
+            for axis in parent.axes
+        )
 
     def __call__(self, guard: Guard, tensors: Tensors) -> Tensors:
         nested = any(tensor.requires_grad for tensor in tensors)
@@ -166,6 +174,10 @@ class Transpose(Child):
         inputs = (*pick(parent.inputs, self.fixed), *pick(parent.outputs, of))
         super().__init__(parent, f"transpose({parent.label})", inputs, pick(parent.inputs, linear))
         self.vjp = parent.derive(Vjp, linear, of)
+        self.axes = tuple(axis.pulled_back(self.fixed, of, linear) for axis in parent.axes)
+
+    def shard(self, sizes: Indices) -> Program:
+        return self.parent.shard(sizes).derive(Transpose, self.linear, self.of)
 
     def __call__(self, guard: Guard, tensors: Tensors) -> Tensors:
         fixed, cotangents = tensors[: len(self.fixed)], tensors[len(self.fixed) :]

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 
 from jaxtorch_prim.programs import tracing
+from jaxtorch_prim.programs.axes import Axis
 from jaxtorch_prim.programs.errors import Untraceable
 from jaxtorch_prim.programs.graphs.graph import Graph
 from jaxtorch_prim.programs.graphs.pruning import pruned
@@ -46,6 +47,8 @@ class Program:
     linear_inputs: Indices = ()
     # The inputs that only save work: leaving them out changes no value and no derivative.
     cache_inputs: Indices = ()
+    # The axes that it can be sharded along, outermost first.
+    axes: tuple[Axis, ...] = ()
 
     def __init__(
         self, source: Source, label: str, inputs: Sequence[Spec], outputs: Sequence[Spec]
@@ -146,6 +149,17 @@ class Program:
         """
         return None
 
+    def shard(self, sizes: Indices) -> "Program":
+        """For one shard, with so many rows of each of `axes`. It may leave out a single row's axis."""
+        return self
+
+    def in_blocks(self, count: int) -> "Program | None":
+        """With a data-parallel batch as `count` blocks, on a mapped axis that is last in `axes`.
+
+        Each block has a key and residuals of its own. None if there is no such batch.
+        """
+        return None
+
 
 class Child(Program):
     """A program derived from another."""
@@ -171,6 +185,7 @@ class Select(Child):
         super().__init__(parent, parent.label, parent.inputs, pick(parent.outputs, keep))
         self.keep = keep
         self.linear_inputs, self.cache_inputs = parent.linear_inputs, parent.cache_inputs
+        self.axes = tuple(axis.selected(keep) for axis in parent.axes)
 
     def __call__(self, guard: Guard, tensors: Tensors) -> Tensors:
         return pick(self.parent(guard, tensors), self.keep)
@@ -205,6 +220,13 @@ class Select(Child):
     def widen(self, batched: Indices, size: int, others: int) -> Widened | None:
         wide = self.parent.widen(batched, size, others)
         return wide and Widened(wide.program.derive(Select, self.keep), wide.leading)
+
+    def shard(self, sizes: Indices) -> Program:
+        return self.parent.shard(sizes).derive(Select, self.keep)
+
+    def in_blocks(self, count: int) -> Program | None:
+        blocks = self.parent.in_blocks(count)
+        return blocks and blocks.select(self.keep)
 
 
 def pick(items: Sequence[Any], indices: Sequence[int]) -> tuple[Any, ...]:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 import torch
 
 from jaxtorch_prim.programs import tracing
+from jaxtorch_prim.programs.axes import Axis
 from jaxtorch_prim.programs.errors import Refusal, Retry, Unbatchable, Untraceable
 from jaxtorch_prim.programs.graphs.graph import Graph
 from jaxtorch_prim.programs.graphs.vectorise import Vectoriser, torch_vmap_is_right
@@ -19,6 +20,11 @@ from jaxtorch_prim.programs.program import (
     positions,
     without,
 )
+from jaxtorch_prim.programs.source import Options
+
+
+def maps_sequentially(options: Options) -> bool:
+    return options.has_side_effect or options.vmap_method == "sequential"
 
 
 class Vmap(Child):
@@ -39,7 +45,10 @@ class Vmap(Child):
                 specs[i] = specs[i].stacked(size)
         super().__init__(parent, f"vmap({parent.label})", inputs, outputs)
         self.linear_inputs, self.cache_inputs = parent.linear_inputs, parent.cache_inputs
-        self._python_vectorises = size > 0 and not summed and self._suits_torch_vmap()
+        own = Axis(size, _leading(len(inputs), batched), _leading(len(outputs), self.stacked), summed)
+        self.axes = (own, *(axis.behind(batched, self.stacked) for axis in parent.axes))
+        self._may_vectorise = size > 0 and not maps_sequentially(self.source.options)
+        self._python_vectorises = self._may_vectorise and not summed and self._suits_torch_vmap()
 
     def _suits_torch_vmap(self) -> bool:
         """For the eager backend: a plain call, whose trace has nothing that torch gets wrong."""
@@ -101,8 +110,8 @@ class Vmap(Child):
 
     def _build_graph(self, device_type: str) -> Graph:
         graph = self.parent.graph(device_type)
-        if self.size == 0:
-            raise Unbatchable("there are no rows")
+        if not self._may_vectorise:
+            raise Unbatchable("it must run row by row" if self.size else "there are no rows")
         vectoriser = Vectoriser(graph, self.batched, self.size, self.summed, self.common)
         try:
             return tracing.record(
@@ -149,3 +158,18 @@ class Vmap(Child):
 
     def unaffected_caches(self, batched: Indices) -> Indices:
         return self.parent.unaffected_caches(batched)
+
+    def shard(self, sizes: Indices) -> Program:
+        inner = self.parent.shard(sizes[1:])
+        if sizes[0] == 1:
+            return inner
+        return inner.derive(Vmap, self.batched, sizes[0], self.summed, self.common)
+
+    def in_blocks(self, count: int) -> Program | None:
+        blocks = self.parent.in_blocks(count)
+        return blocks and blocks.derive(Vmap, self.batched, self.size, self.summed, self.common)
+
+
+def _leading(count: int, indices: Indices) -> tuple[int | None, ...]:
+    chosen = set(indices)
+    return tuple(0 if i in chosen else None for i in range(count))

@@ -1,0 +1,134 @@
+"""Cuts a data-parallel batch into blocks, one for each device, while JAX traces.
+
+XLA decides how a call is sharded only when it compiles, and may decide otherwise for the backward
+pass. But random numbers and residuals must mean the same to both. So each block gets its own, and
+a shard is then a whole number of blocks.
+"""
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxtorch_prim._compat.jax_internals import tracks_varying_axes, varying_axes
+from jaxtorch_prim.primitive.mesh_types import device_count, entries, is_sharded, mesh_of
+from jaxtorch_prim.programs.axes import Axis
+from jaxtorch_prim.programs.program import Derived, Indices, Program
+
+# Odd, and far from any difference between two keys that people make from small seeds.
+_KEY_STEP = np.uint32(0x9E3779B9)
+
+
+class Cut(NamedTuple):
+    """Reshapes between a program's arrays and those of the same program in blocks."""
+
+    # The axis of the blocks. None leaves arrays as they are.
+    axis: Axis | None
+
+    def split(self, arrays: Sequence[Any], inputs: Iterable[int]) -> list[Any]:
+        if (axis := self.axis) is None:
+            return list(arrays)
+        return [_split(x, axis.inputs[i], axis.size) for x, i in zip(arrays, inputs, strict=True)]
+
+    def merge(self, arrays: Sequence[Any], outputs: Iterable[int]) -> list[Any]:
+        if (axis := self.axis) is None:
+            return list(arrays)
+        return [_merged(x, axis.outputs[i]) for x, i in zip(arrays, outputs, strict=True)]
+
+
+WHOLE = Cut(None)
+
+
+def linearize(
+    program: Program, operands: Sequence[Any], wrt: Indices, of: Indices
+) -> tuple[Cut, Program, Derived]:
+    """`program.linearize`, in blocks where that gives each shard its residuals."""
+    count = _shard_limit(program, operands) if program.axes and program.root.batch else 1
+    if count > 1 and (blocks := program.in_blocks(count)):
+        forward, jvp = blocks.linearize(wrt, of)
+        if forward is not blocks:
+            return Cut(blocks.axes[-1]), forward, jvp
+    return WHOLE, *program.linearize(wrt, of)
+
+
+def _shard_limit(program: Program, operands: Sequence[Any]) -> int:
+    """A multiple of every number of shards that the batch may be cut into."""
+    batch, avals = program.axes[-1], [*map(jax.typeof, operands)]
+    mesh = mesh_of(avals)
+    if mesh.empty:
+        is_staged = any(isinstance(x, jax.core.Tracer) for x in operands)
+        return _blocks(batch, jax.device_count() if is_staged else 1)
+    dims = zip(avals, batch.inputs, strict=True)
+    explicit = max(device_count(mesh, entries(a)[dim]) for a, dim in dims if dim is not None)
+    return _blocks(batch, explicit * device_count(mesh, tuple(mesh.auto_axes)))
+
+
+def _blocks(batch: Axis, devices: int) -> int:
+    return math.gcd(batch.size, devices) if batch.size else 1
+
+
+def with_own_keys(program: Program, operands: Sequence[Any]) -> tuple[Cut, Program, list[Any]]:
+    """The call in blocks that each draw other numbers, however they are spread over devices."""
+    root, operands = program.root, list(operands)
+    assert root.batch is not None
+    at, mesh = root.body.weight_count, mesh_of(map(jax.typeof, operands))
+    key = _per_manual_shard(operands[at], operands[at + 1 :])
+    free = (*mesh.auto_axes, *mesh.explicit_axes)
+    count = _blocks(root.batch, jax.device_count() if mesh.empty else device_count(mesh, free))
+    if count == 1 or root.source.options.has_side_effect:
+        operands[at] = key
+        return WHOLE, program, operands
+    blocks = program.in_blocks(count)
+    assert blocks is not None
+    cut, others = Cut(blocks.axes[-1]), [i for i in range(len(operands)) if i != at]
+    operands = cut.split([operands[i] for i in others], others)
+    operands.insert(at, varied(key[None], np.arange(count)[:, None]))
+    return cut, blocks, operands
+
+
+def _per_manual_shard(key: Any, arguments: Sequence[Any]) -> Any:
+    """Under `shard_map`, another key on each mesh axis along which only the arguments vary."""
+    mesh = jax.sharding.get_abstract_mesh()
+    names = tuple(mesh.manual_axes)
+    if tracks_varying_axes():
+        sharded = varying_axes(map(jax.typeof, arguments)) - varying_axes([jax.typeof(key)])
+        names = tuple(name for name in names if name in sharded)
+    elif len(names) > 1:
+        # Some may hold replicas, which must agree, and nothing says which.
+        names = ()
+    if not names:
+        return key
+    # Past the numbers of the blocks within any one shard.
+    return varied(key, jax.lax.axis_index(names) * mesh.size)
+
+
+def varied(key: Any, number: Any) -> Any:
+    """Another key for each number. Whatever draws from a key hashes it first."""
+    return key + number.astype(np.uint32) * _KEY_STEP
+
+
+def _split(array: Any, dim: int | None, count: int) -> Any:
+    if dim is None:
+        return array
+    shape, spec = list(array.shape), list(entries(jax.typeof(array)))
+    shape[dim : dim + 1] = count, shape[dim] // count
+    spec.insert(dim + 1, None)
+    return _reshaped(array, shape, spec)
+
+
+def _merged(array: Any, dim: int | None) -> Any:
+    if dim is None:
+        return array
+    shape, spec = list(array.shape), list(entries(jax.typeof(array)))
+    shape[dim : dim + 2] = [shape[dim] * shape[dim + 1]]
+    del spec[dim + 1]
+    return _reshaped(array, shape, spec)
+
+
+def _reshaped(array: Any, shape: list[int], spec: list[Any]) -> Any:
+    aval = jax.typeof(array)
+    sharding = jax.NamedSharding(aval.sharding.mesh, jax.P(*spec)) if is_sharded(aval) else None
+    return jnp.reshape(array, shape, out_sharding=sharding)

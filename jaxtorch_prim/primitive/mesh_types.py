@@ -1,0 +1,83 @@
+"""What JAX's types say of meshes: which one a call is on, and how Explicit axes shard it."""
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import jax
+from jax.sharding import AbstractMesh, NamedSharding
+
+from jaxtorch_prim.programs.program import Program
+
+
+def mesh_of(avals: Iterable[Any]) -> AbstractMesh:
+    """Empty where nothing says, as under a `jit` that has only `in_shardings` to go by."""
+    mesh = jax.sharding.get_abstract_mesh()
+    meshes = (aval.sharding.mesh for aval in avals if not aval.sharding.mesh.empty)
+    return next(meshes, mesh) if mesh.empty else mesh
+
+
+def device_count(mesh: AbstractMesh, names: Any) -> int:
+    """`names` is an entry of a PartitionSpec."""
+    names = names if isinstance(names, tuple) else () if names is None else (names,)
+    return math.prod(mesh.shape[name] for name in names)
+
+
+def is_on_many_devices(avals: Iterable[Any]) -> bool:
+    """Inside `shard_map`, only the axes that it leaves to the compiler count."""
+    mesh = mesh_of(avals)
+    return device_count(mesh, (*mesh.auto_axes, *mesh.explicit_axes)) > 1
+
+
+def entries(aval: Any) -> tuple[Any, ...]:
+    """The Explicit mesh axes that shard each dimension."""
+    return tuple(aval.sharding.spec.partitions)
+
+
+def is_sharded(aval: Any) -> bool:
+    return any(entry is not None for entry in entries(aval))
+
+
+def result_shardings(program: Program, avals: Sequence[Any]) -> list[NamedSharding]:
+    """Rows are sharded as in the operands, and all else is replicated."""
+    mesh = mesh_of(avals)
+    if not mesh.explicit_axes:
+        return [NamedSharding(mesh, jax.P())] * len(program.outputs)
+    specs: list[list[Any]] = [[None] * len(spec.shape) for spec in program.outputs]
+    for i, aval in enumerate(avals):
+        rows = {axis.inputs[i] for axis in program.axes}
+        others = (entry for dim, entry in enumerate(entries(aval)) if dim not in rows)
+        if aval.sharding.spec.unreduced or any(device_count(mesh, e) > 1 for e in others):
+            raise _cannot_shard(program, aval)
+    for axis in program.axes:
+        dims = zip(avals, axis.inputs, strict=True)
+        found = {entries(aval)[dim]: aval for aval, dim in dims if dim is not None}
+        found.pop(None, None)
+        if len(found) > 1:
+            raise TypeError(
+                f"'{program.label}' got operands whose rows are sharded in different ways: "
+                f"{' and '.join(map(str, found.values()))}. Make them agree with jax.reshard."
+            )
+        for spec, dim in zip(specs, axis.outputs, strict=True):
+            if dim is not None:
+                spec[dim] = next(iter(found), None)
+    return [NamedSharding(mesh, jax.P(*spec)) for spec in specs]
+
+
+def _cannot_shard(program: Program, aval: Any) -> TypeError:
+    fix = "Pass data_parallel=True to make_primitive if axis 0 is a batch, call"
+    if program.source.options.data_parallel:
+        fix = "data_parallel=True covers only axis 0 of arguments. Call"
+    return TypeError(
+        f"'{program.label}' got an operand that is sharded on an Explicit mesh axis ({aval}), and "
+        f"torch code says nothing of how its results are sharded. {fix} it under jax.vmap or "
+        "jax.shard_map, or replicate the operand with jax.reshard."
+    )
+
+
+def as_cotangent(array: Any, primal: Any) -> Any:
+    """An operand may have rows that are not sharded, where its gradient's are."""
+    wanted, found = primal.to_ct_aval().sharding, jax.typeof(array).sharding
+    if not found.mesh.explicit_axes or found.spec == wanted.spec:
+        return array
+    return jax.reshard(array, NamedSharding(found.mesh, wanted.spec))

@@ -1,0 +1,249 @@
+"""Plain jit on sharded arrays, with data_parallel=True."""
+
+import contextlib
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import torch
+from jax.sharding import NamedSharding
+from meshes import (
+    collectives,
+    jax_mlp,
+    loss_of,
+    make_mesh,
+    mlp,
+    put,
+    run_without_gathering,
+    torch_calls,
+)
+
+from jaxtorch_prim import make_primitive
+from support import DEVICE, assert_close, normal, tensor
+
+LAYOUTS = {
+    "auto": ((4,), "auto", "x"),
+    "explicit": ((4,), "explicit", "x"),
+    "first of two": ((2, 2), "auto", "x"),
+    "second of two": ((2, 2), "explicit", "y"),
+    "both, reversed": ((2, 2), "auto", ("y", "x")),
+    "mixed": ((2, 2), "explicit+auto", "x"),
+    "three devices": ((3,), "auto", "x"),
+}
+
+
+def close(actual, expected):
+    assert_close(actual, expected, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_values_and_gradients_need_no_gather(layout, backend):
+    shape, kind, names = LAYOUTS[layout]
+    mesh, f = make_mesh(shape, kind), make_primitive(mlp(), data_parallel=True, backend=backend)
+    params, x = f.params(), normal(12, 3)
+    placed = put(params, mesh), put(x, mesh, names)
+    y = run_without_gathering(f, placed[1])
+    close(y, jax_mlp(params, x))
+    assert y.sharding.is_equivalent_to(placed[1].sharding, 2)
+    with jax.set_mesh(mesh):
+        found = run_without_gathering(jax.value_and_grad(loss_of(f.apply), (0, 1)), *placed)
+    close(found, jax.value_and_grad(loss_of(jax_mlp), (0, 1))(params, x))
+
+
+def jvp(apply):
+    return lambda p, x: jax.jvp(apply, (p, x), (p, x))
+
+
+def hessian_vector(apply):
+    return jvp(jax.grad(loss_of(apply), (0, 1)))
+
+
+def gradient_penalty(apply):
+    def penalty(p, x):
+        return sum((g**2).sum() for g in jax.tree.leaves(jax.grad(loss_of(apply), (0, 1))(p, x)))
+
+    return jax.grad(penalty, (0, 1))
+
+
+def rematerialised(apply):
+    return jax.grad(loss_of(jax.checkpoint(apply)), (0, 1))
+
+
+def in_a_scan(apply):
+    def repeated(p, x):
+        return jax.lax.scan(lambda x, _: (x * apply(p, x)[:, :1], None), x, length=3)[0]
+
+    return jax.grad(loss_of(repeated), (0, 1))
+
+
+@pytest.mark.parametrize("kind", ["auto", "explicit"])
+@pytest.mark.parametrize("use", [jvp, hessian_vector, gradient_penalty, rematerialised, in_a_scan])
+def test_other_derivatives_need_no_gather(use, kind):
+    mesh, f = make_mesh(kind=kind), make_primitive(mlp(), data_parallel=True)
+    params, x = f.params(), normal(8, 3)
+    with jax.set_mesh(mesh):
+        found = run_without_gathering(use(f.apply), put(params, mesh), put(x, mesh, "x"))
+    close(found, jax.jit(use(jax_mlp))(params, x))
+
+
+@pytest.mark.parametrize("kind", ["auto", "explicit"])
+@pytest.mark.parametrize("has_context", [False, True])
+def test_without_jit(kind, has_context):
+    mesh, f = make_mesh(kind=kind), make_primitive(mlp(), data_parallel=True)
+    params, x = f.params(), normal(8, 3)
+    rows = put(x, mesh, "x")
+    with jax.set_mesh(mesh) if has_context else contextlib.nullcontext():
+        y, pullback = jax.vjp(f.apply, params, rows)
+        gradients = pullback(y)
+    assert y.sharding.is_equivalent_to(rows.sharding, 2)
+    close(gradients, jax.vjp(jax_mlp, params, x)[1](jax_mlp(params, x)))
+
+
+def test_shardings_that_only_jit_knows():
+    mesh, f = make_mesh(), make_primitive(mlp(), data_parallel=True)
+    arguments = jax.tree.map(np.asarray, (f.params(), normal(8, 3)))
+    shardings = NamedSharding(mesh, jax.P()), NamedSharding(mesh, jax.P("x"))
+    for use in (lambda apply: apply, lambda apply: jax.grad(loss_of(apply), (0, 1))):
+        found = run_without_gathering(use(f.apply), *arguments, in_shardings=shardings)
+        close(found, use(jax_mlp)(*arguments))
+
+
+def test_torch_sees_one_shard():
+    seen = []
+
+    def double(x):
+        seen.append(len(x))
+        return 2 * x
+
+    f, x = make_primitive(double, data_parallel=True, backend="eager"), normal(8, 3)
+    compiled = jax.jit(f).lower(put(x, make_mesh(), "x")).compile()
+    seen.clear()
+    close(compiled(put(x, make_mesh(), "x")), 2 * x)
+    assert seen == [2] * 4
+
+
+def test_the_backward_pass_keeps_residuals_whose_batch_is_moved_or_merged():
+    runs = []
+
+    @torch.library.custom_op("sharding_tests::counted", mutates_args=())
+    def counted(x: torch.Tensor) -> torch.Tensor:
+        runs.append(1)
+        return x.clone()
+
+    counted.register_fake(torch.empty_like)
+    counted.register_autograd(lambda _, gradient: gradient)
+
+    def mix(x, sin):
+        time_major = sin(x.swapaxes(0, 1).reshape(-1, 3) * 2)
+        return (time_major**3).reshape(5, -1, 3).swapaxes(0, 1)
+
+    f = make_primitive(lambda x: mix(x, lambda x: counted(x).sin()), data_parallel=True)
+    x = normal(8, 5, 3)
+    step = jax.value_and_grad(lambda x: f(x).sum())
+    found = run_without_gathering(step, put(x, make_mesh(), "x"))
+    close(found, jax.value_and_grad(lambda x: mix(x, jnp.sin).sum())(x))
+    assert len(runs) == 4
+
+
+@pytest.mark.parametrize("rows", [1, 6, 7])
+def test_a_batch_that_does_not_divide(rows, backend):
+    mesh, f = make_mesh(), make_primitive(mlp(), data_parallel=True, backend=backend)
+    params, x = f.params(), normal(8, 3)
+
+    def step(apply):
+        return jax.jit(jax.value_and_grad(loss_of(lambda p, x: apply(p, x[:rows])), (0, 1)))
+
+    close(step(f.apply)(put(params, mesh), put(x, mesh, "x")), step(jax_mlp)(params, x))
+
+
+def test_weights_and_features_that_are_sharded_on_auto_axes_are_gathered():
+    mesh, f = make_mesh((2, 2)), make_primitive(torch.nn.Linear(4, 6).to(DEVICE), data_parallel=True)
+    params, x = f.params(), normal(8, 4)
+    found = jax.jit(jax.grad(loss_of(f.apply), (0, 1)))(put(params, mesh, "y"), put(x, mesh, "x", "y"))
+    close(found, jax.grad(loss_of(lambda p, x: x @ p["weight"].T + p["bias"]), (0, 1))(params, x))
+
+
+@pytest.mark.parametrize("kind", ["auto", "explicit"])
+def test_replicated_rows_scalars_and_single_rows_go_with_sharded_rows(kind):
+    def formula(x, rows, single, scalar):
+        return x * rows * single * scalar
+
+    mesh, f = make_mesh(kind=kind), make_primitive(formula, data_parallel=True)
+    x, *others = normal(8, 3), normal(8, 3, seed=1), normal(1, 3), normal()
+
+    def gradients(function):
+        return jax.jit(jax.grad(lambda *xs: (function(*xs) ** 2).sum(), range(4)))
+
+    with jax.set_mesh(mesh):
+        found = gradients(f)(put(x, mesh, "x"), *put(others, mesh))
+    close(found, gradients(formula)(x, *others))
+
+
+def test_a_linear_function_transposes_per_shard():
+    f, x = make_primitive(lambda x: x.cumsum(1), data_parallel=True), normal(8, 3)
+    (found,) = run_without_gathering(
+        lambda u: jax.linear_transpose(f, u)(u), put(x, make_mesh(), "x")
+    )
+    close(found, x[:, ::-1].cumsum(1)[:, ::-1])
+
+
+def test_an_unsharded_call_is_the_plain_custom_call():
+    text = jax.jit(make_primitive(mlp(), data_parallel=True)).lower(normal(8, 3)).as_text()
+    assert text.count("stablehlo.") == text.count("stablehlo.custom_call @jaxtorch_prim_call(") == 1
+
+
+def test_unchanged_buffers_come_back():
+    module = torch.nn.BatchNorm1d(3).to(DEVICE).eval()
+    module.running_mean += 1
+    mesh, f, x = make_mesh(), make_primitive(module, data_parallel=True), normal(8, 3)
+    y, buffers = run_without_gathering(f.apply_stateful, f.params(), f.buffers(), put(x, mesh, "x"))
+    close((y, buffers), (module(tensor(x)), f.buffers()))
+
+
+def test_buffer_updates_are_refused(backend):
+    f = make_primitive(torch.nn.BatchNorm1d(3).to(DEVICE), data_parallel=True, backend=backend)
+    with pytest.raises(RuntimeError, match=r"updates the buffer .* jax\.shard_map"):
+        f.apply_stateful(f.params(), f.buffers(), normal(8, 3))
+
+
+@pytest.mark.parametrize(
+    ("function", "shapes", "message"),
+    [
+        (torch.sum, [(8, 3)], r"result is float32\[\] for a batch of 8"),
+        (torch.t, [(8, 3)], r"result is float32\[3,8\] for a batch of 8"),
+        (torch.add, [(8, 3), (3,)], r"another is float32\[3\]"),
+        (torch.sin, [()], "no argument has an axis"),
+        (lambda x: torch.nn.functional.batch_norm(x, None, None, training=True), [(8, 3)], "mixes"),
+    ],
+)
+def test_shapes_that_break_the_promise_are_refused(function, shapes, message):
+    with pytest.raises(RuntimeError, match=f"data_parallel=True.*{message}"):
+        make_primitive(function, data_parallel=True)(*(normal(*shape) for shape in shapes))
+
+
+@pytest.mark.parametrize("function", [lambda x: x @ x.T, lambda x: x.view(8, 3)])
+def test_code_that_needs_the_whole_batch_is_refused_once_it_is_sharded(function, backend):
+    f = make_primitive(function, data_parallel=True, backend=backend)
+    with pytest.raises(RuntimeError, match=r"data_parallel=True.* shard \(float32\[2,3\]\)"):
+        jax.jit(f).lower(put(normal(8, 3), make_mesh(), "x"))
+
+
+def test_without_the_promise_auto_axes_are_gathered():
+    f, x = make_primitive(lambda x: (x - x.mean(0)).sin()), normal(8, 3)
+    rows = put(x, make_mesh((2, 2)), "x")
+    compiled = jax.jit(jax.value_and_grad(lambda x: f(x).sum())).lower(rows).compile()
+    close(compiled(rows), jax.value_and_grad(lambda x: jnp.sin(x - x.mean(0)).sum())(x))
+    assert collectives(compiled) and torch_calls(compiled) == 2
+
+
+def test_explicit_axes_that_are_no_batch_are_an_error_that_names_the_fix():
+    mesh, x = make_mesh((2, 2), "explicit"), normal(8, 4)
+    plain, parallel = (make_primitive(torch.add, data_parallel=flag) for flag in (False, True))
+    with pytest.raises(TypeError, match=r"data_parallel=True.*jax\.shard_map.*jax\.reshard"):
+        plain(put(x, mesh, "x"), x)
+    with pytest.raises(TypeError, match=r"covers only axis 0.*jax\.reshard"):
+        parallel(put(x, mesh, "x", "y"), x)
+    with pytest.raises(TypeError, match=r"sharded in different ways.*jax\.reshard"):
+        parallel(put(x, mesh, "x"), put(x, mesh, "y"))
+    close(plain(put(x, mesh), x), 2 * x)
