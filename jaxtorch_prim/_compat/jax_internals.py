@@ -31,6 +31,10 @@ def varying_axes(avals: Iterable[Any]) -> frozenset[Any]:
     return frozenset().union(*(aval.mat.varying for aval in avals))
 
 
+def without_varying_axes(aval: Any) -> Any:
+    return aval.update(manual_axis_type=core.ManualAxisType())
+
+
 def tracks_varying_axes() -> bool:
     return config._check_vma.value
 

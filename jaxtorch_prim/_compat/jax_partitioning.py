@@ -5,6 +5,7 @@ HLO then differs from process to process, and misses the persistent cache.
 """
 
 import functools
+import math
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
@@ -44,13 +45,12 @@ class Partitioner(Protocol):
 _partitioners: weakref.WeakValueDictionary[bytes, Partitioner] = weakref.WeakValueDictionary()
 
 
-def partition_count(context: mlir.LoweringRuleContext) -> int:
-    """How many devices XLA's partitioner will see. 1 where `shard_map` has left it no axis."""
+def partitioned_devices(context: mlir.LoweringRuleContext) -> tuple[int, bool]:
+    """How many devices XLA spreads this code over, and whether it is inside `shard_map`."""
     axes = context.module_context.axis_context
     if isinstance(axes, sharding_impls.ShardingContext):
-        return axes.num_devices
-    is_manual = all(size == 1 or name in axes.manual_axes for name, size in axes.mesh.shape.items())
-    return 1 if is_manual else axes.mesh.size
+        return axes.num_devices, False
+    return math.prod(n for name, n in axes.mesh.shape.items() if name not in axes.manual_axes), True
 
 
 def may_skip_compilation() -> bool:
@@ -60,21 +60,16 @@ def may_skip_compilation() -> bool:
 
 
 def tiles(sharding: HloSharding | None, rank: int) -> np.ndarray | None:
-    """Device numbers by tile, then by manual shard, then by replica. None unless it is tiled."""
+    """Device numbers by tile, and then by replica. None unless it is tiled."""
     if sharding is None or not sharding.is_tiled():
         return None
-    devices = np.reshape(sharding.tile_assignment_devices(), sharding.tile_assignment_dimensions())
-    kinds = [kind == xla_client.OpSharding.Type.MANUAL for kind in sharding.subgroup_types()]
-    if any(kinds):
-        devices = np.moveaxis(devices, rank + kinds.index(True), rank)
-        return devices.reshape(*devices.shape[: rank + 1], -1)
-    return devices.reshape(*devices.shape[:rank], 1, -1)
+    shape = sharding.tile_assignment_dimensions()[:rank]
+    return np.reshape(sharding.tile_assignment_devices(), (*shape, -1))
 
 
 def from_tiles(devices: np.ndarray) -> HloSharding:
-    kinds = xla_client.OpSharding.Type
     return HloSharding.subgroup_with_device_ordering(
-        np.ascontiguousarray(devices, np.int64), [kinds.MANUAL, kinds.REPLICATED]
+        np.ascontiguousarray(devices, np.int64), [xla_client.OpSharding.Type.REPLICATED]
     )
 
 
@@ -84,7 +79,7 @@ def lower_per_device(
     """Whichever thread this is called on, and whatever mesh the compiling code has set."""
     mesh = jax.sharding.AbstractMesh((count,), (DEVICES,))
     with (
-        _no_mesh(),
+        jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())),
         jax.enable_x64(x64),
         config._check_vma(False),
         core.extend_axis_env_nd([(DEVICES, count)]),
@@ -106,15 +101,10 @@ def lower_per_device(
     return Module(mlir.module_to_bytecode(result.module), str(result.module), result.keepalive)
 
 
-def _no_mesh() -> Any:
-    return jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ()))
-
-
 def emit(
     context: mlir.LoweringRuleContext,
     operands: Sequence[Any],
     partitioner: Partitioner,
-    *,
     key: str,
     factors: Sequence[Sequence[str | None]],
     has_side_effect: bool,
@@ -130,7 +120,7 @@ def emit(
         backend_config=key,
         has_side_effect=has_side_effect,
     )
-    if config.use_shardy_partitioner.value:
+    if config.use_shardy_partitioner.value and operands and types:
         call.attributes["sdy.sharding_rule"] = _rule(factors, [x.type for x in operands], types)
     return call.results
 

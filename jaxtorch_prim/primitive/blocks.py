@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxtorch_prim._compat.jax_internals import tracks_varying_axes, varying_axes
-from jaxtorch_prim.primitive.mesh_types import device_count, entries, is_sharded, mesh_of
+from jaxtorch_prim.primitive.mesh_types import Names, device_count, entries, is_sharded, mesh_of
 from jaxtorch_prim.programs.axes import Axis
 from jaxtorch_prim.programs.program import Derived, Indices, Program
 
@@ -113,22 +113,24 @@ def varied(key: Any, number: Any) -> Any:
 def _split(array: Any, dim: int | None, count: int) -> Any:
     if dim is None:
         return array
-    shape, spec = list(array.shape), list(entries(jax.typeof(array)))
+    shape, spec = list(array.shape), entries(jax.typeof(array))
     shape[dim : dim + 1] = count, shape[dim] // count
-    spec.insert(dim + 1, None)
+    spec.insert(dim + 1, ())
     return _reshaped(array, shape, spec)
 
 
 def _merged(array: Any, dim: int | None) -> Any:
     if dim is None:
         return array
-    shape, spec = list(array.shape), list(entries(jax.typeof(array)))
+    shape, spec = list(array.shape), entries(jax.typeof(array))
     shape[dim : dim + 2] = [shape[dim] * shape[dim + 1]]
     del spec[dim + 1]
     return _reshaped(array, shape, spec)
 
 
-def _reshaped(array: Any, shape: list[int], spec: list[Any]) -> Any:
+def _reshaped(array: Any, shape: list[int], spec: list[Names]) -> Any:
     aval = jax.typeof(array)
-    sharding = jax.NamedSharding(aval.sharding.mesh, jax.P(*spec)) if is_sharded(aval) else None
+    if not is_sharded(aval):
+        return jnp.reshape(array, shape)
+    sharding = jax.NamedSharding(aval.sharding.mesh, jax.P(*(names or None for names in spec)))
     return jnp.reshape(array, shape, out_sharding=sharding)

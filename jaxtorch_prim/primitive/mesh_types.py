@@ -7,7 +7,11 @@ from typing import Any
 import jax
 from jax.sharding import AbstractMesh, NamedSharding
 
+from jaxtorch_prim.programs.axes import Dims
 from jaxtorch_prim.programs.program import Program
+from jaxtorch_prim.programs.spec import Spec
+
+Names = tuple[Any, ...]
 
 
 def mesh_of(avals: Iterable[Any]) -> AbstractMesh:
@@ -17,9 +21,7 @@ def mesh_of(avals: Iterable[Any]) -> AbstractMesh:
     return next(meshes, mesh) if mesh.empty else mesh
 
 
-def device_count(mesh: AbstractMesh, names: Any) -> int:
-    """`names` is an entry of a PartitionSpec."""
-    names = names if isinstance(names, tuple) else () if names is None else (names,)
+def device_count(mesh: AbstractMesh, names: Names) -> int:
     return math.prod(mesh.shape[name] for name in names)
 
 
@@ -29,13 +31,14 @@ def is_on_many_devices(avals: Iterable[Any]) -> bool:
     return device_count(mesh, (*mesh.auto_axes, *mesh.explicit_axes)) > 1
 
 
-def entries(aval: Any) -> tuple[Any, ...]:
+def entries(aval: Any) -> list[Names]:
     """The Explicit mesh axes that shard each dimension."""
-    return tuple(aval.sharding.spec.partitions)
+    found = aval.sharding.spec.partitions
+    return [() if x is None else x if isinstance(x, tuple) else (x,) for x in found]
 
 
 def is_sharded(aval: Any) -> bool:
-    return any(entry is not None for entry in entries(aval))
+    return any(entries(aval))
 
 
 def result_shardings(program: Program, avals: Sequence[Any]) -> list[NamedSharding]:
@@ -43,25 +46,39 @@ def result_shardings(program: Program, avals: Sequence[Any]) -> list[NamedShardi
     mesh = mesh_of(avals)
     if not mesh.explicit_axes:
         return [NamedSharding(mesh, jax.P())] * len(program.outputs)
-    specs: list[list[Any]] = [[None] * len(spec.shape) for spec in program.outputs]
     for i, aval in enumerate(avals):
         rows = {axis.inputs[i] for axis in program.axes}
-        others = (entry for dim, entry in enumerate(entries(aval)) if dim not in rows)
-        if aval.sharding.spec.unreduced or any(device_count(mesh, e) > 1 for e in others):
+        others = (names for dim, names in enumerate(entries(aval)) if dim not in rows)
+        if aval.sharding.spec.unreduced or any(device_count(mesh, names) > 1 for names in others):
             raise _cannot_shard(program, aval)
+    dims = [axis.outputs for axis in program.axes]
+    specs = row_specs(program.outputs, dims, row_axes(program, avals))
+    return [NamedSharding(mesh, spec) for spec in specs]
+
+
+def row_axes(program: Program, avals: Sequence[Any]) -> list[Names]:
+    """The Explicit mesh axes that shard each of the program's axes."""
+    chosen = []
     for axis in program.axes:
         dims = zip(avals, axis.inputs, strict=True)
         found = {entries(aval)[dim]: aval for aval, dim in dims if dim is not None}
-        found.pop(None, None)
+        found.pop((), None)
         if len(found) > 1:
             raise TypeError(
                 f"'{program.label}' got operands whose rows are sharded in different ways: "
                 f"{' and '.join(map(str, found.values()))}. Make them agree with jax.reshard."
             )
-        for spec, dim in zip(specs, axis.outputs, strict=True):
-            if dim is not None:
-                spec[dim] = next(iter(found), None)
-    return [NamedSharding(mesh, jax.P(*spec)) for spec in specs]
+        chosen.append(next(iter(found), ()))
+    return chosen
+
+
+def row_specs(arrays: Sequence[Spec], dims: Sequence[Dims], names: Sequence[Names]) -> list[Any]:
+    """`dims` and `names` say where each axis is in the arrays, and what shards it."""
+    specs = []
+    for i, array in enumerate(arrays):
+        sharded = {where[i]: mesh_axes for where, mesh_axes in zip(dims, names, strict=True)}
+        specs.append(jax.P(*(sharded.get(dim) or None for dim in range(len(array.shape)))))
+    return specs
 
 
 def _cannot_shard(program: Program, aval: Any) -> TypeError:

@@ -1,5 +1,6 @@
 """Lowering for many devices: each runs the program for its own rows."""
 
+import functools
 import hashlib
 import itertools
 import math
@@ -13,17 +14,36 @@ from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
 from jaxtorch_prim._compat import jax_partitioning as xla
-from jaxtorch_prim._compat.jax_internals import is_exporting
-from jaxtorch_prim.primitive.blocks import varied
-from jaxtorch_prim.primitive.mesh_types import mesh_of
+from jaxtorch_prim._compat.jax_internals import is_exporting, without_varying_axes
+from jaxtorch_prim.primitive.mesh_types import is_sharded, mesh_of, row_axes, row_specs
+from jaxtorch_prim.primitive.shard import NamedGrid, NumberedGrid, run_shard
 from jaxtorch_prim.programs.axes import resized
 from jaxtorch_prim.programs.program import Program
 
 Rule = Callable[..., Sequence[Any]]
 
 
-def with_mesh_types(rule: Rule) -> Rule:
-    """Shows `rule` Explicit axes as Auto ones, and holds its results to their types."""
+def partitioned(primitive: Primitive, platform: str, rule: Rule) -> Rule:
+    """`rule` emits a call that XLA would repeat on every device, on gathered operands."""
+
+    def lower(context: mlir.LoweringRuleContext, *operands: Any, program: Program) -> Sequence[Any]:
+        count, manual = xla.partitioned_devices(context)
+        has_side_effect = program.source.options.has_side_effect
+        # An exported artefact cannot call back into Python. Nor can collectives be written from
+        # a callback inside shard_map, where XLA numbers devices anew.
+        if count > 1 and (manual or is_exporting(context)):
+            needs_shards = has_side_effect or any(map(is_sharded, context.avals_in))
+            if needs_shards and not mesh_of(context.avals_in).empty:
+                return _by_types(primitive, context, operands, program)
+        elif count > 1 and (has_side_effect or len(_shard_counts(program, count)) > 1):
+            return _Partitioner(primitive, platform, program, count).emit(context, operands)
+        return _held_to_types(context, rule(context, *operands, program=program))
+
+    return lower
+
+
+def inlined(rule: Rule) -> Rule:
+    """`rule` emits XLA's own operators, which XLA partitions. It sees Explicit axes as Auto."""
 
     def lower(context: mlir.LoweringRuleContext, *operands: Any, program: Program) -> Sequence[Any]:
         mesh = mesh_of([*context.avals_in, *context.avals_out])
@@ -37,32 +57,43 @@ def with_mesh_types(rule: Rule) -> Rule:
         with jax.sharding.use_abstract_mesh(auto):
             untyped = context.replace(avals_in=avals_in, avals_out=avals_out)
             results = rule(untyped, *operands, program=program)
-        typed = zip(results, context.avals_out, strict=True)
-        return [xla.constrain_to_type(context, result, aval) for result, aval in typed]
+        return _held_to_types(context, results)
 
     return lower
 
 
-def partitioned(primitive: Primitive, platform: str, rule: Rule) -> Rule:
-    """`rule` emits a call that XLA would repeat on every device, on gathered operands."""
+def _held_to_types(context: mlir.LoweringRuleContext, results: Sequence[Any]) -> list[Any]:
+    typed = zip(results, context.avals_out, strict=True)
+    return [xla.constrain_to_type(context, result, aval) for result, aval in typed]
 
-    def lower(context: mlir.LoweringRuleContext, *operands: Any, program: Program) -> Sequence[Any]:
-        count, has_side_effect = xla.partition_count(context), program.source.options.has_side_effect
-        # An exported artefact cannot call back into Python to be partitioned.
-        can_shard = not is_exporting(context) and len(_shard_counts(program, count)) > 1
-        if count == 1 or not (can_shard or has_side_effect):
-            return rule(context, *operands, program=program)
-        partitioner = _Partitioner(primitive, platform, program, count)
-        return xla.emit(
-            context,
-            operands,
-            partitioner,
-            key=partitioner.key(),
-            factors=partitioner.factors(),
-            has_side_effect=has_side_effect,
-        )
 
-    return lower
+def _by_types(
+    primitive: Primitive,
+    context: mlir.LoweringRuleContext,
+    operands: Sequence[Any],
+    program: Program,
+) -> Sequence[Any]:
+    """Shards rows on the Explicit axes that their types name, and gathers them on Auto axes."""
+    mesh, names = mesh_of(context.avals_in), row_axes(program, context.avals_in)
+    free = (*mesh.explicit_axes, *mesh.auto_axes)
+    grid = NamedGrid([*names, tuple(name for name in free if name not in sum(names, ()))])
+    inputs = row_specs(program.inputs, [axis.inputs for axis in program.axes], names)
+    per_shard = jax.shard_map(
+        functools.partial(run_shard, primitive, program, grid),
+        mesh=mesh,
+        in_specs=tuple(inputs),
+        out_specs=row_specs(program.outputs, [axis.outputs for axis in program.axes], names),
+        axis_names=set(free),
+        check_vma=False,
+    )
+
+    def call(*arrays: Any) -> Any:
+        shardings = tuple(jax.NamedSharding(mesh, spec) for spec in inputs)
+        return per_shard(*(jax.reshard(arrays, shardings) if mesh.explicit_axes else arrays))
+
+    # The enclosing shard_map has checked them already.
+    unvarying = context.replace(avals_in=[*map(without_varying_axes, context.avals_in)])
+    return mlir.lower_fun(call)(unvarying, *operands)
 
 
 def _shard_counts(program: Program, devices: int) -> list[tuple[int, ...]]:
@@ -74,7 +105,7 @@ def _shard_counts(program: Program, devices: int) -> list[tuple[int, ...]]:
 
 
 class _Partitioner:
-    """Works in grids: device numbers by shard of each axis, then manual shard, then replica."""
+    """Answers XLA once it knows the shardings. A grid holds device numbers, as in `Grid`."""
 
     def __init__(self, primitive: Primitive, platform: str, program: Program, count: int) -> None:
         self._primitive, self._platform, self._program = primitive, platform, program
@@ -88,21 +119,24 @@ class _Partitioner:
         # They keep the shards' programs published.
         self._modules: dict[Any, xla.Module] = {}
 
-    def key(self) -> str:
+    def emit(self, context: mlir.LoweringRuleContext, operands: Sequence[Any]) -> list[Any]:
+        factors = [
+            [f"rows_{dims.index(dim)}" if dim in dims else None for dim in range(rank)]
+            for dims, rank in zip(self._dims, self._ranks, strict=True)
+        ]
+        has_side_effect = self._program.source.options.has_side_effect
+        results = xla.emit(context, operands, self, self._key(), factors, has_side_effect)
+        return _held_to_types(context, results)
+
+    def _key(self) -> str:
         """The same in any process. Also reports a shard's errors before XLA is in the way."""
         options = _shard_counts(self._program, self._count)
         # An executable from elsewhere may call the program for any size of shard.
         needed = options if xla.may_skip_compilation() else options[-1:]
-        grids = (np.arange(self._count).reshape(*counts, 1, -1) for counts in needed)
+        grids = (np.arange(self._count).reshape(*counts, -1) for counts in needed)
         program = self._program
         parts = program.inputs, program.axes, [self._module(grid).text for grid in grids]
         return f"{program.label}-{hashlib.blake2b(repr(parts).encode(), digest_size=8).hexdigest()}"
-
-    def factors(self) -> list[list[str | None]]:
-        return [
-            [f"rows_{dims.index(dim)}" if dim in dims else None for dim in range(rank)]
-            for dims, rank in zip(self._dims, self._ranks, strict=True)
-        ]
 
     def choose(self, proposed: Sequence[xla.HloSharding | None]) -> list[xla.HloSharding]:
         grid = self._grid(proposed)
@@ -114,17 +148,19 @@ class _Partitioner:
 
     def _grid(self, proposed: Sequence[xla.HloSharding | None]) -> np.ndarray:
         """That of the array whose rows are cut finest, since others reach it by slicing."""
-        whole = np.arange(self._count).reshape(*[1] * len(self._program.axes), 1, -1)
+        whole = np.arange(self._count).reshape(*[1] * len(self._program.axes), -1)
         return min([*self._grids(proposed), whole], key=lambda grid: grid.shape[-1])
 
     def _grids(self, proposed: Sequence[xla.HloSharding | None]) -> Iterator[np.ndarray]:
         for sharding, dims, rank in zip(proposed, self._dims, self._ranks, strict=True):
             if (tiles := xla.tiles(sharding, rank)) is not None:
                 even = [
-                    dim if dim is not None and axis.size and not axis.size % tiles.shape[dim] else None
+                    dim
+                    if dim is not None and axis.size and not axis.size % tiles.shape[dim]
+                    else None
                     for dim, axis in zip(dims, self._program.axes, strict=True)
                 ]
-                yield _arranged(tiles, [*even, rank])
+                yield _arranged(tiles, even)
 
     def _module(self, grid: np.ndarray) -> xla.Module:
         identity = grid.shape, grid.tobytes()
@@ -133,7 +169,7 @@ class _Partitioner:
             for axis, count in zip(self._program.axes, grid.shape, strict=False):
                 specs = resized(specs, axis.inputs, axis.size // count)
             self._modules[identity] = xla.lower_per_device(
-                lambda *operands: _run_shard(self._primitive, self._program, grid, operands),
+                functools.partial(run_shard, self._primitive, self._program, NumberedGrid(grid)),
                 [jax.ShapeDtypeStruct(spec.shape, jnp.dtype(spec.dtype)) for spec in specs],
                 self._platform,
                 self._count,
@@ -151,61 +187,4 @@ def _arranged(devices: np.ndarray, order: Sequence[int | None]) -> np.ndarray:
 
 def _tiles(grid: np.ndarray, dims: list[int | None], rank: int) -> np.ndarray:
     order = [dims.index(dim) if dim in dims else None for dim in range(rank)]
-    return _arranged(grid, [*order, len(dims)])
-
-
-def _run_shard(
-    primitive: Primitive, program: Program, grid: np.ndarray, operands: Sequence[Any]
-) -> list[Any]:
-    sizes = tuple(a.size // count for a, count in zip(program.axes, grid.shape, strict=False))
-    shard, specs = program.shard(sizes), list(program.outputs)
-    for axis, size in zip(program.axes, sizes, strict=True):
-        specs = resized(specs, axis.outputs, size)
-    operands = [x.reshape(spec.shape) for x, spec in zip(operands, shard.inputs, strict=True)]
-    if program.source.options.has_side_effect:
-        results = _run_once(primitive, shard, grid, _with_shards_key(program, grid, operands))
-    else:
-        results = primitive.bind(*operands, program=shard)
-    results = [x.reshape(spec.shape) for x, spec in zip(results, specs, strict=True)]
-    for position, axis in enumerate(program.axes):
-        for i in axis.summed:
-            results[i] = _summed(results[i], grid, position)
-    return results
-
-
-def _run_once(
-    primitive: Primitive, shard: Program, grid: np.ndarray, operands: Sequence[Any]
-) -> list[Any]:
-    """On the first of a shard's replicas, which hands the results to the others."""
-
-    def run() -> list[Any]:
-        return primitive.bind(*operands, program=shard)
-
-    if grid.shape[-1] == 1:
-        return run()
-    # Adding it changes nothing, not even the sign of a zero.
-    nothing = [jnp.full(spec.shape, -0.0, spec.dtype) for spec in shard.outputs]
-    results = jax.lax.cond(_position(grid, -1) == 0, run, lambda: nothing)
-    return [_summed(result, grid, -1) for result in results]
-
-
-def _with_shards_key(program: Program, grid: np.ndarray, operands: list[Any]) -> list[Any]:
-    """Code with side effects has no backward pass to agree with, and so no blocks."""
-    root = program.root
-    if root.body.has_key and root.batch:
-        at = root.body.weight_count
-        operands[at] = varied(operands[at], _position(grid, len(program.axes) - 1))
-    return operands
-
-
-def _position(grid: np.ndarray, dim: int) -> Any:
-    """Where this device is along one dimension of the grid."""
-    positions = np.unravel_index(np.argsort(grid, axis=None), grid.shape)[dim]
-    return jnp.asarray(positions, np.int32)[jax.lax.axis_index(xla.DEVICES)]
-
-
-def _summed(array: Any, grid: np.ndarray, dim: int) -> Any:
-    if grid.shape[dim] == 1:
-        return array
-    groups = np.moveaxis(grid, dim, -1).reshape(-1, grid.shape[dim]).tolist()
-    return jax.lax.psum(array, xla.DEVICES, axis_index_groups=groups).astype(array.dtype)
+    return _arranged(grid, order)

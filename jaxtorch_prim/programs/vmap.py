@@ -45,7 +45,9 @@ class Vmap(Child):
                 specs[i] = specs[i].stacked(size)
         super().__init__(parent, f"vmap({parent.label})", inputs, outputs)
         self.linear_inputs, self.cache_inputs = parent.linear_inputs, parent.cache_inputs
-        own = Axis(size, _leading(len(inputs), batched), _leading(len(outputs), self.stacked), summed)
+        own = Axis(
+            size, _leading(len(inputs), batched), _leading(len(outputs), self.stacked), summed
+        )
         self.axes = (own, *(axis.behind(batched, self.stacked) for axis in parent.axes))
         self._may_vectorise = size > 0 and not maps_sequentially(self.source.options)
         self._python_vectorises = self._may_vectorise and not summed and self._suits_torch_vmap()

@@ -158,9 +158,14 @@ def test_a_batch_that_does_not_divide(rows, backend):
 
 
 def test_weights_and_features_that_are_sharded_on_auto_axes_are_gathered():
-    mesh, f = make_mesh((2, 2)), make_primitive(torch.nn.Linear(4, 6).to(DEVICE), data_parallel=True)
+    mesh, f = (
+        make_mesh((2, 2)),
+        make_primitive(torch.nn.Linear(4, 6).to(DEVICE), data_parallel=True),
+    )
     params, x = f.params(), normal(8, 4)
-    found = jax.jit(jax.grad(loss_of(f.apply), (0, 1)))(put(params, mesh, "y"), put(x, mesh, "x", "y"))
+    found = jax.jit(jax.grad(loss_of(f.apply), (0, 1)))(
+        put(params, mesh, "y"), put(x, mesh, "x", "y")
+    )
     close(found, jax.grad(loss_of(lambda p, x: x @ p["weight"].T + p["bias"]), (0, 1))(params, x))
 
 

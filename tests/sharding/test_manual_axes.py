@@ -6,7 +6,7 @@ import jax
 import numpy as np
 import pytest
 import torch
-from meshes import jax_mlp, loss_of, make_mesh, mlp, put, run_without_gathering
+from meshes import collectives, jax_mlp, loss_of, make_mesh, mlp, put, run_without_gathering
 
 from jaxtorch_prim import make_primitive
 from support import DEVICE, assert_close, normal, tensor
@@ -41,11 +41,17 @@ def test_shard_map_over_one_of_two_axes(inner, kind):
     mesh, f = make_mesh((2, 2), kind), make_primitive(mlp(), data_parallel=inner == "data_parallel")
     params, x = f.params(), normal(8, 3)
     apply = jax.vmap(f.apply, (None, 0)) if inner == "vmap" else f.apply
-    per_shard = jax.shard_map(apply, in_specs=(WHOLE, ROWS), out_specs=ROWS, axis_names={"x"})
     placed = put(params, mesh), put(x, mesh, "x" if inner == "whole" else ("x", "y"))
-    with jax.set_mesh(mesh):
-        found = run_without_gathering(jax.value_and_grad(loss_of(per_shard), (0, 1)), *placed)
-    close(found, jax.value_and_grad(loss_of(jax_mlp), (0, 1))(params, x))
+
+    def compiled(apply):
+        per_shard = jax.shard_map(apply, in_specs=(WHOLE, ROWS), out_specs=ROWS, axis_names={"x"})
+        with jax.set_mesh(mesh):
+            return jax.jit(jax.value_and_grad(loss_of(per_shard), (0, 1))).lower(*placed).compile()
+
+    ours, theirs = compiled(apply), compiled(jax_mlp)
+    close(ours(*placed), theirs(*placed))
+    # The boundary of this shard_map gathers an Explicit axis, whatever is inside.
+    assert kind == "auto" or len(collectives(ours)) <= len(collectives(theirs))
 
 
 @pytest.mark.parametrize("engine", ["shard_map", "pmap"])

@@ -57,7 +57,9 @@ def test_a_forward_pass_on_one_device_agrees_with_a_backward_pass_on_four(backen
 
 def test_forward_mode_and_rematerialisation_see_the_same_numbers():
     f, x = noisy(data_parallel=True), put(ONES, make_mesh(), "x")
-    noise, tangent = run_without_gathering(lambda x: jax.jvp(lambda x: f(x, rng=KEY), (x,), (x,)), x)
+    noise, tangent = run_without_gathering(
+        lambda x: jax.jvp(lambda x: f(x, rng=KEY), (x,), (x,)), x
+    )
     gradient = run_without_gathering(jax.grad(jax.checkpoint(lambda x: f(x, rng=KEY).sum())), x)
     assert_close((tangent, gradient), (noise, noise))
 
@@ -83,6 +85,8 @@ def test_under_shard_map_and_pmap_one_key_is_varied_only_by_the_promise(data_par
     assert distinct_rows(noise) == (8 if data_parallel else 4)
     assert_close(pullback(ONES)[0], noise)
     # The two devices that hold each shard agree.
-    assert distinct_rows(np.stack([s.data for s in noise.addressable_shards])) == distinct_rows(noise)
+    assert distinct_rows(np.stack([s.data for s in noise.addressable_shards])) == distinct_rows(
+        noise
+    )
     mapped = jax.pmap(lambda x: f(x, rng=KEY))(ONES.reshape(4, 2, -1))
     assert distinct_rows(mapped) == (8 if data_parallel else 2)
