@@ -150,7 +150,7 @@ class Program:
         return None
 
     def shard(self, sizes: Indices) -> "Program":
-        """For one shard, with so many rows of each of `axes`. It may leave out a single row's axis."""
+        """For so many rows of each of `axes`. It may leave out an axis that has one row."""
         return self
 
     def in_blocks(self, count: int) -> "Program | None":
