@@ -137,9 +137,13 @@ bool CopyIfPlain(PyObject* result, const XLA_FFI_Buffer& buffer) {
 
 void AdviseHugePages(const XLA_FFI_Buffer& buffer) {
   const auto start = reinterpret_cast<uintptr_t>(buffer.data);
-  const uintptr_t first = (start + kHugePage - 1) & ~(kHugePage - 1);
-  const uintptr_t last = (start + ByteSize(buffer)) & ~(kHugePage - 1);
-  if (first < last) madvise(reinterpret_cast<void*>(first), last - first, MADV_HUGEPAGE);
+  const size_t size = ByteSize(buffer);
+  if (size < kHugePage / 4) return;
+  // Rounded outwards: residuals lie side by side in one allocation, and few span a whole page.
+  // The advice changes no contents, and skips addresses that are not mapped.
+  const uintptr_t first = start & ~(kHugePage - 1);
+  const uintptr_t last = (start + size + kHugePage - 1) & ~(kHugePage - 1);
+  madvise(reinterpret_cast<void*>(first), last - first, MADV_HUGEPAGE);
 }
 
 }  // namespace jaxtorch
