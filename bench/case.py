@@ -53,6 +53,8 @@ class Case:
     targets: tuple[Target, ...] = ()
     # The largest error allowed, as a share of an array's largest value.
     tolerance: float = 1e-4
+    # No further round starts after so long.
+    seconds: float = 120
     # For one point of a curve: the curve's name, what its axis counts, and the count.
     point: tuple[str, str, int] | None = None
 

@@ -18,6 +18,8 @@ from bench.case import DEVICE, OURS, SLOW_TO_SET_UP, Case, Check, Run, Unavailab
 
 Record = dict[str, Any]
 
+_FEWEST_ROUNDS = 3
+
 
 @dataclasses.dataclass(frozen=True)
 class Effort:
@@ -36,13 +38,18 @@ def measure(case: Case, effort: Effort, progress: Callable[[float], None]) -> Re
     samples: dict[str, list[float]] = {name: [] for name in runs}
     order, shuffler = list(runs), random.Random(0)
     gc.collect()
+    start = time.perf_counter()
     for done in range(effort.rounds):
+        if done >= _FEWEST_ROUNDS and time.perf_counter() - start > case.seconds:
+            break
         progress(done / effort.rounds)
         # So that no contender always inherits the same one's caches and spinning threads.
         shuffler.shuffle(order)
         for name in order:
+            # As in a training loop, a step follows one of its own kind, and finds its memory.
+            runs[name]()
             samples[name].append(_time(runs[name], repeats[name]) / case.calls)
-    times = {name: _summary(seconds) for name, seconds in samples.items()}
+    times = {name: _summary(taken) for name, taken in samples.items()}
     weighs = any(target.memory for target in case.targets)
     peaks = {name: memory.peak(run) for name, run in runs.items() if weighs}
     found = {"times": times, "memory": peaks, "notes": notes, "failed": failed}

@@ -43,7 +43,7 @@ def machine_line(results: Record) -> str:
 
 def markdown(results: Record) -> str:
     versions = ", ".join(f"{name} {version}" for name, version in results["versions"].items())
-    lines = [f"{machine_line(results)}; {versions}. Medians of {results['rounds']} rounds."]
+    lines = [f"{machine_line(results)}; {versions}. Medians of up to {results['rounds']} rounds."]
     if results["quick"]:
         lines += ["", "**A quick run: small sizes and few rounds, so its figures mean little.**"]
     if (load := results["hardware"]["load_at_start"]) > results["hardware"]["cores"] / 2:

@@ -71,7 +71,9 @@ def test_a_wrong_result_is_never_timed(tmp_path, monkeypatch, name, status, wron
 def test_every_round_runs_every_contender():
     log = []
     measured(Case("work", {name: returning(1.0, log, name) for name in "abc"}))
-    rounds = [log[start:][:3] for start in (-9, -6, -3)]
+    warm_ups, timed = log[-18::2], log[-17::2]
+    assert warm_ups == timed
+    rounds = [timed[start:][:3] for start in (0, 3, 6)]
     assert all(sorted(names) == ["a", "b", "c"] for names in rounds)
     assert len({tuple(names) for names in rounds}) > 1
 

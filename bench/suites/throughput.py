@@ -34,4 +34,5 @@ def _cases(
         for batch in BATCHES[: 1 if quick else None]:
             curve = f"{name}, {work}"
             contenders = {n: c for n, c in ways(model, inputs(batch)).items() if n not in unwanted}
-            yield Case(f"{curve}, batch {batch}", contenders, point=(curve, "examples", batch))
+            point = curve, "examples", batch
+            yield Case(f"{curve}, batch {batch}", contenders, seconds=10, point=point)

@@ -2,11 +2,12 @@
 
 import contextlib
 import dataclasses
+import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NoReturn
 
 import jax
-from jax._src import config, core, effects, tree_util
+from jax._src import array, config, core, effects, tree_util
 from jax._src.interpreters import ad, batching, mlir, partial_eval
 from jax.extend.core import Primitive
 
@@ -14,6 +15,9 @@ from jaxtorch_prim._compat.versions import release
 
 # Gives every operand the union of the operands' varying mesh axes, as JAX's own operators do.
 match_varying_axes = core.auto_insert_reshard
+
+_CONCRETE = {array.ArrayImpl}
+_AVAL = operator.attrgetter("aval")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -83,6 +87,13 @@ def forget_rules(primitive: Primitive) -> None:
 
 def is_exporting(context: mlir.LoweringRuleContext) -> bool:
     return context.module_context.lowering_parameters.for_export
+
+
+def concrete_avals(arrays: Sequence[Any]) -> tuple[Any, ...] | None:
+    """The arrays' types, which hash quickly. None under a transformation, or for other arrays."""
+    if core.trace_ctx.trace is core.eval_trace and _CONCRETE.issuperset(map(type, arrays)):
+        return tuple(map(_AVAL, arrays))
+    return None
 
 
 def is_pytree_type(cls: type) -> bool:

@@ -1,9 +1,10 @@
 """The parts of torch's dispatcher, tensors and autograd that torch does not export."""
 
 import contextlib
+import operator
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -53,9 +54,16 @@ def storage_id(tensor: torch.Tensor) -> int:
     return _C._storage_id(tensor) if _C._has_storage(tensor) else 0
 
 
-def version(tensor: torch.Tensor) -> int:
-    """Counts in-place writes. Tensors made in inference mode have no counter."""
-    return 0 if tensor.is_inference() else tensor._version
+def state_reader(tensors: Sequence[torch.Tensor]) -> Callable[[], list[int]]:
+    """Reads numbers that change when a tensor is written to or gets another storage.
+
+    It runs on every call, so no Python runs for each tensor.
+    """
+    # Tensors made in inference mode count no writes.
+    counted = [tensor for tensor in tensors if not tensor.is_inference()]
+    stored = [tensor for tensor in tensors if _C._has_storage(tensor)]
+    count, storage = operator.attrgetter("_version"), _C._storage_id
+    return lambda: [*map(count, counted), *map(storage, stored)]
 
 
 def is_batched(tensor: torch.Tensor) -> bool:

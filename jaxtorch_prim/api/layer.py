@@ -150,7 +150,7 @@ class _LayerPrimitive(TorchPrimitive):
         if not buffers:
             return self.apply(params, *args, rng=rng, **kwargs), {}
         result, new = self.apply_stateful(params, buffers, *args, rng=rng, **kwargs)
-        program, _, _ = self._programs.lookup(params, buffers, rng, args, kwargs)
+        program = self._programs.lookup(params, buffers, rng, args, kwargs).program
         if program not in self._constant:
             graph = self._graph_of(program)
             self._constant[program] = _kept(graph, len(params), len(buffers)) if graph else set()

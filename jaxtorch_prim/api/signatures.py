@@ -2,13 +2,13 @@
 
 import warnings
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import torch
 
-from jaxtorch_prim._compat.jax_internals import raise_if_jax_is_forbidden
+from jaxtorch_prim._compat.jax_internals import concrete_avals, raise_if_jax_is_forbidden
 from jaxtorch_prim.api import structure, weights
 from jaxtorch_prim.api.body import Body, Code, Signature
 from jaxtorch_prim.api.module_watch import ModuleWatch
@@ -22,6 +22,15 @@ MAX_LEAVES = 100_000
 _CACHE_LIMIT = 128
 # So many traces that differ in static values alone are a loop variable, not a set of modes.
 _CHURN_LIMIT = 16
+_NO_KEYWORDS = structure.flatten({}, is_array, ("kwargs",), {})
+
+
+class Found(NamedTuple):
+    program: Call
+    body: Body
+    operands: list[Any]
+    # No transformation is under way, and the operands are JAX's own arrays.
+    is_concrete: bool
 
 
 class Programs:
@@ -31,6 +40,8 @@ class Programs:
         self._code, self._options, self._out_shapes = code, options, out_shapes
         # Replaced, never changed: keys compare in Python, so other threads run mid-lookup.
         self._cache: dict[Signature, tuple[Call, Body]] = {}
+        # The same entries by the types of concrete arrays, which need no second check.
+        self._checked: dict[Any, tuple[Call, Body]] = {}
         self._has_warned = False
 
     def lookup(
@@ -40,15 +51,37 @@ class Programs:
         rng: Any,
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
-    ) -> tuple[Call, Body, list[Any]]:
+    ) -> Found:
         raise_if_jax_is_forbidden()
-        name = self._options.name
-        leaves: dict[structure.Path, Any] = {("params", n): x for n, x in parameters.items()}
-        leaves.update((("buffers", n), x) for n, x in (buffers or {}).items())
+        leaves: dict[structure.Path, Any] = {}
         if rng is not None:
-            leaves["rng",] = key_words(rng, name)
-        flat_args = structure.flatten(args, is_array, ("args",), leaves)
-        flat_kwargs = structure.flatten(kwargs, is_array, ("kwargs",), leaves)
+            leaves["rng",] = key_words(rng, self._options.name)
+        skeletons = (
+            structure.flatten(args, is_array, ("args",), leaves),
+            structure.flatten(kwargs, is_array, ("kwargs",), leaves) if kwargs else _NO_KEYWORDS,
+        )
+        arrays = [*parameters.values(), *(buffers or {}).values(), *leaves.values()]
+        avals = concrete_avals(arrays)
+        names = tuple(parameters), None if buffers is None else tuple(buffers)
+        key = names, rng is not None, jax.enable_x64.value, avals, skeletons
+        entry = self._checked.get(key) if avals is not None else None
+        if entry is None or entry[0].source.watch.changed():
+            paths = [*(("params", n) for n in parameters), *(("buffers", n) for n in buffers or ())]
+            by_path = dict(zip([*paths, *leaves], arrays, strict=True))
+            entry, arrays = self._find(names, rng is not None, skeletons, by_path)
+            if avals is not None:
+                known = self._checked if len(self._checked) < _CACHE_LIMIT else {}
+                self._checked = known | {key: entry}
+        return Found(*entry, arrays, avals is not None)
+
+    def _find(
+        self,
+        names: tuple[tuple[str, ...], tuple[str, ...] | None],
+        has_key: bool,
+        skeletons: tuple[Any, Any],
+        leaves: dict[structure.Path, Any],
+    ) -> tuple[tuple[Call, Body], list[Any]]:
+        name = self._options.name
         if len(leaves) > MAX_LEAVES:
             raise ValueError(
                 f"'{name}' got {len(leaves)} arrays, and takes {MAX_LEAVES} at most. Stack them."
@@ -58,16 +91,14 @@ class Programs:
             for path, array in leaves.items()
         ]
         signature = Signature(
-            tuple(parameters),
-            None if buffers is None else tuple(buffers),
-            rng is not None,
-            jax.config.jax_enable_x64,  # type: ignore[attr-defined]
+            *names,
+            has_key,
+            jax.enable_x64.value,
             tuple(spec for _, spec in checked),
             tuple(
                 i for i, (array, spec) in enumerate(checked) if not spec.shape and _is_weak(array)
             ),
-            flat_args,
-            flat_kwargs,
+            *skeletons,
         )
         entry = self._cache.get(signature)
         if entry is None or entry[0].source.watch.changed():
@@ -75,8 +106,8 @@ class Programs:
             cache = self._cache | {signature: entry}
             if len(cache) > _CACHE_LIMIT:
                 del cache[next(iter(cache))]
-            self._cache = cache
-        return *entry, [array for array, _ in checked]
+            self._cache, self._checked = cache, {}
+        return entry, [array for array, _ in checked]
 
     def _trace(self, signature: Signature) -> tuple[Call, Body]:
         self._warn_of_churn(signature)
@@ -125,7 +156,7 @@ class Programs:
             f"'{self._options.name}' keeps being traced and compiled again, because its signature "
             "keeps changing. Pass a Python number that varies as an array, with jnp.asarray, and "
             "pad arrays to a few fixed shapes.",
-            stacklevel=6,
+            stacklevel=7,
         )
 
 

@@ -64,7 +64,9 @@ def check_mapping(values: Any, kind: str, function: str) -> None:
             f"'{function}' takes its {kind}s as a dict from names to arrays, like {source}, and "
             f"got a {type(values).__name__}."
         )
-    for name, value in values.items():
+    # One value stands for each type, since this runs on every call.
+    samples = dict(zip(map(type, values.values()), values.items(), strict=True))
+    for name, value in samples.values():
         if not is_array(value):
             raise TypeError(
                 f"'{function}': the {kind} {name!r} is a {type(value).__name__}, not an array. "

@@ -1,6 +1,7 @@
 """The object that `make_primitive` returns."""
 
 import dataclasses
+import operator
 import warnings
 from collections.abc import Mapping
 from typing import Any
@@ -11,7 +12,7 @@ from jax.extend.core import Primitive
 from torch import nn
 
 from jaxtorch_prim.api import weights
-from jaxtorch_prim.api.body import Code, training_flags
+from jaxtorch_prim.api.body import Code
 from jaxtorch_prim.api.signatures import Programs
 from jaxtorch_prim.api.weights import BUFFER, PARAMETER
 from jaxtorch_prim.backends.plan import choose
@@ -22,6 +23,8 @@ from jaxtorch_prim.runtime.handler import wait_for_pending_calls
 from jaxtorch_prim.xla.lowering import inline_rule, left_to_libtorch, listed
 
 Weights = Mapping[str, Any]
+
+_TRAINING = operator.attrgetter("training")
 
 
 class TorchPrimitive:
@@ -37,6 +40,11 @@ class TorchPrimitive:
             sibling._definition if sibling else Definition(options, inline=inline)
         )
         self._modes: dict[bool, TorchPrimitive] = sibling._modes if sibling else {}
+        # Listed once, since walking a module's tree costs more than a call.
+        mode = {} if isinstance(code.mode, bool) else code.mode
+        parts = dict(code.module.named_modules()) if code.module is not None else {}
+        self._parts = [part for name, part in parts.items() if name in mode]
+        self._flags = [mode[name] for name in parts if name in mode]
         self.__name__ = self.__qualname__ = options.name
 
     def __repr__(self) -> str:
@@ -104,7 +112,7 @@ class TorchPrimitive:
 
     def explain(self, /, *args: Any, rng: Any = None, **kwargs: Any) -> str:
         """The backend that this call would use and why, its ATen graph, and its StableHLO."""
-        program, _, operands = self._programs.lookup({}, None, rng, args, kwargs)
+        program, _, operands, _ = self._programs.lookup({}, None, rng, args, kwargs)
         plan = choose(program, program.source.device_type)
         lowered = self._definition.compiled(program).lower(*operands)
         graph = plan.graph or "None: the Python runs on every call."
@@ -123,8 +131,14 @@ class TorchPrimitive:
         self, params: Weights, buffers: Weights | None, rng: Any, args: Any, kwargs: Any
     ) -> tuple[Any, dict[str, jax.Array]]:
         self._warn_if_mode_changed()
-        program, body, operands = self._programs.lookup(params, buffers, rng, args, kwargs)
-        outputs = iter(bind(self.primitive, program, operands))
+        program, body, operands, is_concrete = self._programs.lookup(
+            params, buffers, rng, args, kwargs
+        )
+        if is_concrete and not self._options.data_parallel:
+            # Where binding would end up, after a microsecond for each operand.
+            outputs = iter(self._definition.compiled(program)(*operands))
+        else:
+            outputs = iter(bind(self.primitive, program, operands))
         return body.results.unflatten(outputs), dict(zip(body.state_names, outputs, strict=True))
 
     def _module(self, member: str) -> nn.Module:
@@ -144,8 +158,7 @@ class TorchPrimitive:
         return self._modes[training]
 
     def _warn_if_mode_changed(self) -> None:
-        module, mode = self._code.module, self._code.mode
-        if module is not None and not isinstance(mode, bool) and training_flags(module) != mode:
+        if [*map(_TRAINING, self._parts)] != self._flags:
             warnings.warn(
                 f"The module's train/eval mode has changed, but '{self.__name__}' keeps the mode "
                 "that it was wrapped in. Use f.train() or f.eval() to choose one.",

@@ -1,12 +1,13 @@
 """What all the programs derived from one call of a wrapped function share."""
 
 import dataclasses
-from collections.abc import Iterable
+import operator
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 
-from jaxtorch_prim._compat.torch_internals import storage_id, version
+from jaxtorch_prim._compat.torch_internals import state_reader
 from jaxtorch_prim.programs.errors import Refusal
 
 
@@ -31,28 +32,36 @@ class Watch:
     """Tensors that a program reads but torch owns, and whether they have changed since."""
 
     def __init__(self) -> None:
-        self._states: dict[int, tuple[torch.Tensor, int, int]] = {}
-        self._slots: list[tuple[Any, str, torch.Tensor]] = []
+        # These are replaced, not updated: another thread may be reading them.
+        self._tensors: dict[int, torch.Tensor] = {}
+        self._states: tuple[tuple[Callable[[], list[int]], list[int]], ...] = ()
+        self._slots: tuple[Sequence[Any], ...] = (), (), ()
 
     def add(self, tensors: Iterable[torch.Tensor]) -> None:
-        # Replaced, not updated: another thread may be reading it.
-        states = {id(t): (t, version(t), storage_id(t)) for t in tensors}
-        self._states = states | self._states
+        if new := {id(tensor): tensor for tensor in tensors if id(tensor) not in self._tensors}:
+            read = state_reader(list(new.values()))
+            self._states += ((read, read()),)
+            self._tensors = self._tensors | new
 
     def add_slots(self, slots: Iterable[tuple[Any, str, torch.Tensor]]) -> None:
         """Also notices when `table[name]` is no longer this tensor."""
-        self._slots += slots
-        self.add(tensor for _, _, tensor in self._slots)
+        if rows := [*zip(*self._slots, strict=True), *slots]:
+            self._slots = tuple(zip(*rows, strict=True))
+            self.add(self._slots[2])
 
     @property
     def tensors(self) -> list[torch.Tensor]:
-        return [tensor for tensor, _, _ in self._states.values()]
+        return list(self._tensors.values())
 
     def changed(self) -> bool:
-        for tensor, count, storage in self._states.values():
-            if version(tensor) != count or storage_id(tensor) != storage:
+        for read, seen in self._states:
+            if read() != seen:
                 return True
-        return any(name not in table or table[name] is not t for table, name, t in self._slots)
+        tables, names, tensors = self._slots
+        try:
+            return any(map(operator.is_not, map(operator.getitem, tables, names), tensors))
+        except (KeyError, AttributeError):  # The second is TorchScript's.
+            return True
 
     def check(self) -> None:
         if self.changed():

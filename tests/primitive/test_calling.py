@@ -143,3 +143,16 @@ def test_integers_that_do_not_fit_are_an_error(backend, jit):
     assert jit(f)(jnp.int32(4)) == 17
     with jax.enable_x64():
         assert jit(f)(jnp.int64(40)) == 2**40 + 1
+
+
+def test_repeated_direct_calls_tell_apart_all_that_a_trace_depends_on(backend):
+    f = make_primitive(lambda x, y, scale=1: (x * y * scale, x.long()), backend=backend)
+    half, two = jnp.ones((), jnp.bfloat16), jnp.asarray(2.0)
+    for _ in range(2):
+        assert f(half, two)[0].dtype == jnp.bfloat16
+        assert f(half, jnp.float32(2))[0].dtype == jnp.float32
+        assert f(half, two, scale=3)[0] == 6
+        assert f(half, two)[1].dtype == jnp.int32
+        with jax.enable_x64(True):
+            assert f(half, two)[1].dtype == jnp.int64
+        assert jax.make_jaxpr(lambda: f(half, two))().eqns[0].primitive is f.primitive
