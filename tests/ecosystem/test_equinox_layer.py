@@ -157,3 +157,17 @@ def test_wrong_uses_are_errors_that_name_the_fix():
         jax.jit(lambda layer: layer(normal(2)))(TorchModule(nn.Tanh()))
     with pytest.warns(UserWarning, match=r"TorchModule\.stack"):
         eqx.filter_vmap(lambda _: TorchModule(nn.Linear(2, 2)))(jnp.arange(2))
+
+
+def test_the_example_trains_each_member_as_pytorch_would_alone(example):
+    script, x, y = example("equinox_ensemble"), normal(16, 1), normal(16, 1, seed=1)
+    nets = [script.make_net() for _ in range(3)]
+    alone = copy.deepcopy(nets)
+    for net in alone:
+        optimizer = torch.optim.Adam(net.parameters(), 2e-2)
+        for _ in range(10):
+            optimizer.zero_grad()
+            nn.functional.mse_loss(net(tensor(x)), tensor(y)).backward()
+            optimizer.step()
+    script.train(nets, x, y, steps=10).write_back()
+    assert_close([n.state_dict() for n in nets], [n.state_dict() for n in alone], 1e-4, 1e-5)

@@ -223,3 +223,12 @@ def test_copies_and_abstract_layers_run():
     pickled = pickle.loads(pickle.dumps(layer))
     for other in (nnx.clone(layer), copy.deepcopy(layer), pickled, abstract):
         assert_close(other(x), expected)
+
+
+def test_the_example_learns_and_its_body_goes_back_to_pytorch(example):
+    script = example("nnx_classifier")
+    model, (x, labels) = script.train(), script.make_data(-1, 500)
+    features = model.body.write_back().eval()(tensor(x))
+    logits = features @ tensor(model.head.kernel[...]) + tensor(model.head.bias[...])
+    assert_close(model(x), logits, 1e-4, 1e-4)
+    assert (logits.argmax(1) == tensor(labels)).float().mean() > 0.9
