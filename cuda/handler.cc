@@ -94,6 +94,8 @@ XLA_FFI_Error* Execute(XLA_FFI_CallFrame* frame, DLDevice device, void* stream) 
                 "no PyTorch code, so it runs only where it was lowered. Call make_primitive and "
                 "jax.jit again here.");
   }
+  // If compiled code fails, the call goes on to Python, which finds out why.
+  if (target->compiled.Run(*frame, device.device_id, stream)) return nullptr;
   PythonScope python;
   if (!python.entered()) return Fail(frame, XLA_FFI_Error_Code_CANCELLED, "Python is exiting.");
   DenormalScope denormals;

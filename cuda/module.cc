@@ -52,6 +52,13 @@ PyObject* PyRegister(PyObject*, PyObject* args) {
   });
 }
 
+PyObject* PyAttachCompiled(PyObject*, PyObject* args) {
+  PyObject *capsule, *compiled;
+  if (!PyArg_ParseTuple(args, "OO", &capsule, &compiled)) return nullptr;
+  auto* pin = static_cast<Pin*>(PyCapsule_GetPointer(capsule, kPinName));
+  return pin && (*pin)->compiled.Fill(compiled) ? NewRef(Py_None) : nullptr;
+}
+
 PyObject* PyTargetCount(PyObject*, PyObject*) { return PyLong_FromSize_t(TargetCount()); }
 
 PyObject* PyCallerStream(PyObject*, PyObject*) { return PyLong_FromVoidPtr(caller_stream); }
@@ -73,6 +80,9 @@ PyMethodDef methods[] = {
     {"use_revoke", PyUseRevoke, METH_O, nullptr},
     {"use_cuda_shim", PyUseCudaShim, METH_VARARGS, nullptr},
     {"register", PyRegister, METH_VARARGS, nullptr},
+    {"attach_compiled", PyAttachCompiled, METH_VARARGS, nullptr},
+    {"load_compiled", PyLoadCompiled, METH_VARARGS, nullptr},
+    {"run_compiled", PyRunCompiled, METH_VARARGS, nullptr},
     {"target_count", PyTargetCount, METH_NOARGS, nullptr},
     {"caller_stream", PyCallerStream, METH_NOARGS, nullptr},
     {"close", PyClose, METH_NOARGS, nullptr},

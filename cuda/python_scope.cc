@@ -42,10 +42,15 @@ Ref FormatException(PyObject* exception) {
 
 }  // namespace
 
-PythonScope::PythonScope() {
+CallScope::CallScope() {
   ++active_calls;
   entered_ = !closed;
-  if (!entered_) return;
+}
+
+CallScope::~CallScope() { --active_calls; }
+
+PythonScope::PythonScope() {
+  if (!entered()) return;
   const bool new_thread = PyGILState_GetThisThreadState() == nullptr;
   state_ = PyGILState_Ensure();
   // One unmatched Ensure keeps the thread's state, which costs more to rebuild than a call takes.
@@ -53,8 +58,7 @@ PythonScope::PythonScope() {
 }
 
 PythonScope::~PythonScope() {
-  if (entered_) PyGILState_Release(state_);
-  --active_calls;
+  if (entered()) PyGILState_Release(state_);
 }
 
 void ClosePython() {

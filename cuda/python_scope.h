@@ -18,18 +18,27 @@ inline PyObject* NewRef(PyObject* object) {
   return object;
 }
 
-// Holds the GIL for one call, unless the interpreter is exiting.
-class PythonScope {
+// Counts as a call under way, which exit waits for, unless the interpreter is exiting.
+class CallScope {
  public:
-  PythonScope();
-  ~PythonScope();
-  PythonScope(const PythonScope&) = delete;
-  PythonScope& operator=(const PythonScope&) = delete;
+  CallScope();
+  ~CallScope();
+  CallScope(const CallScope&) = delete;
+  CallScope& operator=(const CallScope&) = delete;
 
   bool entered() const { return entered_; }
 
  private:
   bool entered_;
+};
+
+// Holds the GIL for one call, unless the interpreter is exiting.
+class PythonScope : public CallScope {
+ public:
+  PythonScope();
+  ~PythonScope();
+
+ private:
   PyGILState_STATE state_{};
 };
 

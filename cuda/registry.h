@@ -6,6 +6,7 @@
 #include <string_view>
 #include <vector>
 
+#include "compiled.h"
 #include "python_scope.h"
 
 namespace jaxtorch {
@@ -24,6 +25,7 @@ struct Target {
   bool reuses_operands;
   std::vector<size_t> placed;  // the results that `run` writes itself, in ascending order
   mutable LastOperands last;   // guarded by the GIL
+  mutable CompiledSlot compiled{};
 };
 
 // A target stays registered for as long as anything holds a pin to it.

@@ -30,6 +30,33 @@ def register(
     After its operands, `run` gets the result buffers at the positions `placed`, and fills them.
     """
 
+def load_compiled(
+    path: str,
+    on_cuda: bool,
+    operands: Sequence[tuple[Sequence[int], str]],
+    results: Sequence[tuple[Sequence[int], str]],
+    constants: Sequence[object],
+    has_checks: bool,
+    /,
+) -> object:
+    """Loads a library that Inductor compiled, for arrays of these shapes and dtypes.
+
+    It takes over the constants, which are handles to tensors. Raises OSError.
+    """
+
+def run_compiled(
+    library: object,
+    device_index: int,
+    operands: Sequence[int],
+    results: Sequence[int],
+    call_out: Callable[[int, list[object]], Sequence[object]],
+    /,
+) -> bool:
+    """Runs it without the GIL, on the dense arrays at these addresses. False if it failed."""
+
+def attach_compiled(pin: object, library: object, /) -> None:
+    """Has the handler run this library itself, and call the pin's `run` only if that fails."""
+
 def target_count() -> int:
     """How many keys resolve."""
 

@@ -1,12 +1,15 @@
 """Chooses how a program runs on one type of device."""
 
 import functools
+import warnings
 from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 
 from jaxtorch_prim.backends import eager, graph
+from jaxtorch_prim.backends.inductor.compiler import CompilationFailed
+from jaxtorch_prim.backends.inductor.executable import executable_for
 from jaxtorch_prim.backends.placement import Placement, placed
 from jaxtorch_prim.programs.call import cannot_trace
 from jaxtorch_prim.programs.errors import Unbatchable, Untraceable
@@ -23,6 +26,8 @@ class Plan(NamedTuple):
     graph: Graph | None
     build: Build
     placement: Placement = Placement()
+    # Compiled code that the handler can run in place of `build`'s function, with no GIL.
+    native: object | None = None
 
     @property
     def runs_only_aten(self) -> bool:
@@ -52,9 +57,34 @@ def choose(program: Program, device_type: str, *, for_one_row: bool = False) -> 
         if options.needs_graph:
             raise cannot_trace(program, reason) from reason.__cause__
         return _eager(program, f"the code does not trace: {reason}")
+    if options.backend == "inductor":
+        return _inductor(program, traced, device_type, for_one_row)
     why = f"backend={options.backend!r} was asked for" if options.needs_graph else "the code traces"
     runnable, placement = placed(traced, None if for_one_row else device_type)
     return Plan("graph", why, traced, functools.partial(graph.build, runnable), placement)
+
+
+def _inductor(program: Program, traced: Graph, device_type: str, for_one_row: bool) -> Plan:
+    uncompiled = functools.partial(graph.build, traced)
+    try:
+        executable = executable_for(traced, device_type, program.label)
+    except CompilationFailed as failure:
+        why = f"Inductor could not compile it: {failure}"
+        warnings.warn(f"'{program.label}' runs on the graph backend. {why}", stacklevel=1)
+        return Plan("graph", why, traced, uncompiled)
+    source, native = program.source, None
+    if operators := executable.python_operators:
+        how = f"the compiled code runs from Python, which it needs for {operators}"
+    elif source.watch.tensors:
+        how = "it runs without the GIL, once Python has checked that no weight has changed"
+    elif device_type == "cuda" and (traced.constants or source.options.sync_default_stream):
+        how = "it runs without the GIL, once Python has ordered it against torch's streams"
+    else:
+        how, native = "it runs from the handler, without the GIL", executable.library
+    build = functools.partial(executable.build, uncompiled)
+    placement = Placement(() if for_one_row else tuple(range(len(traced.outputs))))
+    why = f"backend='inductor' was asked for; {how}"
+    return Plan("inductor", why, traced, build, placement, native)
 
 
 def _eager(program: Program, reason: str) -> Plan:
@@ -66,4 +96,4 @@ def _looped(program: Vmap, inner: Plan) -> Plan:
         run_row = inner.build(device)
         return lambda *operands: program.loop(run_row, operands, device)
 
-    return inner._replace(build=build)
+    return inner._replace(build=build, native=None)

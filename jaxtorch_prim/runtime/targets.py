@@ -44,6 +44,8 @@ def publish(program: Program, device_type: str, *, for_export: bool) -> Publishe
         key = f"{key}-{_PROCESS_MARK}-{os.getpid()}"
     run, write = _runner(program, device_type, plan), _writer(program)
     pin = handler.native.register(key, run, write, plan.runs_only_aten, plan.placement.results)
+    if plan.native is not None:
+        handler.native.attach_compiled(pin, plan.native)
     return Published(key, pin, plan.placement)
 
 

@@ -1,0 +1,85 @@
+"""Keeps the errors that PyTorch's kernels raise, which Inductor's versions of them lack.
+
+A check only has to notice a fault. PyTorch's own kernels then run the call again, and raise.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from jaxtorch_prim._compat.torch_internals import OpOverload
+from jaxtorch_prim.programs.operators import operator
+
+Require = Callable[[torch.Tensor], None]
+
+# Inductor counts a negative index from the end, for these too. The argument that holds it.
+_NO_NEGATIVE_INDEX = {
+    "embedding": "indices",
+    "embedding_dense_backward": "indices",
+    **dict.fromkeys(("gather", "index_select", "index_add", "index_copy", "index_reduce"), "index"),
+    **dict.fromkeys(("scatter", "scatter_add", "scatter_reduce"), "index"),
+    **dict.fromkeys(("nll_loss_forward", "nll_loss2d_forward"), "target"),
+    **dict.fromkeys(("nll_loss_backward", "nll_loss2d_backward"), "target"),
+}
+_DIVISIONS = ("div", "floor_divide", "remainder", "fmod")
+_PAST_ANY_END = 2**31 - 1
+
+
+def checked(op: OpOverload, args: Any, kwargs: dict[str, Any], require: Require) -> Any:
+    """Calls the operator. `require` is given what must be true."""
+    info = operator(op)
+    if info.name in ("_assert_async", "_functional_assert_async"):
+        return require(args[0] != 0)
+    if info.name == "_linalg_check_errors":
+        return require(args[0] == 0)
+    if info.name in _NO_NEGATIVE_INDEX:
+        args = _with_strict_index(op, args, kwargs, require)
+    # A GPU reports the rest by stopping the device, or not at all.
+    elif info.name == "binary_cross_entropy" and args[0].is_cpu:
+        for probabilities in args[:2]:
+            require((probabilities >= 0) & (probabilities <= 1))
+    elif info.name in _DIVISIONS:
+        result = op(*args, **kwargs)
+        is_integer = not (result.is_floating_point() or result.is_complex())
+        return (
+            _divided(op, args, kwargs, result, require) if is_integer and result.is_cpu else result
+        )
+    return op(*args, **kwargs)
+
+
+def _with_strict_index(op: OpOverload, args: Any, kwargs: dict[str, Any], require: Require) -> Any:
+    info = operator(op)
+    position = info.positions[_NO_NEGATIVE_INDEX[info.name]]
+    index = args[position]
+    is_allowed = index >= 0
+    if "ignore_index" in info.positions:
+        is_allowed = is_allowed | (index == info.argument("ignore_index", args, kwargs))
+    if "num_weights" in info.positions:
+        is_allowed = is_allowed & (index < info.argument("num_weights", args, kwargs))
+    if index.is_cpu:
+        require(is_allowed)
+        return args
+    # So that the kernel's own assertion fails, as PyTorch's does, with no wait for the device.
+    return *args[:position], index.where(is_allowed, _PAST_ANY_END), *args[position + 1 :]
+
+
+def _divided(
+    op: OpOverload, args: Any, kwargs: dict[str, Any], like: torch.Tensor, require: Require
+) -> torch.Tensor:
+    """The processor traps on a zero divisor, and on the least integer over -1."""
+    dividend, divisor, *rest = args
+    if not isinstance(divisor, torch.Tensor):
+        if 0 < divisor <= torch.iinfo(like.dtype).max:
+            return like
+        divisor = like.new_full((), divisor, dtype=torch.int64)
+    divisor = divisor.to(like.dtype)
+    require(divisor != 0)
+    negates = divisor == -1 if like.dtype.is_signed else torch.zeros_like(divisor, dtype=torch.bool)
+    if not isinstance(dividend, torch.Tensor):
+        dividend = like.new_full((), dividend, dtype=torch.int64)
+    dividend, name = dividend.to(like.dtype), operator(op).name
+    result = getattr(torch, name)(
+        dividend, divisor.masked_fill(negates | (divisor == 0), 1), *rest, **kwargs
+    )
+    return result if name in ("remainder", "fmod") else torch.where(negates, -result, result)

@@ -1,0 +1,105 @@
+"""A graph's compiled library, loaded and ready to call."""
+
+import functools
+import logging
+import weakref
+from collections.abc import Callable
+
+import torch
+
+from jaxtorch_prim._compat.inductor import handles_of
+from jaxtorch_prim._compat.torch_internals import clean_thread_state
+from jaxtorch_prim.backends.inductor import call_outs
+from jaxtorch_prim.backends.inductor.cache import library_for
+from jaxtorch_prim.backends.inductor.compiler import CompilationFailed
+from jaxtorch_prim.backends.inductor.recipe import prepare
+from jaxtorch_prim.programs.graphs.graph import Graph
+from jaxtorch_prim.programs.program import Tensors
+from jaxtorch_prim.programs.spec import Spec
+
+Run = Callable[..., Tensors]
+
+
+_executables: "weakref.WeakKeyDictionary[Graph, Executable | str]" = weakref.WeakKeyDictionary()
+
+
+def executable_for(graph: Graph, device_type: str, label: str) -> "Executable":
+    """Raises CompilationFailed."""
+    if graph not in _executables:
+        try:
+            with clean_thread_state():
+                _executables[graph] = Executable(graph, device_type, label)
+        except CompilationFailed as failure:
+            _executables[graph] = str(failure)
+    if isinstance(found := _executables[graph], str):
+        raise CompilationFailed(found)
+    return found
+
+
+class Executable:
+    """It holds the graph's constants, but not the graph."""
+
+    def __init__(self, graph: Graph, device_type: str, label: str) -> None:
+        recipe, self._constants, self._opaques = prepare(graph, device_type)
+        self._path, self._manifest = library_for(recipe, label)
+        self._label, self._device_type = label, device_type
+        self._operands = [*map(Spec.of, graph.inputs)]
+        self._results = [(value.shape, value.dtype) for value in graph.outputs]
+        self._result_specs = [*map(Spec.of, graph.outputs)]
+        # Constants on a GPU are copied to each device that runs it, which then has its own library.
+        is_portable = device_type == "cpu" or not self._constants
+        self.library = self._load(self._constants) if is_portable else None
+
+    @property
+    def python_operators(self) -> str:
+        """Names the operators that it leaves to Python, if any."""
+        return call_outs.describe(self._manifest.call_outs, self._opaques)
+
+    def _load(self, constants: Tensors) -> object:
+        from jaxtorch_prim import _native
+
+        on_cuda, has_checks = self._device_type == "cuda", self._manifest.has_checks
+        arrays = self._operands, self._result_specs, handles_of(list(constants))
+        try:
+            return _native.load_compiled(str(self._path), on_cuda, *arrays, has_checks)
+        except OSError as error:
+            raise CompilationFailed(f"its library does not load: {error}") from None
+
+    def build(self, build_fallback: Callable[[torch.device], Run], device: torch.device) -> Run:
+        """Compiled code only tells that a call failed. The fallback runs it again, to say why."""
+        from jaxtorch_prim._native import run_compiled
+
+        library = self.library or self._load(
+            [t.to(device) if t.device.type == device.type else t for t in self._constants]
+        )
+        call_out = call_outs.CallOuts(self._manifest.call_outs, self._opaques, device)
+        fallback = functools.cache(lambda: build_fallback(device))
+        warn = functools.cache(functools.partial(_warn_of_rerun, self._label))
+        layouts, index, count = self._results, device.index or 0, len(self._operands)
+
+        def run(*tensors: torch.Tensor) -> Tensors:
+            # The operands, and then the results' buffers if the caller has any.
+            operands = [operand.contiguous() for operand in tensors[:count]]
+            results = tensors[count:] or [
+                torch.empty(shape, dtype=dtype, device=device) for shape, dtype in layouts
+            ]
+            addresses = [t.data_ptr() for t in operands], [t.data_ptr() for t in results]
+            try:
+                if run_compiled(library, index, *addresses, call_out):
+                    return results
+            except call_outs.Rerun:
+                pass
+            for result, answer in zip(results, fallback()(*operands), strict=True):
+                result.copy_(answer)
+            warn()
+            return results
+
+        return run
+
+
+def _warn_of_rerun(label: str) -> None:
+    logging.getLogger("jaxtorch_prim").warning(
+        "jaxtorch_prim: the compiled code of '%s' failed where PyTorch's own kernels did not, so "
+        "they ran the call again. The result is right, but backend='graph' would be faster.",
+        label,
+    )

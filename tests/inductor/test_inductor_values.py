@@ -1,0 +1,180 @@
+"""Compiled programs give PyTorch's values. Each compilation takes seconds, so each checks a lot."""
+
+import copy
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from test_functional_graph import WRITES
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from jaxtorch_prim import make_primitive
+from support import DEVICE, assert_close, normal, tensor
+
+slow = pytest.mark.slow_compile
+
+
+def compiled(code, **options):
+    return make_primitive(code, backend="inductor", **options)
+
+
+def assert_same_each_time(call, expected, **tolerances):
+    """The first call copies its results, and later ones compute them in XLA's buffers."""
+    for _ in range(2):
+        assert_close(call(), expected, **tolerances)
+
+
+class Classifier(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed, self.conv = nn.Embedding(10, 4), nn.Conv2d(4, 8, 3)
+        self.norm, self.head = nn.BatchNorm2d(8), nn.Linear(8, 3)
+
+    def forward(self, tokens, labels):
+        x = self.norm(self.conv(self.embed(tokens).permute(0, 3, 1, 2))).relu_()
+        return F.cross_entropy(self.head(F.max_pool2d(x, 2).mean((2, 3))), labels)
+
+
+def test_training_step_matches_pytorch():
+    model = Classifier().to(DEVICE)
+    f, reference = compiled(model), copy.deepcopy(model)
+    tokens, labels = np.random.default_rng(0).integers(10, size=(4, 6, 6)), np.array([0, 2, 1, 1])
+    loss = reference(tensor(tokens), tensor(labels))
+    loss.backward()
+    gradients = {name: weight.grad for name, weight in reference.named_parameters()}
+    expected = (loss, dict(reference.named_buffers())), gradients
+    step = jax.jit(jax.value_and_grad(f.apply_stateful, has_aux=True))
+    assert_same_each_time(lambda: step(f.params(), f.buffers(), tokens, labels), expected)
+
+
+@slow
+def test_writes_views_and_odd_results():
+    def code(x):
+        results = {"input": x, "twice": [x.sin()] * 2, "empty": x[:0] + 1, "scalar": x.sum()}
+        results |= {"broadcast": x[0].exp().expand(3, 6), "constant": torch.arange(3)}
+        for name, write in WRITES.items():
+            y = x * 2
+            results[name] = write(y), y, y[1:].t()
+        return results
+
+    x = normal(4, 6)
+    f = compiled(code)
+    assert_same_each_time(lambda: f(x), code(tensor(x)))
+    assert_close(x, normal(4, 6), 0, 0)
+
+
+@slow
+def test_dtypes_round_as_in_pytorch(x64):
+    def code(x, narrow, small):
+        return (
+            x.float().half().float() - x.float(),
+            (narrow * 3 + narrow).float(),
+            x.float().to(torch.float8_e4m3fn).float(),
+            x.cumsum(0),
+            small * 3,
+            small // 7,
+            x > 0,
+            (x * 0).signbit(),
+        )
+
+    x, small = normal(40, dtype=np.float64), jnp.arange(200, dtype=jnp.uint8)
+    narrow = x.astype(jnp.bfloat16)
+    expected = code(tensor(x), tensor(narrow.astype(jnp.float32)).bfloat16(), tensor(small))
+    assert_close(compiled(code)(x, narrow, small), expected, 1e-12, 0)
+
+
+@slow
+def test_matrix_products_of_every_size_and_order():
+    def code(a, b, bias):
+        large = (
+            a @ b,
+            a.T @ a,
+            a @ a.T,
+            a.T @ b.T,
+            F.linear(a, b.T, bias),
+            bias + a[:, ::2] @ b[::2],
+        )
+        tiny = (
+            F.linear(a[:4, :8], b[:5, :8], bias[:5]),
+            a[:6, :4].view(2, 3, 4) @ b[:8, :5].view(2, 4, 5),
+        )
+        return *large, *tiny, a[:32] @ b, torch.addmm(a[:, :1], a, b), a[:3, :0] @ b[:0, :2]
+
+    arrays = normal(192, 160), normal(160, 192), normal(192)
+    f = compiled(code)
+    assert_same_each_time(lambda: f(*arrays), code(*map(tensor, arrays)), atol=1e-4)
+
+
+@slow
+def test_operators_outside_the_c_interface_run_from_python():
+    def code(x):
+        spectrum = torch.fft.rfft(x) * (1 + 2j)
+        square = x @ x.T + torch.eye(4, device=x.device)
+        return torch.fft.irfft(spectrum.conj()).relu(), spectrum, torch.linalg.solve(square, x)
+
+    x, f = normal(4, 8), compiled(code)
+    assert_same_each_time(lambda: f(x), code(tensor(x)), atol=1e-5)
+    assert "runs from Python, which it needs for aten." in f.explain(x)
+    assert "aten._linalg_solve_ex" in f.explain(x).partition("\n")[0]
+
+
+class Double(torch.autograd.Function):
+    """Its backward is not its derivative, so a result shows which of the two was used."""
+
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return 2 * gradient
+
+
+@slow
+@pytest.mark.parametrize(
+    "transform",
+    [
+        lambda f: lambda x: jax.jvp(f, (x,), (x * x,))[1],
+        lambda f: jax.vmap(f, in_axes=1),
+        jax.hessian,
+    ],
+    ids=["jvp", "vmap", "hessian"],
+)
+def test_derived_programs_match_the_graph_backend(transform):
+    def code(x):
+        return (Double.apply(x).sin() * x.softmax(-1)).sum()
+
+    x = normal(3, 4)
+    expected = jax.jit(transform(make_primitive(code, backend="graph")))(x)
+    assert_close(jax.jit(transform(compiled(code)))(x), expected)
+
+
+@slow
+def test_a_key_gives_one_mask_in_forward_backward_and_recomputation():
+    def code(x):
+        again = checkpoint(lambda y: F.dropout(y, 0.5), x, use_reentrant=False)
+        return F.dropout(x, 0.25) * again
+
+    def value_and_slope(f, key):
+        y, pull = jax.vjp(lambda x: f(x, rng=key), x)
+        return y, *pull(jnp.ones_like(y))
+
+    x, f = jnp.ones(256), compiled(code)
+    y, slope = value_and_slope(f, jax.random.key(1))
+    assert 0.2 < (y != 0).mean() < 0.6
+    assert_close(slope, 2 * y)
+    assert_close((y, slope), value_and_slope(make_primitive(code), jax.random.key(1)))
+    assert (value_and_slope(f, jax.random.key(2))[0] != y).any()
+
+
+@slow
+def test_lstm_gradient():
+    model, x = nn.LSTM(3, 4).to(DEVICE), normal(5, 2, 3)
+    f = compiled(model)
+    model(tensor(x))[0].sum().backward()
+    found = jax.jit(jax.grad(lambda p: f.apply(p, x)[0].sum()))(f.params())
+    assert_close(found, {name: weight.grad for name, weight in model.named_parameters()})
