@@ -28,9 +28,25 @@ ENVIRONMENT = os.environ | {
     "PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")])),
 }
 TESTS = {
-    "tests-core": ["tests", "--ignore=tests/kernels", "--ignore=tests/safety"],
+    "tests-core": [
+        "tests",
+        "--ignore=tests/kernels",
+        "--ignore=tests/safety",
+        "--ignore=tests/ecosystem",
+    ],
+    "tests-ecosystem": ["tests/ecosystem"],
     "tests-kernels": ["tests/kernels"],
     "tests-safety": ["tests/safety"],
+}
+# The tests that import optional libraries, which a machine without a network may lack.
+NEEDS = {
+    "tests/ecosystem/test_diffrax_stiff_ode.py": ["diffrax"],
+    "tests/ecosystem/test_equinox_layer.py": ["equinox"],
+    "tests/ecosystem/test_keops_kernel.py": ["pykeops"],
+    "tests/ecosystem/test_nnx_layer.py": ["flax"],
+    "tests/ecosystem/test_numpyro_nuts.py": ["numpyro"],
+    "tests/ecosystem/test_orbax_checkpoints.py": ["flax", "orbax"],
+    "tests/test_docs.py::test_python_blocks_run_in_order[ecosystem.md]": ["equinox", "flax"],
 }
 PROBE = """
 import sys, jax, torch
@@ -63,11 +79,21 @@ def select(requests: list[str]) -> list[str]:
     return list(dict.fromkeys(chosen))
 
 
+def left_out() -> dict[str, list[str]]:
+    """The tests that cannot run here, and the libraries that each one lacks."""
+    lacking = {
+        test: [name for name in names if not importlib.util.find_spec(name)]
+        for test, names in NEEDS.items()
+    }
+    return {test: names for test, names in lacking.items() if names}
+
+
 def arguments_for(part: str, folder: str) -> list[str]:
     if part not in TESTS:
         return ["-m", "bench", "--only", part.removeprefix("bench-"), "--out", folder]
     options = ["-q", "-ra", "--tb=short", "--continue-on-collection-errors"]
     options += ["-m", "not pretrained and not packaging", f"--junitxml={folder}/junit.xml"]
+    options += [f"--{'deselect' if '::' in test else 'ignore'}={test}" for test in left_out()]
     if importlib.util.find_spec("xdist"):
         options += ["-n", str(min(8, len(os.sched_getaffinity(0))))]
     return ["-m", "pytest", *options, *TESTS[part]]
@@ -135,6 +161,8 @@ def main() -> None:
     machine = output_of("-c", PROBE, failure="gpu-check needs a GPU that JAX and torch both see.")
     args.out.mkdir(parents=True, exist_ok=True)
     report(machine, args.out / "summary.txt")
+    for test, names in left_out().items():
+        report(f"Left out, for lack of {' and '.join(names)}: {test}", args.out / "summary.txt")
     output_of("setup.py", "build_ext", "--inplace", "--force", failure="The build failed.")
     failed = [part for part in select(args.parts) if not run_part(part, args.out)]
     print(f"\nThe results are in {args.out}.")
