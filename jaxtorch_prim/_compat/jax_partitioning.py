@@ -8,9 +8,10 @@ import functools
 import math
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax._src import config, core, sharding_impls, xla_bridge
 from jax._src import custom_partitioning_sharding_rule as rules
@@ -23,7 +24,7 @@ TARGET_NAME = "jaxtorch_prim_call_per_shard"
 # The axis of all devices, for collectives in per-device code.
 DEVICES = "devices"
 
-HloSharding = xla_client.HloSharding
+HloSharding: TypeAlias = xla_client.HloSharding
 constrain_to_type = mlir.lower_with_sharding_in_types
 
 
@@ -74,17 +75,19 @@ def from_tiles(devices: np.ndarray) -> HloSharding:
 
 
 def lower_per_device(
-    function: Callable[..., Any], operands: Sequence[Any], platform: str, count: int, x64: bool
+    function: Callable[..., Any], operands: Sequence[Any], platform: str, count: int
 ) -> Module:
-    """Whichever thread this is called on, and whatever mesh the compiling code has set."""
+    """For these shapes and dtypes, whatever the thread and the settings of the compiling code."""
     mesh = jax.sharding.AbstractMesh((count,), (DEVICES,))
     with (
         jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())),
-        jax.enable_x64(x64),
+        jax.enable_x64(True),
+        jax.disable_jit(False),
         config._check_vma(False),
         core.extend_axis_env_nd([(DEVICES, count)]),
     ):
-        jaxpr = jax.make_jaxpr(function)(*operands)
+        structs = [jax.ShapeDtypeStruct(x.shape, jnp.dtype(x.dtype)) for x in operands]
+        jaxpr = jax.make_jaxpr(function)(*structs)
         result = mlir.lower_jaxpr_to_module(
             "per_device",
             jaxpr,

@@ -1,5 +1,6 @@
 """One call's private copy of a module, with that call's weights in it."""
 
+import weakref
 from collections.abc import Collection, Mapping
 
 import torch
@@ -9,10 +10,15 @@ from jaxtorch_prim._compat import torch_internals as internals
 from jaxtorch_prim.api import weights
 from jaxtorch_prim.api.replica import replicate
 from jaxtorch_prim.api.weights import PARAMETER, Slot
+from jaxtorch_prim.programs.device_copies import on_device
 from jaxtorch_prim.programs.errors import Refusal
 from jaxtorch_prim.programs.guard import Guard
 from jaxtorch_prim.programs.pullback import autograd_nodes
+from jaxtorch_prim.programs.source import Source
 from jaxtorch_prim.programs.tracing import Trial
+
+_copies: weakref.WeakKeyDictionary[Source, dict[tuple[str, torch.device], torch.Tensor]]
+_copies = weakref.WeakKeyDictionary()
 
 
 class BoundModule:
@@ -87,8 +93,11 @@ class BoundModule:
             return tensor
         if isinstance(self._guard, Trial) or tensor.is_inference():
             return tensor.detach().to(device if tensor.dim() else tensor.device, copy=True)
-        on_another_gpu = tensor.is_cuda and device.index not in (None, tensor.device.index)
-        return tensor.detach().to(device) if on_another_gpu else tensor.detach()
+        if tensor.device.type == device.type and device.index not in (None, tensor.device.index):
+            # Held for as long as the programs are, so that the next call finds it.
+            kept = _copies.setdefault(self._guard.source, {})
+            tensor = kept[slot.name, device] = on_device(tensor, device)
+        return tensor.detach()
 
     def new_state(self) -> dict[str, torch.Tensor]:
         """The buffers that may change, after checking that nothing else has."""

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax.extend.core import Primitive
 
 from jaxtorch_prim.primitive.binding import rebind
-from jaxtorch_prim.primitive.mesh_types import is_on_many_devices
+from jaxtorch_prim.primitive.mesh_types import free_devices, is_sharded, mesh_of
 from jaxtorch_prim.programs.program import Indices, Program, pick
 from jaxtorch_prim.programs.vmap import maps_sequentially
 
@@ -31,7 +31,8 @@ def batching_rule(
     ]
     if maps_sequentially(options):
         # A scan would gather its rows. On a mesh, the program loops over each shard's instead.
-        if not is_on_many_devices(map(jax.typeof, operands)):
+        avals = [*map(jax.typeof, operands)]
+        if free_devices(mesh_of(avals)) == 1 and not any(map(is_sharded, avals)):
             return _sequentially(primitive, program, operands, batched, axis.size), out_dims
     elif options.vmap_method != "auto":
         others = 1 if options.vmap_method == "expand_dims" else axis.size

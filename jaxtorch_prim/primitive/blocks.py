@@ -14,7 +14,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxtorch_prim._compat.jax_internals import tracks_varying_axes, varying_axes
-from jaxtorch_prim.primitive.mesh_types import Names, device_count, entries, is_sharded, mesh_of
+from jaxtorch_prim.primitive.mesh_types import (
+    Names,
+    device_count,
+    entries,
+    free_devices,
+    is_sharded,
+    mesh_of,
+)
 from jaxtorch_prim.programs.axes import Axis
 from jaxtorch_prim.programs.program import Derived, Indices, Program
 
@@ -46,39 +53,44 @@ def linearize(
     program: Program, operands: Sequence[Any], wrt: Indices, of: Indices
 ) -> tuple[Cut, Program, Derived]:
     """`program.linearize`, in blocks where that gives each shard its residuals."""
-    count = _shard_limit(program, operands) if program.axes and program.root.batch else 1
-    if count > 1 and (blocks := program.in_blocks(count)):
-        forward, jvp = blocks.linearize(wrt, of)
-        if forward is not blocks:
-            return Cut(blocks.axes[-1]), forward, jvp
-    return WHOLE, *program.linearize(wrt, of)
+    count = _shard_limit(program, operands) if program.axes and program.root.batch else None
+    if count is None or (blocks := program.in_blocks(count)) is None:
+        return WHOLE, *program.linearize(wrt, of)
+    forward, jvp = blocks.linearize(wrt, of)
+    if forward is blocks:
+        return WHOLE, program, program.jvp(wrt, of)
+    return Cut(blocks.axes[-1]), forward, jvp
 
 
-def _shard_limit(program: Program, operands: Sequence[Any]) -> int:
+def _shard_limit(program: Program, operands: Sequence[Any]) -> int | None:
     """A multiple of every number of shards that the batch may be cut into."""
     batch, avals = program.axes[-1], [*map(jax.typeof, operands)]
     mesh = mesh_of(avals)
     if mesh.empty:
         is_staged = any(isinstance(x, jax.core.Tracer) for x in operands)
-        return _blocks(batch, jax.device_count() if is_staged else 1)
+        return _block_count(batch, jax.device_count() if is_staged else 1, avals)
     dims = zip(avals, batch.inputs, strict=True)
     explicit = max(device_count(mesh, entries(a)[dim]) for a, dim in dims if dim is not None)
-    return _blocks(batch, explicit * device_count(mesh, tuple(mesh.auto_axes)))
+    return _block_count(batch, explicit * device_count(mesh, tuple(mesh.auto_axes)), avals)
 
 
-def _blocks(batch: Axis, devices: int) -> int:
-    return math.gcd(batch.size, devices) if batch.size else 1
+def _block_count(batch: Axis, devices: int, avals: Sequence[Any]) -> int | None:
+    """None for no blocks. A single one is still needed to keep an Explicit axis in the types."""
+    count, dims = math.gcd(batch.size, devices), zip(avals, batch.inputs, strict=True)
+    is_typed = any(entries(aval)[dim] for aval, dim in dims if dim is not None)
+    return count if count > 1 or is_typed else None
 
 
 def with_own_keys(program: Program, operands: Sequence[Any]) -> tuple[Cut, Program, list[Any]]:
     """The call in blocks that each draw other numbers, however they are spread over devices."""
-    root, operands = program.root, list(operands)
+    root, operands, avals = program.root, list(operands), [*map(jax.typeof, operands)]
     assert root.batch is not None
-    at, mesh = root.body.weight_count, mesh_of(map(jax.typeof, operands))
+    at, mesh = root.body.weight_count, mesh_of(avals)
     key = _per_manual_shard(operands[at], operands[at + 1 :])
-    free = (*mesh.auto_axes, *mesh.explicit_axes)
-    count = _blocks(root.batch, jax.device_count() if mesh.empty else device_count(mesh, free))
-    if count == 1 or root.source.options.has_side_effect:
+    count = _block_count(
+        root.batch, jax.device_count() if mesh.empty else free_devices(mesh), avals
+    )
+    if count is None or root.source.options.has_side_effect:
         operands[at] = key
         return WHOLE, program, operands
     blocks = program.in_blocks(count)

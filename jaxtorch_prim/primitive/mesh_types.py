@@ -25,10 +25,9 @@ def device_count(mesh: AbstractMesh, names: Names) -> int:
     return math.prod(mesh.shape[name] for name in names)
 
 
-def is_on_many_devices(avals: Iterable[Any]) -> bool:
+def free_devices(mesh: AbstractMesh) -> int:
     """Inside `shard_map`, only the axes that it leaves to the compiler count."""
-    mesh = mesh_of(avals)
-    return device_count(mesh, (*mesh.auto_axes, *mesh.explicit_axes)) > 1
+    return device_count(mesh, (*mesh.auto_axes, *mesh.explicit_axes))
 
 
 def entries(aval: Any) -> list[Names]:
@@ -94,7 +93,8 @@ def _cannot_shard(program: Program, aval: Any) -> TypeError:
 
 def as_cotangent(array: Any, primal: Any) -> Any:
     """An operand may have rows that are not sharded, where its gradient's are."""
-    wanted, found = primal.to_ct_aval().sharding, jax.typeof(array).sharding
-    if not found.mesh.explicit_axes or found.spec == wanted.spec:
+    spec, found = primal.sharding.spec, jax.typeof(array).sharding
+    if not found.mesh.explicit_axes:
         return array
-    return jax.reshard(array, NamedSharding(found.mesh, wanted.spec))
+    wanted = jax.P(*spec.partitions, unreduced=spec.reduced | spec.unreduced)
+    return array if found.spec == wanted else jax.reshard(array, NamedSharding(found.mesh, wanted))

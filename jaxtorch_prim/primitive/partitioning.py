@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
@@ -37,9 +36,20 @@ def partitioned(primitive: Primitive, platform: str, rule: Rule) -> Rule:
                 return _by_types(primitive, context, operands, program)
         elif count > 1 and (has_side_effect or len(_shard_counts(program, count)) > 1):
             return _Partitioner(primitive, platform, program, count).emit(context, operands)
+        if program.source.options.data_parallel and _maps_one_row(program):
+            return inlined(mlir.lower_fun(as_only_shard))(context, *operands, program=program)
         return _held_to_types(context, rule(context, *operands, program=program))
 
+    def as_only_shard(*arrays: Any, program: Program) -> list[Any]:
+        return run_shard(primitive, program, NamedGrid([()] * (len(program.axes) + 1)), *arrays)
+
     return lower
+
+
+def _maps_one_row(program: Program) -> bool:
+    """As over the single block of a mesh of one device, which needs no batching."""
+    sizes = tuple(axis.size for axis in program.axes)
+    return 1 in sizes and program.shard(sizes) is not program
 
 
 def inlined(rule: Rule) -> Rule:
@@ -109,7 +119,7 @@ class _Partitioner:
 
     def __init__(self, primitive: Primitive, platform: str, program: Program, count: int) -> None:
         self._primitive, self._platform, self._program = primitive, platform, program
-        self._count, self._x64 = count, jax.config.jax_enable_x64  # type: ignore[attr-defined]
+        self._count = count
         self._ranks = [len(spec.shape) for spec in (*program.inputs, *program.outputs)]
         # For each operand and result, where it has each axis.
         self._dims = [
@@ -170,10 +180,9 @@ class _Partitioner:
                 specs = resized(specs, axis.inputs, axis.size // count)
             self._modules[identity] = xla.lower_per_device(
                 functools.partial(run_shard, self._primitive, self._program, NumberedGrid(grid)),
-                [jax.ShapeDtypeStruct(spec.shape, jnp.dtype(spec.dtype)) for spec in specs],
+                specs,
                 self._platform,
                 self._count,
-                self._x64,
             )
         return self._modules[identity]
 

@@ -29,6 +29,7 @@ LAYOUTS = {
     "second of two": ((2, 2), "explicit", "y"),
     "both, reversed": ((2, 2), "auto", ("y", "x")),
     "mixed": ((2, 2), "explicit+auto", "x"),
+    "one device": ((1,), "explicit", "x"),
     "three devices": ((3,), "auto", "x"),
 }
 
@@ -146,7 +147,7 @@ def test_the_backward_pass_keeps_residuals_whose_batch_is_moved_or_merged():
     assert len(runs) == 4
 
 
-@pytest.mark.parametrize("rows", [1, 6, 7])
+@pytest.mark.parametrize("rows", [0, 1, 6, 7])
 def test_a_batch_that_does_not_divide(rows, backend):
     mesh, f = make_mesh(), make_primitive(mlp(), data_parallel=True, backend=backend)
     params, x = f.params(), normal(8, 3)
@@ -196,6 +197,46 @@ def test_a_linear_function_transposes_per_shard():
 def test_an_unsharded_call_is_the_plain_custom_call():
     text = jax.jit(make_primitive(mlp(), data_parallel=True)).lower(normal(8, 3)).as_text()
     assert text.count("stablehlo.") == text.count("stablehlo.custom_call @jaxtorch_prim_call(") == 1
+
+
+def test_a_mesh_of_one_device_runs_the_programs_of_no_mesh():
+    mesh, f = make_mesh((1,), "explicit"), make_primitive(mlp(), data_parallel=True)
+    with jax.set_mesh(mesh):
+        lowered = jax.jit(in_a_scan(f.apply)).lower(f.params(), put(normal(8, 3), mesh, "x"))
+    assert 'name = "forward(Sequential)"' in lowered.as_text()
+    assert "vmap" not in lowered.as_text()
+
+
+def test_64_bit_operands_compile_after_x64_is_switched_off():
+    f = make_primitive(lambda x, n: x * n, data_parallel=True)
+    with jax.enable_x64():
+        operands = put((np.arange(8.0), np.arange(8) + 2**40), make_mesh((2, 2)), "x")
+        lowered = jax.jit(f).lower(*operands)
+    compiled = lowered.compile()
+    with jax.enable_x64():
+        assert_close(compiled(*operands), operands[0] * operands[1], rtol=0)
+
+
+def test_weights_that_are_typed_as_reduced():
+    mesh, f = make_mesh(kind="explicit"), make_primitive(mlp(), data_parallel=True)
+    params, x = f.params(), normal(8, 3)
+    loss = loss_of(lambda p, x: f.apply(jax.reshard(p, jax.P(reduced={"x"})), x))
+    with jax.set_mesh(mesh):
+        found = run_without_gathering(jax.grad(loss), put(params, mesh), put(x, mesh, "x"))
+    close(found, jax.grad(loss_of(jax_mlp))(params, x))
+
+
+@pytest.mark.parametrize("kind", ["auto", "explicit"])
+def test_the_xla_backend(kind):
+    module = mlp().append(torch.nn.Dropout())
+    mesh, f = make_mesh((2, 2), kind), make_primitive(module, data_parallel=True, backend="xla")
+    params, x, key = f.params(), normal(8, 3), jax.random.key(0)
+    mask = f.apply(params, x, rng=key) != 0
+    step = jax.value_and_grad(loss_of(lambda p, x: f.apply(p, x, rng=key)), (0, 1))
+    with jax.set_mesh(mesh):
+        found = run_without_gathering(step, put(params, mesh), put(x, mesh, "x"))
+    masked = loss_of(lambda p, x: 2 * mask * jax_mlp(p, x))
+    close(found, jax.value_and_grad(masked, (0, 1))(params, x))
 
 
 def test_unchanged_buffers_come_back():

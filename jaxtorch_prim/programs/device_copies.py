@@ -1,0 +1,36 @@
+"""Copies of torch's own tensors on other devices, shared by every program that reads them."""
+
+import threading
+import weakref
+from collections.abc import Hashable
+
+import torch
+
+from jaxtorch_prim._compat import torch_internals as internals
+
+_copies: weakref.WeakValueDictionary[Hashable, torch.Tensor] = weakref.WeakValueDictionary()
+_lock = threading.Lock()
+
+
+def on_device(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """Not to be written to. It is copied again once it has changed, or no one holds the copy."""
+    if tensor.device == device:
+        return tensor
+    storage = internals.storage_id(tensor)
+    # Nothing shows when these have changed.
+    if not storage or tensor.is_inference():
+        return tensor.detach().to(device)
+    view = tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.is_conj(), tensor.is_neg()
+    key = storage, internals.version(tensor), tensor.dtype, view, device
+    # Out of a guard's sight, which would take the copy for its call's own.
+    with _lock, internals.no_dispatch_modes():
+        copy = _copies.get(key)
+        if copy is None:
+            original = tensor.detach()
+            copy = _copies[key] = original.to(device)
+            # So that no other storage takes its identity.
+            vars(copy)["original"] = original
+            if copy.is_cuda:
+                # Calls on other streams will read it too.
+                torch.cuda.current_stream(device).synchronize()
+        return copy
