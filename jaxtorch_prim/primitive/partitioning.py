@@ -122,10 +122,8 @@ class _Partitioner:
         self._count = count
         self._ranks = [len(spec.shape) for spec in (*program.inputs, *program.outputs)]
         # For each operand and result, where it has each axis.
-        self._dims = [
-            [(*axis.inputs, *axis.outputs)[i] for axis in program.axes]
-            for i in range(len(self._ranks))
-        ]
+        by_axis = [axis.inputs + axis.outputs for axis in program.axes]
+        self._dims = [[dims[i] for dims in by_axis] for i in range(len(self._ranks))]
         # They keep the shards' programs published.
         self._modules: dict[Any, xla.Module] = {}
 

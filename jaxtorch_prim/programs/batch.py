@@ -1,11 +1,9 @@
-"""The batch axis that `data_parallel=True` promises, and the checks on that promise."""
+"""The batch axis that `data_parallel=True` promises, as far as one call's shapes bear it out."""
 
 from typing import TYPE_CHECKING
 
 from jaxtorch_prim.programs.axes import Axis
 from jaxtorch_prim.programs.errors import Refusal
-from jaxtorch_prim.programs.graphs.graph import Graph
-from jaxtorch_prim.programs.operators import operator
 
 if TYPE_CHECKING:
     from jaxtorch_prim.programs.call import Call
@@ -40,19 +38,3 @@ def batch_axis(call: "Call") -> Axis:
         tuple(0 if rows.get(i) == size else None for i in range(len(call.inputs))),
         (0,) * result_count + (None,) * call.body.state_count,
     )
-
-
-def check_no_batch_statistics(graph: Graph, size: int) -> None:
-    """The commonest way to mix rows that no shape shows."""
-    for node in graph.nodes:
-        if node.overload is None or node.op is not node.overload:
-            continue
-        info = operator(node.overload)
-        uses_batch = "batch_norm" in info.name and info.argument("training", node.args, node.kwargs)
-        # Instance normalisation is the same operator, on the batch folded into one row.
-        if uses_batch and size > 1 and node.args[0].shape[0] > 1:
-            raise Refusal(
-                f"{PROMISE} whose rows are independent, but batch normalisation mixes them. Use "
-                "running statistics, or drop the option and call it inside jax.shard_map for "
-                "statistics per shard."
-            )

@@ -6,10 +6,11 @@ from typing import Protocol
 
 from jaxtorch_prim.programs import residuals, tracing
 from jaxtorch_prim.programs.axes import Axis, resized
-from jaxtorch_prim.programs.batch import PROMISE, batch_axis, check_no_batch_statistics
+from jaxtorch_prim.programs.batch import PROMISE, batch_axis
 from jaxtorch_prim.programs.errors import Refusal, Retry, Untraceable
 from jaxtorch_prim.programs.graphs.graph import Graph
 from jaxtorch_prim.programs.guard import Guard
+from jaxtorch_prim.programs.mixing import mixing_operator
 from jaxtorch_prim.programs.program import Derived, Indices, Program, Tensors, Widened
 from jaxtorch_prim.programs.pullback import tracked
 from jaxtorch_prim.programs.source import Source
@@ -49,19 +50,10 @@ class Call(Program):
             self.outputs = self._infer_outputs()
             self._outputs_known = True
         if source.options.data_parallel and type(self) is Call:
-            self._adopt_batch()
-
-    def _adopt_batch(self) -> None:
-        self.batch = batch_axis(self)
-        if graph := self._known_graph():
-            check_no_batch_statistics(graph, self.batch.size)
-        # What it draws would depend on the shards, which a backward pass may cut in another way.
-        if not self.body.has_key or self.source.options.has_side_effect:
-            self.axes = (self.batch,)
-
-    def _known_graph(self) -> Graph | None:
-        graph = self._graphs.get(self.source.device_type)
-        return graph if isinstance(graph, Graph) else None
+            self.batch = batch_axis(self)
+            # What it draws would depend on the shards, which a backward pass may cut otherwise.
+            if not body.has_key or source.options.has_side_effect:
+                self.axes = (self.batch,)
 
     @property
     def root(self) -> "Call":
@@ -193,11 +185,18 @@ class ShardCall(Call):
             outputs = resized(outputs, axis.outputs, size)
         super().__init__(whole.source, whole.body, inputs, outputs)
         self._whole = whole
-        if whole._known_graph():
-            try:
-                self.graph(self.source.device_type)
-            except Untraceable as error:
-                raise self._broken_promise(f"it fails ({error.__cause__ or error})") from error
+        # Not if it has never been traced, which out_shapes may be there to prevent.
+        if isinstance(traced := whole._graphs.get(self.source.device_type), Graph):
+            batched = {i for axis in axes for i, dim in enumerate(axis.inputs) if dim is not None}
+            self._check_promise(traced, batched)
+
+    def _check_promise(self, whole: Graph, batched: set[int]) -> None:
+        try:
+            graph = self.graph(self.source.device_type)
+        except Untraceable as error:
+            raise self._broken_promise(f"it fails ({error.__cause__ or error})") from error
+        if node := mixing_operator(whole, graph, batched):
+            raise self._broken_promise(f"its results would differ, as {node.op} mixes rows")
 
     def _check_output(self, position: int, found: Spec) -> None:
         if found != self.outputs[position]:
@@ -214,7 +213,7 @@ class ShardCall(Call):
         return Refusal(
             f"'{self.label}': {PROMISE if options.data_parallel else promise}, but on the shard "
             f"({shard}) of ({whole}) {fault}. Make the code work for any number of rows, each on "
-            "its own, or drop the option."
+            "its own, or drop the option. Inside jax.shard_map, the code may mix a shard's rows."
         )
 
 

@@ -16,12 +16,11 @@ def on_device(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     """Not to be written to. It is copied again once it has changed, or no one holds the copy."""
     if tensor.device == device:
         return tensor
-    storage = internals.storage_id(tensor)
     # Nothing shows when these have changed.
-    if not storage or tensor.is_inference():
+    if not internals.storage_id(tensor) or tensor.is_inference():
         return tensor.detach().to(device)
     view = tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.is_conj(), tensor.is_neg()
-    key = storage, internals.version(tensor), tensor.dtype, view, device
+    key = *internals.state_reader([tensor])(), tensor.dtype, view, device
     # Out of a guard's sight, which would take the copy for its call's own.
     with _lock, internals.no_dispatch_modes():
         copy = _copies.get(key)

@@ -260,7 +260,6 @@ def test_buffer_updates_are_refused(backend):
         (torch.t, [(8, 3)], r"result is float32\[3,8\] for a batch of 8"),
         (torch.add, [(8, 3), (3,)], r"another is float32\[3\]"),
         (torch.sin, [()], "no argument has an axis"),
-        (lambda x: torch.nn.functional.batch_norm(x, None, None, training=True), [(8, 3)], "mixes"),
     ],
 )
 def test_shapes_that_break_the_promise_are_refused(function, shapes, message):
@@ -273,6 +272,50 @@ def test_code_that_needs_the_whole_batch_is_refused_once_it_is_sharded(function,
     f = make_primitive(function, data_parallel=True, backend=backend)
     with pytest.raises(RuntimeError, match=r"data_parallel=True.* shard \(float32\[2,3\]\)"):
         jax.jit(f).lower(put(normal(8, 3), make_mesh(), "x"))
+
+
+def in_place(x):
+    y = x.clone()
+    y[:, 0] -= x.sum()
+    return y
+
+
+MIXERS = {
+    "mean": lambda: lambda x: x - x.mean(0),
+    "merged softmax": lambda: lambda x: x.flatten(0, 1).softmax(0).view_as(x),
+    "in place": lambda: in_place,
+    "gram": lambda: lambda x: x[:, 0] @ (x[:, 0].T @ x[:, 0]),
+    "batch norm": lambda: torch.nn.BatchNorm1d(3, track_running_stats=False, device=DEVICE),
+    "time-major attention": lambda: torch.nn.TransformerEncoderLayer(4, 2, 4, 0.0, device=DEVICE),
+}
+
+
+@pytest.mark.parametrize("name", MIXERS)
+def test_code_that_mixes_rows_is_refused_once_it_is_sharded(name):
+    f = make_primitive(MIXERS[name](), data_parallel=True)
+    for use in (f, jax.grad(lambda x: f(x).sum())):
+        with pytest.raises(RuntimeError, match="mixes rows"):
+            jax.jit(use).lower(put(normal(8, 3, 4), make_mesh(), "x"))
+
+
+def forces(x):
+    (gradient,) = torch.autograd.grad(x.requires_grad_().sin().sum(), x)
+    return gradient
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        forces,
+        torch.nn.functional.instance_norm,
+        lambda x: x - x.movedim(0, 2).mean(0, keepdim=True).movedim(2, 0),
+        lambda x: x * torch.ones_like(x).mean(),
+    ],
+)
+def test_code_that_only_looks_as_if_it_mixed_rows_runs(function):
+    x = normal(8, 3, 4)
+    f = make_primitive(function, data_parallel=True)
+    close(f(put(x, make_mesh(), "x")), function(tensor(x)))
 
 
 def test_without_the_promise_auto_axes_are_gathered():
