@@ -86,16 +86,10 @@ bool Run(const Target& target, PyObject* arguments, const XLA_FFI_Rets& buffers,
 }
 
 // The body that CPU and CUDA share.
-XLA_FFI_Error* Execute(XLA_FFI_CallFrame* frame, DLDevice device, void* stream) try {
-  const Pin target = Find(StringAttribute(frame, "key"));
-  if (!target) {
-    return Fail(frame, XLA_FFI_Error_Code_NOT_FOUND,
-                "its program is not in this process. An exported or serialised computation holds "
-                "no PyTorch code, so it runs only where it was lowered. Call make_primitive and "
-                "jax.jit again here.");
-  }
+XLA_FFI_Error* Call(const Target& target, XLA_FFI_CallFrame* frame, DLDevice device,
+                    void* stream) try {
   // If compiled code fails, the call goes on to Python, which finds out why.
-  if (target->compiled.Run(*frame, device.device_id, stream)) return nullptr;
+  if (target.compiled.Run(*frame, device.device_id, stream)) return nullptr;
   PythonScope python;
   if (!python.entered()) return Fail(frame, XLA_FFI_Error_Code_CANCELLED, "Python is exiting.");
   DenormalScope denormals;
@@ -105,15 +99,31 @@ XLA_FFI_Error* Execute(XLA_FFI_CallFrame* frame, DLDevice device, void* stream) 
       return Fail(frame, XLA_FFI_Error_Code_FAILED_PRECONDITION, problem);
     }
   }
-  Operands operands(*target, *frame, device);
+  Operands operands(target, *frame, device);
   XLA_FFI_Error* error = nullptr;
-  if (!operands.tuple() || !Run(*target, operands.tuple(), frame->rets, device)) {
+  if (!operands.tuple() || !Run(target, operands.tuple(), frame->rets, device)) {
     error = Fail(frame, XLA_FFI_Error_Code_UNKNOWN, TakeErrorText());
   }
   if (!operands.Return(error == nullptr)) {
     const std::string why = TakeErrorText();
     if (!error) error = Fail(frame, XLA_FFI_Error_Code_UNKNOWN, why);
   }
+  return error;
+} catch (const std::exception& error) {
+  return Fail(frame, XLA_FFI_Error_Code_INTERNAL, error.what());
+}
+
+XLA_FFI_Error* Execute(XLA_FFI_CallFrame* frame, DLDevice device, void* stream) try {
+  const Pin target = Find(StringAttribute(frame, "key"));
+  if (!target) {
+    return Fail(frame, XLA_FFI_Error_Code_NOT_FOUND,
+                "its program is not in this process. An exported or serialised computation holds "
+                "no PyTorch code, so it runs only where it was lowered. Call make_primitive and "
+                "jax.jit again here.");
+  }
+  if (device.device_type != kDLCPU) return Call(*target, frame, device, stream);
+  XLA_FFI_Error* error = nullptr;
+  target->pace.Run([&] { error = Call(*target, frame, device, stream); });
   return error;
 } catch (const std::exception& error) {
   return Fail(frame, XLA_FFI_Error_Code_INTERNAL, error.what());

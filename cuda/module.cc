@@ -63,6 +63,11 @@ PyObject* PyTargetCount(PyObject*, PyObject*) { return PyLong_FromSize_t(TargetC
 
 PyObject* PyCallerStream(PyObject*, PyObject*) { return PyLong_FromVoidPtr(caller_stream); }
 
+PyObject* PyPauseWorkers(PyObject*, PyObject* paused) {
+  workers_paused = paused == Py_True;
+  Py_RETURN_NONE;
+}
+
 PyObject* PyClose(PyObject*, PyObject*) {
   PyThreadState* state = PyEval_SaveThread();
   ClosePython();
@@ -85,6 +90,7 @@ PyMethodDef methods[] = {
     {"run_compiled", PyRunCompiled, METH_VARARGS, nullptr},
     {"target_count", PyTargetCount, METH_NOARGS, nullptr},
     {"caller_stream", PyCallerStream, METH_NOARGS, nullptr},
+    {"pause_workers", PyPauseWorkers, METH_O, nullptr},
     {"close", PyClose, METH_NOARGS, nullptr},
     {nullptr, nullptr, 0, nullptr},
 };

@@ -8,6 +8,7 @@
 
 #include "compiled.h"
 #include "python_scope.h"
+#include "workers.h"
 
 namespace jaxtorch {
 
@@ -26,6 +27,7 @@ struct Target {
   std::vector<size_t> placed;  // the results that `run` writes itself, in ascending order
   mutable LastOperands last;   // guarded by the GIL
   mutable CompiledSlot compiled{};
+  mutable Pace pace{};
 };
 
 // A target stays registered for as long as anything holds a pin to it.

@@ -63,5 +63,8 @@ def target_count() -> int:
 def caller_stream() -> int:
     """Inside a CUDA call: the stream that was torch's current one before it."""
 
+def pause_workers(paused: bool, /) -> None:
+    """Whether long CPU calls stay on XLA's threads, as short ones do."""
+
 def close() -> None:
     """Refuses further calls, and waits for those under way."""

@@ -13,6 +13,7 @@ from jax.extend.mlir import ir
 from jaxtorch_prim._compat import torch_internals as internals
 from jaxtorch_prim.programs.operators import leaves
 from jaxtorch_prim.programs.program import Program, Tensors
+from jaxtorch_prim.runtime.handler import native
 
 Run = Callable[..., Tensors]
 
@@ -46,6 +47,8 @@ def _count_scope(change: int) -> None:
     global _open_scopes
     with _lock:
         _open_scopes += change
+        # A trace nests events only within one thread.
+        native.pause_workers(_open_scopes > 0)
         for runs in list(_all_runs.values()):
             runs.follow_switch()
 

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import jax
@@ -225,3 +226,21 @@ def test_calling_jax_from_torch_code_is_a_prompt_error(backend, callee):
     with fails("called JAX.*Move the JAX call outside"):
         jax.block_until_ready([step(x) for _ in range(100)])
     assert np.isfinite(inner(small)).all()
+
+
+@pytest.mark.skipif(DEVICE.type != "cpu", reason="CUDA calls stay on the thread that XLA chose")
+def test_long_calls_that_follow_each_other_share_one_thread():
+    threads = set()
+
+    def slow(x):
+        threads.add(threading.get_native_id())
+        time.sleep(0.005)
+        return x + 1
+
+    shape = jax.ShapeDtypeStruct((512, 512), np.float32)
+    f = make_primitive(slow, has_side_effect=True, out_shapes=shape)
+    # XLA spreads these products over its pool, and goes on wherever the last part ends.
+    step = jax.jit(lambda x: f(f(x @ x) @ x))
+    for _ in range(10):
+        assert step(np.zeros(shape.shape, np.float32))[0, 0] == 1
+    assert len(threads - {threading.get_native_id()}) <= 1

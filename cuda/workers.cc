@@ -1,0 +1,86 @@
+#include "python_scope.h"
+
+#include "workers.h"
+
+#include <pthread.h>
+
+#include <condition_variable>
+#include <mutex>
+#include <system_error>
+#include <thread>
+#include <vector>
+
+namespace jaxtorch {
+namespace {
+
+class Worker {
+ public:
+  Worker() {
+    std::thread([this] { Serve(); }).detach();
+  }
+
+  void Run(const std::function<void()>& work) {
+    std::unique_lock lock(mutex_);
+    work_ = &work;
+    lock.unlock();
+    started_.notify_one();
+    lock.lock();
+    finished_.wait(lock, [this] { return !work_; });
+  }
+
+ private:
+  [[noreturn]] void Serve() {
+    pthread_setname_np(pthread_self(), "jaxtorch_prim");
+    while (true) {
+      std::unique_lock lock(mutex_);
+      started_.wait(lock, [this] { return work_; });
+      (*work_)();
+      work_ = nullptr;
+      lock.unlock();
+      finished_.notify_one();
+    }
+  }
+
+  std::mutex mutex_;
+  std::condition_variable started_, finished_;
+  const std::function<void()>* work_ = nullptr;
+};
+
+struct Pool {
+  std::mutex mutex;
+  std::vector<Worker*> idle;
+};
+
+// Never destroyed, like its workers. A forked child has none of their threads.
+Pool* pool = new Pool;
+[[maybe_unused]] const int kForkHook = pthread_atfork(nullptr, nullptr, [] { pool = new Pool; });
+
+Worker* TakeWorker() {
+  std::lock_guard lock(pool->mutex);
+  if (pool->idle.empty()) return new Worker;
+  Worker* worker = pool->idle.back();
+  pool->idle.pop_back();
+  return worker;
+}
+
+}  // namespace
+
+bool IsPythonThread() {
+  // Settled before the thread's first call, which gives it a Python state for good.
+  thread_local const bool had_state = PyGILState_GetThisThreadState() != nullptr;
+  return had_state;
+}
+
+void RunOnWorker(const std::function<void()>& work) {
+  Worker* worker;
+  try {
+    worker = TakeWorker();
+  } catch (const std::system_error&) {  // The process may have no more threads.
+    return work();
+  }
+  worker->Run(work);
+  std::lock_guard lock(pool->mutex);
+  pool->idle.push_back(worker);
+}
+
+}  // namespace jaxtorch
