@@ -9,6 +9,7 @@
 #include "registry.h"
 #include "scopes.h"
 #include "tensors.h"
+#include "torch_state.h"
 
 namespace jaxtorch {
 namespace {
@@ -80,7 +81,9 @@ bool Store(const Target& target, PyObject* results, const XLA_FFI_Rets& buffers,
 }
 
 bool Run(const Target& target, PyObject* arguments, const XLA_FFI_Rets& buffers, DLDevice device) {
-  const Ref returned(PyObject_Call(target.run, arguments, nullptr));
+  const Ref index(PyLong_FromLong(device.device_id));
+  const Ref run(index ? PyObject_GetItem(target.runs, index.get()) : nullptr);
+  const Ref returned(run ? CallInCleanState(run.get(), arguments) : nullptr);
   const Ref results(returned ? PySequence_Tuple(returned.get()) : nullptr);
   return results && Store(target, results.get(), buffers, device);
 }

@@ -8,6 +8,7 @@
 #include "registry.h"
 #include "scopes.h"
 #include "tensors.h"
+#include "torch_state.h"
 
 namespace jaxtorch {
 namespace {
@@ -23,6 +24,13 @@ PyObject* PyUseRevoke(PyObject*, PyObject* function) {
   Py_RETURN_NONE;
 }
 
+PyObject* PyUseTorchState(PyObject*, PyObject* args) {
+  PyObject *probes, *call_cleanly;
+  if (!PyArg_ParseTuple(args, "O!O", &PyTuple_Type, &probes, &call_cleanly)) return nullptr;
+  UseTorchState(probes, call_cleanly);
+  Py_RETURN_NONE;
+}
+
 PyObject* PyUseCudaShim(PyObject*, PyObject* args) {
   unsigned long long get_stream, create_guard, delete_guard;
   if (!PyArg_ParseTuple(args, "KKK", &get_stream, &create_guard, &delete_guard)) return nullptr;
@@ -34,10 +42,10 @@ PyObject* PyUseCudaShim(PyObject*, PyObject* args) {
 
 PyObject* PyRegister(PyObject*, PyObject* args) {
   const char* key;
-  PyObject *run, *write;
+  PyObject *runs, *write;
   int reuse = 0;
   PyObject* positions = nullptr;
-  if (!PyArg_ParseTuple(args, "sOO|pO!", &key, &run, &write, &reuse, &PyTuple_Type, &positions)) {
+  if (!PyArg_ParseTuple(args, "sOO|pO!", &key, &runs, &write, &reuse, &PyTuple_Type, &positions)) {
     return nullptr;
   }
   std::vector<size_t> placed(positions ? PyTuple_Size(positions) : 0);
@@ -46,7 +54,7 @@ PyObject* PyRegister(PyObject*, PyObject* args) {
     if (PyErr_Occurred()) return nullptr;
   }
   DrainDecrefs();
-  Pin pin = Register(key, run, write, reuse, std::move(placed));
+  Pin pin = Register(key, runs, write, reuse, std::move(placed));
   return PyCapsule_New(new Pin(std::move(pin)), kPinName, [](PyObject* capsule) {
     delete static_cast<Pin*>(PyCapsule_GetPointer(capsule, kPinName));
   });
@@ -83,6 +91,7 @@ bool AddHandler(PyObject* module, const char* name, XLA_FFI_Handler* handler) {
 PyMethodDef methods[] = {
     {"use_exchange_api", PyUseExchangeApi, METH_O, nullptr},
     {"use_revoke", PyUseRevoke, METH_O, nullptr},
+    {"use_torch_state", PyUseTorchState, METH_VARARGS, nullptr},
     {"use_cuda_shim", PyUseCudaShim, METH_VARARGS, nullptr},
     {"register", PyRegister, METH_VARARGS, nullptr},
     {"attach_compiled", PyAttachCompiled, METH_VARARGS, nullptr},

@@ -17,9 +17,8 @@ Operands::Operands(const Target& target, const XLA_FFI_CallFrame& frame, DLDevic
   const bool is_new =
       !last_.tuple || last_.device != device.device_id || last_.addresses.size() != count;
   if (is_new) {
-    const Ref stale(std::exchange(last_.tuple, PyTuple_New(count + 1)));
-    PyObject* index = last_.tuple ? PyLong_FromLong(device.device_id) : nullptr;
-    if (!index || PyTuple_SetItem(last_.tuple, 0, index)) return;
+    const Ref stale(std::exchange(last_.tuple, PyTuple_New(count)));
+    if (!last_.tuple) return;
     last_.device = device.device_id;
     last_.addresses.resize(count);
   }
@@ -30,7 +29,7 @@ Operands::Operands(const Target& target, const XLA_FFI_CallFrame& frame, DLDevic
     if (i >= inputs && device.device_type == kDLCPU) AdviseHugePages(buffer);
     if (!is_new && last_.addresses[i] == buffer.data) continue;
     PyObject* tensor = Borrow(buffer, device);
-    if (!tensor || PyTuple_SetItem(last_.tuple, i + 1, tensor)) return;
+    if (!tensor || PyTuple_SetItem(last_.tuple, i, tensor)) return;
     last_.addresses[i] = buffer.data;
   }
   complete_ = true;
@@ -40,7 +39,7 @@ bool Operands::Return(bool succeeded) {
   if (!complete_) return true;
   bool reusable = succeeded && target_.reuses_operands && Py_REFCNT(last_.tuple) == 1;
   for (size_t i = 0; i < last_.addresses.size(); ++i) {
-    PyObject* tensor = PyTuple_GetItem(last_.tuple, i + 1);
+    PyObject* tensor = PyTuple_GetItem(last_.tuple, i);
     reusable &= Py_REFCNT(tensor) == 1;
     if (!RevokeIfKept(tensor)) return false;
   }

@@ -17,7 +17,7 @@ class Operands {
  public:
   Operands(const Target& target, const XLA_FFI_CallFrame& frame, DLDevice device);
 
-  // The device's index, then the tensors. Null, with an exception set, on failure.
+  // Null, with an exception set, on failure.
   PyObject* tuple() const { return complete_ ? last_.tuple : nullptr; }
 
   // Ends the loan. False, with an exception set, if a kept tensor could not be cut off.

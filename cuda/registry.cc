@@ -26,7 +26,7 @@ void Release(const Target* target) {
     // The key may have been registered again since the last pin went.
     if (found != Global().targets.end() && found->second.expired()) Global().targets.erase(found);
   }
-  DecrefLater(target->run);
+  DecrefLater(target->runs);
   DecrefLater(target->write);
   if (target->last.tuple) DecrefLater(target->last.tuple);
   delete target;
@@ -34,13 +34,13 @@ void Release(const Target* target) {
 
 }  // namespace
 
-Pin Register(std::string_view key, PyObject* run, PyObject* write, bool reuses_operands,
+Pin Register(std::string_view key, PyObject* runs, PyObject* write, bool reuses_operands,
              std::vector<size_t> placed) {
   std::lock_guard lock(Global().mutex);
   std::weak_ptr<const Target>& slot = Global().targets[std::string(key)];
   Pin pin = slot.lock();
   if (!pin) {
-    auto* target = new Target{std::string(key), NewRef(run),       NewRef(write),
+    auto* target = new Target{std::string(key), NewRef(runs),      NewRef(write),
                               reuses_operands,  std::move(placed), {}};
     slot = pin = Pin(target, Release);
   }

@@ -12,7 +12,7 @@
 
 namespace jaxtorch {
 
-// The tuple that `run` was last called with, and the buffers that its tensors lay over.
+// The tuple of the last call, and the buffers that its tensors lay over.
 struct LastOperands {
   PyObject* tuple = nullptr;
   int device = 0;
@@ -21,10 +21,10 @@ struct LastOperands {
 
 struct Target {
   std::string key;
-  PyObject* run;    // run(device_index, *operands, *placed) -> sequence of tensors
+  PyObject* runs;   // runs[device_index](*operands, *placed) -> sequence of tensors
   PyObject* write;  // write(results, {position: destination}), for what memcpy cannot do
   bool reuses_operands;
-  std::vector<size_t> placed;  // the results that `run` writes itself, in ascending order
+  std::vector<size_t> placed;  // the results that a run writes itself, in ascending order
   mutable LastOperands last;   // guarded by the GIL
   mutable CompiledSlot compiled{};
   mutable Pace pace{};
@@ -34,7 +34,7 @@ struct Target {
 using Pin = std::shared_ptr<const Target>;
 
 // Pins the target under `key`, registering these callables if there is none. Needs the GIL.
-Pin Register(std::string_view key, PyObject* run, PyObject* write, bool reuses_operands,
+Pin Register(std::string_view key, PyObject* runs, PyObject* write, bool reuses_operands,
              std::vector<size_t> placed);
 
 // Null if there is no such target. Needs no GIL.

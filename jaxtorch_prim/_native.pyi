@@ -1,6 +1,6 @@
 """The extension built from cuda/."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 
@@ -14,12 +14,17 @@ def use_exchange_api(capsule: object, /) -> None:
 def use_revoke(revoke: Callable[[torch.Tensor], None], /) -> None:
     """Gives the handler a function to call on each operand that is still held after its call."""
 
+def use_torch_state(
+    probes: tuple[Callable[[], object], ...], call_cleanly: Callable[..., object], /
+) -> None:
+    """Where any probe returns true, the handler calls `call_cleanly(run, operands)` instead."""
+
 def use_cuda_shim(get_stream: int, create_guard: int, delete_guard: int, /) -> None:
     """Gives the handler the addresses of libtorch's stream functions."""
 
 def register(
     key: str,
-    run: Callable[..., Sequence[torch.Tensor]],
+    runs: Mapping[int, Callable[..., Sequence[torch.Tensor]]],
     write: Callable[[Sequence[torch.Tensor], dict[int, torch.Tensor]], None],
     reuses_operands: bool = False,
     placed: tuple[int, ...] = (),
@@ -27,7 +32,8 @@ def register(
 ) -> object:
     """Returns a pin. The key resolves while any pin, or any CPU executable that calls it, lives.
 
-    After its operands, `run` gets the result buffers at the positions `placed`, and fills them.
+    `runs` has an entry for each device index. It gets the operands, then the result buffers at the
+    positions `placed`, which it fills.
     """
 
 def load_compiled(

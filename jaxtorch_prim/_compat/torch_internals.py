@@ -205,11 +205,12 @@ _autocast_enabled = _C._is_any_autocast_enabled
 _dispatch_modes = _C._len_torch_dispatch_stack
 _function_modes = _C._len_torch_function_stack
 _transforms_active = _C._are_functorch_transforms_active
+# Each tells whether this thread is inside something that changes what an ATen operator does.
+AMBIENT_PROBES = _autocast_enabled, _dispatch_modes, _function_modes, _transforms_active
 
 
 def has_ambient_state() -> bool:
-    """Whether this thread is inside something that changes what an ATen operator does."""
-    return _autocast_enabled() or _dispatch_modes() or _function_modes() or _transforms_active()
+    return any(map(operator.call, AMBIENT_PROBES))
 
 
 @contextlib.contextmanager

@@ -83,8 +83,7 @@ class _Writer:
         has_lazy_bits = graph.has_lazy_values
         outputs = "".join(f"{self._output(value, has_lazy_bits)}, " for value in graph.outputs)
         text = "\n    ".join([f"def graph({parameters}):", *lines, f"return ({outputs})"])
-        with internals.clean_thread_state():
-            exec(compile("\n".join([*once, text]), "<traced graph>", "exec"), self._globals)
+        exec(compile("\n".join([*once, text]), "<traced graph>", "exec"), self._globals)
         # Taken out of its own globals, so that it is in no reference cycle.
         return self._globals.pop("graph")
 

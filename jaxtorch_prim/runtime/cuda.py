@@ -86,8 +86,16 @@ def _on_default_stream(run: Callable[..., Tensors], device: torch.device) -> Cal
     return run_on_default
 
 
-def explain_out_of_memory(error: torch.OutOfMemoryError) -> None:
-    error.add_note(
-        "JAX takes 75% of the GPU's memory when it starts, and torch allocates from the rest. Set "
-        "XLA_PYTHON_CLIENT_PREALLOCATE=false, or a lower XLA_CLIENT_MEM_FRACTION, before starting."
-    )
+def explaining_memory(run: Callable[..., Tensors]) -> Callable[..., Tensors]:
+    def run_and_explain(*operands: torch.Tensor) -> Tensors:
+        try:
+            return run(*operands)
+        except torch.OutOfMemoryError as error:
+            error.add_note(
+                "JAX takes 75% of the GPU's memory when it starts, and torch allocates from the "
+                "rest. Set XLA_PYTHON_CLIENT_PREALLOCATE=false, or a lower "
+                "XLA_CLIENT_MEM_FRACTION, before starting."
+            )
+            raise
+
+    return run_and_explain

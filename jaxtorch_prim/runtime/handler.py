@@ -4,6 +4,7 @@ import atexit
 import contextlib
 import functools
 import importlib.util
+from collections.abc import Callable
 
 import jax
 import torch
@@ -29,9 +30,15 @@ _KEPT_OPERAND = (
 def install() -> None:
     native.use_exchange_api(torch.Tensor.__dlpack_c_exchange_api__)
     native.use_revoke(_revoke)
+    native.use_torch_state(internals.AMBIENT_PROBES, _call_cleanly)
     bundle = {"instantiate": native.cpu_instantiate, "execute": native.cpu_execute}
     jax.ffi.register_ffi_target(TARGET_NAME, bundle, platform="cpu")
     jax.ffi.register_ffi_target(TARGET_NAME, native.cuda_execute, platform="CUDA")
+
+
+def _call_cleanly(run: Callable[..., object], operands: tuple[torch.Tensor, ...]) -> object:
+    with internals.clean_thread_state():
+        return run(*operands)
 
 
 def _revoke(operand: torch.Tensor) -> None:

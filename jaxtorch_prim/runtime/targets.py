@@ -1,6 +1,7 @@
 """Publishes a program under a key, which is all that the custom call carries."""
 
 import collections
+import functools
 import hashlib
 import os
 import secrets
@@ -42,8 +43,9 @@ def publish(program: Program, device_type: str, *, for_export: bool) -> Publishe
     if for_export:
         # A key says nothing of weights' values, so an artefact must match in no other process.
         key = f"{key}-{_PROCESS_MARK}-{os.getpid()}"
-    run, write = _runner(program, device_type, plan), _writer(program)
-    pin = handler.native.register(key, run, write, plan.runs_only_aten, plan.placement.results)
+    runs = profiling.Runs(functools.partial(_build, program, device_type, plan))
+    write = _writer(program)
+    pin = handler.native.register(key, runs, write, plan.runs_only_aten, plan.placement.results)
     if plan.native is not None:
         handler.native.attach_compiled(pin, plan.native)
     return Published(key, pin, plan.placement)
@@ -62,38 +64,29 @@ def _key(program: Program, device_type: str, plan: Plan) -> str:
         return keys[device_type]
 
 
-def _runner(program: Program, device_type: str, plan: Plan) -> Callable[..., Tensors]:
-    source = program.source
-    check = (
-        source.watch.check if source.watch.tensors and not source.options.has_side_effect else None
-    )
+def _build(program: Program, device_type: str, plan: Plan, index: int) -> Callable[..., Tensors]:
+    """Only the wrappers that this program needs, since each costs a tenth of a small call."""
+    source, is_cuda = program.source, device_type == "cuda"
+    device = torch.device(device_type, index if is_cuda else None)
+    with clean_thread_state():
+        run = plan.build(device)
+    if is_cuda:
+        run = cuda.ordered(run, source, device, plan.may_read_torch_memory)
+    # The user's own code may use a GPU wherever the arrays are.
+    if is_cuda or not plan.runs_only_aten:
+        run = cuda.explaining_memory(run)
+    if not source.watch.tensors or source.options.has_side_effect:
+        return run
+    check = source.watch.check
 
-    def build(index: int) -> Callable[..., Tensors]:
-        if device_type == "cpu":
-            return plan.build(torch.device("cpu"))
-        device = torch.device(device_type, index)
-        return cuda.ordered(plan.build(device), source, device, plan.may_read_torch_memory)
-
-    runs = profiling.Runs(build)
-
-    def run(index: int, *operands: torch.Tensor) -> Tensors:
-        try:
-            if check:
-                check()
-            if has_ambient_state():
-                with clean_thread_state():
-                    results = runs[index](*operands)
-            else:
-                results = runs[index](*operands)
-        except torch.OutOfMemoryError as error:
-            cuda.explain_out_of_memory(error)
-            raise
-        if check:
-            # Again, for a weight that changed while the call was reading it.
-            check()
+    def run_on_unchanged_weights(*operands: torch.Tensor) -> Tensors:
+        check()
+        results = run(*operands)
+        # Again, for a weight that changed while the call was reading it.
+        check()
         return results
 
-    return run
+    return run_on_unchanged_weights
 
 
 def _writer(program: Program) -> Callable[[Tensors, dict[int, torch.Tensor]], None]:

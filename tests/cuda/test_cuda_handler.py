@@ -4,6 +4,7 @@ The buffers' addresses are made up, and nothing reads through them.
 """
 
 import ctypes
+import functools
 import itertools
 import re
 import threading
@@ -76,7 +77,7 @@ def shim():
 
 def call(run, operands=(), results=(), write=None, stream=XLA_STREAM, device=DEVICE):
     key = next(_keys)
-    pin = _native.register(key, run, write)
+    pin = _native.register(key, {i: functools.partial(run, i) for i in range(DEVICE + 1)}, write)
     error = call_frame.call(key, operands, results, stream=stream, device=device)
     del pin
     return error

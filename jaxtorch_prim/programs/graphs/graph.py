@@ -11,6 +11,8 @@ from jaxtorch_prim._compat.torch_internals import OpOverload
 from jaxtorch_prim.programs.operators import leaves, map_leaves
 from jaxtorch_prim.programs.spec import Spec
 
+aten = torch.ops.aten
+
 
 @dataclasses.dataclass(frozen=True, eq=False, slots=True)
 class Value:
@@ -127,7 +129,7 @@ class Graph:
     @property
     def has_lazy_values(self) -> bool:
         """Whether a tensor's memory may lack its values: conjugated, negated or all zeros."""
-        lazy = (torch.ops.aten._neg_view.default, torch.ops.aten._efficientzerotensor.default)
+        lazy = (aten._neg_view.default, aten._efficientzerotensor.default)
         return (
             any(value.dtype.is_complex for value in self.values())
             or any(node.op in lazy for node in self.nodes)
