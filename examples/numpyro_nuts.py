@@ -16,8 +16,8 @@ NOISE, PRIOR = 0.5, 2.0
 @make_primitive
 def log_density(weights, x, y):
     """Bayesian linear regression."""
-    prior = torch.distributions.Normal(torch.zeros_like(weights), PRIOR, validate_args=False)
-    likelihood = torch.distributions.Normal(x @ weights, NOISE, validate_args=False)
+    prior = torch.distributions.Normal(torch.zeros_like(weights), PRIOR)
+    likelihood = torch.distributions.Normal(x @ weights, NOISE)
     return prior.log_prob(weights).sum() + likelihood.log_prob(y).sum()
 
 

@@ -4,7 +4,6 @@ import contextlib
 import random
 import traceback
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
 
 import numpy as np
 import torch
@@ -13,15 +12,13 @@ from jaxtorch_prim._compat import torch_internals as internals
 from jaxtorch_prim.programs.errors import Refusal, Retry, Untraceable
 from jaxtorch_prim.programs.graphs.graph import Graph
 from jaxtorch_prim.programs.graphs.pruning import pruned
-from jaxtorch_prim.programs.graphs.recorder import Recorder
+from jaxtorch_prim.programs.graphs.recorder import LIBRARIES, Recorder
 from jaxtorch_prim.programs.guard import Guard
 from jaxtorch_prim.programs.randomness import GLOBAL_GENERATORS, Draw, missing_key
 from jaxtorch_prim.programs.source import Source
 from jaxtorch_prim.programs.spec import Spec
 
 Run = Callable[[Guard, Sequence[torch.Tensor]], Sequence[torch.Tensor]]
-
-_LIBRARIES = tuple(str(Path(path).parent) for path in (torch.__file__, Path(__file__).parent))
 
 
 class Trial(Guard):
@@ -100,7 +97,7 @@ def _explained(error: Exception) -> Untraceable:
         summary = str(error).strip().partition("\n")[0]
         cause = f"it needs real data ({type(error).__name__}: {summary})"
     frames = traceback.extract_tb(error.__traceback__)
-    own = [frame for frame in frames if not frame.filename.startswith(_LIBRARIES)]
+    own = [frame for frame in frames if not frame.filename.startswith(LIBRARIES)]
     place = f", at {own[-1].filename}:{own[-1].lineno}" if own else ""
     return Untraceable(cause + place)
 

@@ -5,7 +5,9 @@ break the eager calls that XLA's threads are making at the same time.
 """
 
 import dataclasses
+import traceback
 from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -25,6 +27,8 @@ aten = torch.ops.aten
 _IDENTITIES = (aten.detach.default, aten.alias.default, aten.detach_.default)
 # Made to be written to, so never worth folding.
 _UNINITIALISED = (aten.empty.memory_format, aten.empty_strided.default, aten.empty_like.default)
+# The folders of code that is not the user's.
+LIBRARIES = (str(Path(torch.__file__).parent), str(Path(__file__).parents[2]))
 
 
 class Recorder(Guard):
@@ -140,6 +144,9 @@ class Recorder(Guard):
             return super().execute(base, args, kwargs)
         if base is aten.lift_fresh.default:
             return self.execute(aten.clone.default, args, {})
+        if base is aten._local_scalar_dense.default and self._is_validation(args[0]):
+            self.require(args[0], _failed_validation())
+            return True
         info = operator(base)
         changed = [args[0]] if info.changes_only_layout else info.written(args[is_draw:], kwargs)
         changed += [args[0]] if isinstance(op, SeededDraw) else []
@@ -191,6 +198,13 @@ class Recorder(Guard):
         self.adopt([fake])
         return fake
 
+    def _is_validation(self, flag: torch.Tensor) -> bool:
+        """Torch reads `_is_all_true` only to raise an error, which a graph can do when it runs."""
+        if not isinstance(flag, FakeTensor) or not self.nodes:
+            return False
+        last = self.nodes[-1]
+        return last.op is aten._is_all_true.default and last.result is self.value(flag)
+
     def _still_equal(self, literal: torch.Tensor, stand_in: torch.Tensor) -> bool:
         kept = self._constants[self.value(stand_in)]
         return literal.shape == kept.shape and contents_digest(literal) == contents_digest(kept)
@@ -234,3 +248,12 @@ class Recorder(Guard):
         value = Value(*layout, tensor.dtype, device, self._storage(tensor))
         self._values[id(tensor)] = tensor, value
         return value
+
+
+def _failed_validation() -> str:
+    own = [frame for frame in traceback.extract_stack() if not frame.filename.startswith(LIBRARIES)]
+    return (
+        "A value is NaN or out of range for torch.distributions, or fails another of torch's "
+        f"checks, at {own[-1].filename}:{own[-1].lineno}. backend='eager' gives "
+        "PyTorch's own message, and validate_args=False turns a distribution's checks off."
+    )
