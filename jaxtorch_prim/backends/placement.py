@@ -31,6 +31,8 @@ class Placement(NamedTuple):
     layouts: Mapping[int, tuple[int, ...]] = MappingProxyType({})
     # Operands that are updated in place, and the results that they become.
     aliases: Mapping[int, int] = MappingProxyType({})
+    # As `layouts`, for the operands that it wants in another order.
+    operand_layouts: Mapping[int, tuple[int, ...]] = MappingProxyType({})
 
 
 def placed(graph: Graph, buffers_on: str | None) -> tuple[Graph, Placement]:

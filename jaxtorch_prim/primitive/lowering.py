@@ -28,9 +28,11 @@ def lowering_rule(
     else:
         context.module_context.add_keepalive(pin)
     layouts = (placement.layouts.get(i) for i in range(len(program.outputs)))
+    operand_layouts = (placement.operand_layouts.get(i) for i in range(len(operands)))
     lower = jax.ffi.ffi_lowering(
         TARGET_NAME,
         has_side_effect=program.source.options.has_side_effect,
+        operand_layouts=[axes and axes[::-1] for axes in operand_layouts],
         result_layouts=[axes and axes[::-1] for axes in layouts],
         operand_output_aliases=dict(placement.aliases) or None,
     )
