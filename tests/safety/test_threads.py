@@ -120,6 +120,8 @@ def test_no_lock_keeps_two_calls_apart(backend):
     f = make_primitive(at_call_time(meet), backend=backend)
     finish(f, jnp.zeros(2))
     inputs = [jax.device_put(jnp.ones(2), device) for device in (jax.devices() * 2)[:2]]
+    # Otherwise XLA may run one call on the thread that has yet to deliver the other's input.
+    jax.block_until_ready(inputs)
     with ThreadPoolExecutor(2) as pool:
         assert_close(list(pool.map(lambda x: finish(f, x), inputs)), [np.full(2, 2)] * 2)
 
