@@ -55,6 +55,9 @@ def judge(name: str, dtype: str, backends: Sequence[str] = BACKENDS) -> Iterator
         for backend in backends if "value" in questions else ():
             f = _wrapped(subject, backend, questions["value"])
             for check, question in questions.items():
+                # One function for both uses, so that JAX traces and lowers it once.
+                asked = question.ask(f)
+                question = question._replace(ask=lambda _, asked=asked: asked)  # type: ignore[misc]
                 verdict = Verdict(name, dtype, check, backend, *outcome(f, question, dtype))
                 if backend == "xla" and verdict.outcome == RIGHT and check in INLINED_CHECKS:
                     verdict = verdict._replace(left=_left_to_libtorch(f, question))
@@ -86,6 +89,8 @@ def _wrapped(subject: Subject, backend: str, value: Question) -> Callable[..., A
         return lambda *xs: f.apply(dict(zip(names, xs, strict=False)), *xs[len(names) :])
 
     plain = wrap()
+    if backend == "xla":  # It takes only code that traces, and each compilation counts.
+        return plain
     try:
         jax.block_until_ready(plain(*map(_host, value.inputs)))
     except Exception as error:
@@ -96,10 +101,12 @@ def _wrapped(subject: Subject, backend: str, value: Question) -> Callable[..., A
 
 
 def _left_to_libtorch(f: Callable[..., Any], question: Question) -> tuple[str, ...]:
-    """Read from the StableHLO that `jax.export` makes."""
+    """Read from the StableHLO that `jax.export` makes, which has no call that only raises."""
+    jitted, arrays = jax.jit(question.ask(f)), [*map(_host, question.inputs)]
+    if TARGET_NAME not in jitted.lower(*arrays).as_text():
+        return ()
     checks = [jax.export.DisabledSafetyCheck.custom_call(TARGET_NAME)]
-    export = jax.export.export(jax.jit(question.ask(f)), disabled_checks=checks)
-    text = export(*map(_host, question.inputs)).mlir_module()
+    text = jax.export.export(jitted, disabled_checks=checks)(*arrays).mlir_module()
     calls = [line for line in text.splitlines() if f"custom_call @{TARGET_NAME}" in line]
     return tuple(sorted({line.partition("/")[2].partition('"')[0] for line in calls}))
 

@@ -1,7 +1,6 @@
 """The lowering rule of `backend="xla"`, and what becomes of a check that fails at run time."""
 
 import contextlib
-import dataclasses
 import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -13,6 +12,7 @@ from jax import lax
 from jax.interpreters import mlir
 
 from jaxtorch_prim._compat.jax_internals import is_exporting
+from jaxtorch_prim._compat.jax_lowering import lower_with_x64
 from jaxtorch_prim._compat.torch_internals import clean_thread_state
 from jaxtorch_prim.primitive.lowering import PLATFORMS
 from jaxtorch_prim.programs.call import cannot_trace
@@ -44,16 +44,15 @@ def inline_rule(context: mlir.LoweringRuleContext, *operands: Any, program: Prog
             )
         return results
 
-    # Under shard_map, nothing in here needs to know which operands vary.
-    plain = [jax.core.ShapedArray(aval.shape, aval.dtype) for aval in context.avals_in]
-    with _tracing_settings():
-        return mlir.lower_fun(function)(dataclasses.replace(context, avals_in=plain), *operands)
+    # A graph has int64 and float64 inside, whatever its operands and results are.
+    with _plain_settings():
+        return lower_with_x64(function, context, operands)
 
 
 def left_to_libtorch(program: Program) -> list[str]:
     """The nodes that stay custom calls, each with the reason."""
     inliner = _Inliner(program, can_raise=True)
-    with _tracing_settings():
+    with _plain_settings(), jax.enable_x64(True):
         structs = [jax.ShapeDtypeStruct(s.shape, jnp.dtype(s.dtype)) for s in program.inputs]
         jax.make_jaxpr(lambda *arrays: inliner.checked(arrays))(*structs)
     return inliner.left
@@ -64,10 +63,9 @@ def listed(left: Sequence[str]) -> str:
 
 
 @contextlib.contextmanager
-def _tracing_settings() -> Iterator[None]:
-    # A graph has int64 and float64 inside, whatever its operands and results are.
+def _plain_settings() -> Iterator[None]:
+    """Keeps the caller's settings from the rules."""
     with (
-        jax.enable_x64(True),
         jax.numpy_dtype_promotion("standard"),
         jax.numpy_rank_promotion("allow"),
         jax.disable_jit(False),

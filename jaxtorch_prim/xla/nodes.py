@@ -1,6 +1,7 @@
 """A node as a pure function, from its operands to its *targets*: its results and what it writes."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
@@ -66,7 +67,8 @@ def matched(node: Node, result: Any) -> list[Any]:
     aside = len(written_aside(node))
     if not aside:
         return paired(node.result, result)
-    return [*paired(node.result, result[:-aside]), *result[-aside:]]
+    returned = result[0] if isinstance(node.result, Value) else result[:-aside]
+    return [*paired(node.result, returned), *result[-aside:]]
 
 
 def signature(node: Node) -> Hashable:
@@ -87,9 +89,11 @@ def one_row(node: Node, rows: Rows) -> Node:
 
 def definition(node: Node, op: OpOverload) -> Callable[..., Any] | None:
     """Torch code that computes the node's targets from its arguments, and writes to none."""
+    info = operator(op)
+    if not node.writes and info.name.startswith("_foreach_"):
+        return functools.partial(_for_each, info.name.removeprefix("_foreach_"))
     if not node.writes:
         return torch_decompositions.definition(op) or _view_of_copy(op)
-    info = operator(op)
     outs = [argument.name for argument in schema(op).arguments if argument.is_out]
     if not outs:
         return info.overload_of(info.name.removesuffix("_")) if info.name.endswith("_") else None
@@ -103,6 +107,12 @@ def definition(node: Node, op: OpOverload) -> Callable[..., Any] | None:
         return packet(*args, **inputs)
 
     return without_out
+
+
+def _for_each(name: str, *args: Any, **kwargs: Any) -> list[torch.Tensor]:
+    count = max(len(item) for item in args if isinstance(item, list))
+    rows = ([item[i] if isinstance(item, list) else item for item in args] for i in range(count))
+    return [getattr(torch, name)(*row, **kwargs) for row in rows]
 
 
 def _view_of_copy(op: OpOverload) -> Callable[..., Any] | None:

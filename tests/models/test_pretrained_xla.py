@@ -1,0 +1,76 @@
+"""Hugging Face models as plain StableHLO: exported, then run where torch is never imported."""
+
+import jax
+import numpy as np
+import pytest
+
+from jaxtorch_prim import make_primitive
+from support import DEVICE, normal, run_python, tensor
+
+pytestmark = pytest.mark.pretrained
+
+TOKENS = np.random.default_rng(0).integers(1000, size=(2, 12), dtype=np.int32)
+MASK = (np.arange(12) < np.array([[12], [5]])).astype(np.int32)
+TEXT = {"input_ids": TOKENS, "attention_mask": MASK}
+MODELS = {
+    "sentence-transformers/all-MiniLM-L6-v2": ("AutoModel", TEXT, {}),
+    "distilbert/distilgpt2": (
+        "AutoModelForCausalLM",
+        TEXT | {"labels": np.where(MASK, TOKENS, -100)},
+        {"use_cache": False},
+    ),
+    "microsoft/resnet-50": (
+        "AutoModelForImageClassification",
+        {"pixel_values": np.asarray(normal(2, 3, 64, 64)), "labels": np.array([281, 7], np.int32)},
+        {},
+    ),
+}
+SERVE = """
+    import sys, jax, numpy as np
+    step = jax.export.deserialize(bytearray(open("artefact", "rb").read())).call
+    (loss, outputs), gradients = step(dict(np.load("params.npz")), dict(np.load("batch.npz")))
+    np.savez("results.npz", loss=loss, outputs=outputs, **gradients)
+    assert not {"torch", "jaxtorch_prim"} & sys.modules.keys()
+"""
+
+
+def loss_and_outputs(out):
+    if "loss" in out:
+        return out.loss, out.logits
+    return (out.pooler_output**2).sum(), out.last_hidden_state
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_an_exported_gradient_step_gives_pytorchs_numbers(name, tmp_path):
+    import transformers
+
+    kind, batch, options = MODELS[name]
+    model = getattr(transformers, kind).from_pretrained(name).to(DEVICE)
+    f = make_primitive(model, backend="xla")
+    params = f.params()
+
+    def loss(params, batch):
+        return loss_and_outputs(f.apply(params, **batch, **options))
+
+    step = jax.jit(jax.value_and_grad(loss, has_aux=True))
+    assert "custom_call" not in step.lower(params, batch).as_text()
+    exported = jax.export.export(step, platforms=("cpu", "cuda", "tpu"))(params, batch)
+    assert "custom_call" not in exported.mlir_module()
+    (tmp_path / "artefact").write_bytes(exported.serialize())
+    np.savez(tmp_path / "params.npz", **params)
+    np.savez(tmp_path / "batch.npz", **batch)
+    run_python(SERVE, cwd=tmp_path, timeout=600)
+    with np.load(tmp_path / "results.npz") as results:
+        ours = dict(results)
+    for path in tmp_path.glob("*.npz"):
+        path.unlink()
+
+    tensors = {k: tensor(x).long() if x.dtype == np.int32 else tensor(x) for k, x in batch.items()}
+    value, outputs = loss_and_outputs(model(**tensors, **options))
+    value.backward()
+    gradients = {key: weight.grad for key, weight in model.named_parameters()}
+    # The true gradient of an attention key's bias is zero, so both sides have only rounding there.
+    rounding = 1e-7 * max(gradient.norm().item() for gradient in gradients.values())
+    for key, expected in ({"loss": value, "outputs": outputs} | gradients).items():
+        error = (tensor(ours[key]) - expected).norm()
+        assert error <= 1e-4 * expected.norm() + rounding, key
