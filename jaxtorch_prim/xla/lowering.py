@@ -24,6 +24,7 @@ from jaxtorch_prim.programs.vmap import Vmap
 from jaxtorch_prim.xla import nodes
 from jaxtorch_prim.xla.arrays import Array, convert, extremes, is_inexact, opmath
 from jaxtorch_prim.xla.fallback import call_libtorch
+from jaxtorch_prim.xla.seeded import with_draws_as_constants
 from jaxtorch_prim.xla.translator import Check, Translator
 
 
@@ -123,7 +124,7 @@ class _Inliner:
             return self._loop(program, arrays, checks)
         except Untraceable as reason:
             raise cannot_trace(program, reason) from reason.__cause__
-        return self._translator.run(graph, arrays, checks, otherwise)
+        return self._translator.run(with_draws_as_constants(graph), arrays, checks, otherwise)
 
     def _loop(self, program: Vmap, arrays: Sequence[Array], checks: list[Check]) -> list[Array]:
         inner: list[Check] = []

@@ -74,7 +74,14 @@ def matched(node: Node, result: Any) -> list[Any]:
 def signature(node: Node) -> Hashable:
     """Equal for nodes that have the same translation."""
     parts = map_leaves(lambda v: (v.shape, v.dtype), (node.args, node.kwargs, node.result), Value)
-    return node.op, repr(parts), tuple(written_aside(node))
+    return node.op, repr(parts), tuple(written_aside(node)), starts_contiguous(node)
+
+
+def starts_contiguous(node: Node) -> bool:
+    return all(
+        torch.empty_strided(value.shape, value.strides, device="meta").is_contiguous()
+        for value in node.operands[:1]
+    )
 
 
 def one_row(node: Node, rows: Rows) -> Node:
@@ -82,7 +89,7 @@ def one_row(node: Node, rows: Rows) -> Node:
         return dataclasses.replace(value, shape=value.shape[1:], strides=value.strides[1:])
 
     pairs = zip(node.operands, rows.strides, strict=True)
-    operands = [value if strides is None else row(value) for value, strides in pairs]
+    operands = [v if s is None else dataclasses.replace(row(v), strides=s) for v, s in pairs]
     args, kwargs = with_leaves((node.args, node.kwargs), operands, Value)
     return Node(rows.op, args, kwargs, map_leaves(row, node.result, Value), node.writes)
 

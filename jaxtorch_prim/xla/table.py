@@ -46,6 +46,10 @@ class Call:
     torch: Callable[..., Any]
     # For a random operator.
     key: Array | None
+    # Whether the first operand was traced as contiguous.
+    is_contiguous: bool
+    # The positions of the results that nothing reads.
+    unread: frozenset[int]
 
 
 @dataclasses.dataclass(frozen=True)

@@ -45,6 +45,12 @@ class Check(NamedTuple):
 Otherwise = Callable[[Node, list[Array], str], Sequence[Array]]
 
 
+class _Work(NamedTuple):
+    node: Node
+    # The positions of its results that nothing reads.
+    unread: frozenset[int]
+
+
 class _Translation(NamedTuple):
     # From a node's operands to its targets, followed by a flag for each message.
     function: Callable[..., list[Array]]
@@ -67,13 +73,17 @@ class Translator:
         addressed = graph.addressed_by_stride
         for value, tensor in graph.constants.items():
             _define_constant(memory, value, tensor, whole=value.storage in addressed)
+        read = {v.storage for n in graph.nodes for v in n.operands}
+        read.update(value.storage for value in graph.outputs)
         for node in graph.nodes:
             for view, base in nodes.aliases(node):
                 conjugate, negate = node.op is aten._conj.default, node.op is aten._neg_view.default
                 memory.alias(view, base, conjugate=conjugate, negate=negate)
             if nodes.is_view(node):
                 continue
-            arrays, allocated = self._compute(node, memory, checks, otherwise), node.allocations
+            unread = frozenset(i for i, v in enumerate(node.results) if v.storage not in read)
+            arrays = self._compute(_Work(node, unread), memory, checks, otherwise)
+            allocated = node.allocations
             for value, array in zip(nodes.targets(node), arrays, strict=True):
                 if value in allocated:
                     memory.define(value, array)
@@ -82,23 +92,24 @@ class Translator:
         return [memory.read(value) for value in graph.outputs]
 
     def _compute(
-        self, node: Node, memory: Memory, checks: list[Check], otherwise: Otherwise
+        self, work: _Work, memory: Memory, checks: list[Check], otherwise: Otherwise
     ) -> Sequence[Array]:
+        node = work.node
         if node.op in (aten.as_strided_copy.default, aten.as_strided_scatter.default):
             return [_by_strides(node, memory)]
         operands = [memory.read(value) for value in node.operands]
         try:
-            return self._apply(node, operands, checks)
+            return self._apply(work, operands, checks)
         except NoTranslation as reason:
             return otherwise(node, operands, str(reason))
 
-    def _apply(self, node: Node, operands: Sequence[Array], checks: list[Check]) -> list[Array]:
-        key = nodes.signature(node)
+    def _apply(self, work: _Work, operands: Sequence[Array], checks: list[Check]) -> list[Array]:
+        node, key = work.node, (nodes.signature(work.node), work.unread)
         if key not in self._known:
             # For as long as it is being translated, in case its definition leads back to it.
             self._known[key] = f"{node.op} has no translation"
             try:
-                self._known[key] = self._translation(node)
+                self._known[key] = self._translation(work)
             except NoTranslation as reason:
                 self._known[key] = str(reason)
             except Exception as error:
@@ -113,19 +124,22 @@ class Translator:
         checks += map(Check, arrays[count:], translation.messages)
         return arrays[:count]
 
-    def _translation(self, node: Node) -> _Translation:
+    def _translation(self, work: _Work) -> _Translation:
         checks: list[Check] = []
 
         def function(*operands: Array) -> list[Array]:
-            return [*self._translate(node, operands, checks), *(check.holds for check in checks)]
+            return [*self._translate(work, operands, checks), *(check.holds for check in checks)]
 
-        jaxpr = jax.make_jaxpr(function)(*map(struct, node.operands))
+        jaxpr = jax.make_jaxpr(function)(*map(struct, work.node.operands))
         return _Translation(jaxpr_as_fun(jaxpr), [check.message for check in checks])
 
-    def _translate(self, node: Node, operands: Sequence[Array], checks: list[Check]) -> list[Array]:
+    def _translate(
+        self, work: _Work, operands: Sequence[Array], checks: list[Check]
+    ) -> list[Array]:
         def require(holds: Any, message: str) -> None:
             checks.append(Check(jnp.all(holds), message))
 
+        node = work.node
         targets, op = nodes.targets(node), node.op
         if targets and all(0 in value.shape for value in targets):
             return [_fitted(None, value) for value in targets]
@@ -133,7 +147,7 @@ class Translator:
             require(operands[0], op.message)
             return []
         if isinstance(op, Rows):
-            return self._each_row(node, op, operands, checks)
+            return self._each_row(work._replace(node=nodes.one_row(node, op)), op, operands, checks)
         args, kwargs = with_leaves((node.args, node.kwargs), operands, Value)
         key = None
         if isinstance(op, Draw):
@@ -143,7 +157,8 @@ class Translator:
         run_torch = functools.partial(self._run_torch, checks)
         if (rule := rule_for(op)) is not None:
             out = struct(targets[0]) if targets else jax.ShapeDtypeStruct((), bool)
-            result = rule(Call(op, named_arguments(op, args, kwargs), out, require, run_torch, key))
+            given, layout = named_arguments(op, args, kwargs), nodes.starts_contiguous(node)
+            result = rule(Call(op, given, out, require, run_torch, key, layout, work.unread))
         elif key is None and (function := nodes.definition(node, op)) is not None:
             result = run_torch(function, *args, **kwargs)
         else:
@@ -152,9 +167,9 @@ class Translator:
         return [_fitted(array, value) for array, value in zip(arrays, targets, strict=True)]
 
     def _each_row(
-        self, node: Node, rows: Rows, operands: Sequence[Array], checks: list[Check]
+        self, row: _Work, rows: Rows, operands: Sequence[Array], checks: list[Check]
     ) -> list[Array]:
-        row, inner = nodes.one_row(node, rows), []  # type: ignore[var-annotated]
+        inner: list[Check] = []
 
         def function(*arrays: Array) -> tuple[list[Array], list[Array]]:
             return self._apply(row, arrays, inner), [check.holds for check in inner]

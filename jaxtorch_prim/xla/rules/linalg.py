@@ -3,13 +3,15 @@
 Singular vectors and eigenvectors are not, so those stay with libtorch and keep PyTorch's signs.
 """
 
+import functools
 from typing import Any
 
 import jax.numpy as jnp
+import torch
 from jax import lax
 from jax.lax import linalg
 
-from jaxtorch_prim.xla.arrays import Array
+from jaxtorch_prim.xla.arrays import Array, is_complex
 from jaxtorch_prim.xla.rules.indexing import in_range
 from jaxtorch_prim.xla.rules.products import matmul
 from jaxtorch_prim.xla.table import Call, NoTranslation, rule, rules
@@ -120,6 +122,18 @@ def _lu(A: Array) -> tuple[Array, Array, Array]:
     return packed, pivots + 1, _first(_diagonal(packed) == 0)
 
 
+@functools.cache
+def _factors_transposes(op: Any) -> bool:
+    """Some kernels factor a contiguous matrix's transpose, and their derivatives count on it."""
+    matrix = torch.tensor([[4.0, 2.0], [1.0, 3.0]], device="cpu")
+    results = op(*[matrix] * (2 if "solve" in str(op) else 1))
+    return bool(next(x for x in results[1:] if x.dim() == 2)[0, 1] == 1)
+
+
+def _transposes(call: Call, A: Array) -> bool:
+    return call.is_contiguous and not is_complex(A) and _factors_transposes(call.op)
+
+
 def _permutation(call: Call, pivots: Array, like: Array) -> Array:
     """The rows of the factored matrix, in the order that the factors have them."""
     size = like.shape[-2]
@@ -159,9 +173,10 @@ def _lu_solve(
 
 @rule("_linalg_solve_ex")
 def _solve(call: Call, A: Array, B: Array, left: bool, check_errors: bool) -> tuple[Array, ...]:
-    packed, pivots, info = _lu(A)
+    turned = _transposes(call, A)
+    packed, pivots, info = _lu(A.mT if turned else A)
     is_vector = B.ndim == 1 or B.shape == A.shape[:-1]
-    result = _lu_solve(call, packed, pivots, B[..., None] if is_vector else B, left)
+    result = _lu_solve(call, packed, pivots, B[..., None] if is_vector else B, left, turned)
     return result, packed, pivots, _checked(call, info)
 
 
@@ -183,14 +198,14 @@ def _parity(pivots: Array) -> Array:
 
 
 @rule("_linalg_det")
-def _det(A: Array) -> tuple[Array, ...]:
-    packed, pivots, _ = _lu(A)
+def _det(call: Call, A: Array) -> tuple[Array, ...]:
+    packed, pivots, _ = _lu(A.mT if _transposes(call, A) else A)
     return _diagonal(packed).prod(-1) * _parity(pivots), packed, pivots
 
 
 @rule("_linalg_slogdet")
-def _slogdet(A: Array) -> tuple[Array, ...]:
-    packed, pivots, _ = _lu(A)
+def _slogdet(call: Call, A: Array) -> tuple[Array, ...]:
+    packed, pivots, _ = _lu(A.mT if _transposes(call, A) else A)
     diagonal = _diagonal(packed)
     sign = jnp.sign(diagonal).prod(-1) * _parity(pivots)
     return sign, jnp.log(jnp.abs(diagonal)).sum(-1), packed, pivots
@@ -203,14 +218,14 @@ def _singular_values(call: Call, x: Array, **options: bool) -> Any:
 
 @rule("_linalg_svd")
 def _svd(call: Call, A: Array, full_matrices: bool, compute_uv: bool) -> tuple[Any, ...]:
-    if compute_uv:
+    if compute_uv and not call.unread >= {0, 2}:
         raise NoTranslation("XLA's singular vectors may differ from PyTorch's in sign")
     return None, _singular_values(call, A, compute_uv=False), None
 
 
 @rule("_linalg_eigh")
-def _eigh(A: Array, UPLO: str, compute_v: bool) -> tuple[Any, ...]:
-    if compute_v:
+def _eigh(call: Call, A: Array, UPLO: str, compute_v: bool) -> tuple[Any, ...]:
+    if compute_v and 1 not in call.unread:
         raise NoTranslation("XLA's eigenvectors may differ from PyTorch's in sign")
     return (jnp.linalg.eigvalsh(_hermitian(A, UPLO.upper() == "U")),)
 

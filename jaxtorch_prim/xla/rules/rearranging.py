@@ -1,10 +1,11 @@
 """Operators that copy elements to new places."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
+import torch
 from jax import lax
 
 from jaxtorch_prim.xla.arrays import Array, axes, convert
@@ -45,6 +46,20 @@ def _slice_backward(
     widths[dim] = (taken[0], input_sizes[dim] - 1 - taken[-1], step - 1)
     return lax.pad(grad_output, convert(0, grad_output.dtype), widths)
 
+
+def _through_view(view: str) -> Callable[..., Array]:
+    """For an operator that gives a copy in which one view holds `src`."""
+
+    def write(x: torch.Tensor, src: torch.Tensor, *where: Any) -> torch.Tensor:
+        copy = x.clone()
+        getattr(torch.ops.aten, view)(copy, *where).copy_(src)
+        return copy
+
+    return lambda call, **arguments: call.torch(write, *arguments.values())
+
+
+for _view in ("diagonal", "select", "slice"):
+    rule(f"{_view}_scatter", widens=False)(_through_view(_view))
 
 for _kind, _mode in (("reflection", "reflect"), ("replication", "edge")):
     for _rank in (1, 2, 3):

@@ -58,6 +58,12 @@ def _running_extreme(beats: Callable[[Array, Array], Array]) -> Callable[..., An
     return scan
 
 
+def _running_logsumexp(x: Array, dim: int) -> Array:
+    """In double precision, as torch's is: its derivative takes differences of large results."""
+    wide = x.astype(jnp.promote_types(x.dtype, jnp.float64))
+    return lax.associative_scan(jnp.logaddexp, wide, axis=dim)
+
+
 def _truth(reduce: Callable[..., Array]) -> Callable[..., Array]:
     # Here an empty list of axes means none.
     return lambda x, dim=None: reduce(x != 0, () if dim == [] else axes(x, dim))
@@ -93,7 +99,7 @@ rules(
         "all": _truth(jnp.all),
         "cumsum": _running(jnp.cumsum),
         "cumprod": _running(jnp.cumprod),
-        "logcumsumexp": _running(lambda x, dim: lax.associative_scan(jnp.logaddexp, x, axis=dim)),
+        "logcumsumexp": _running(_running_logsumexp),
         "cummax": _running_extreme(jnp.greater),
         "cummin": _running_extreme(jnp.less),
     }

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxtorch_prim.xla.arrays import Array, along, convert, is_inexact, promoted
+from jaxtorch_prim.xla.rules.elementwise import divide
 from jaxtorch_prim.xla.rules.indexing import in_range
 from jaxtorch_prim.xla.table import Call, rule, rules
 
@@ -46,6 +47,18 @@ def _median(skips_nan: bool, x: Array, dim: int | None = None) -> Any:
     middle = jnp.maximum(numbers - 1, 0) // 2
     # The first NaN comes right after the numbers.
     return _ranked(x, dim, jnp.where(skips_nan or numbers == x.shape[dim], middle, numbers))
+
+
+@rule("histc")
+def _histc(call: Call, x: Array, bins: int, min: float, max: float) -> Array:
+    low, high = convert(min, x.dtype), convert(max, x.dtype)
+    if min == max and x.size:
+        low, high = x.min(), x.max()
+    low, high = low - (low == high), high + (low == high)
+    call.require(jnp.isfinite(high - low), "The range of torch.histc is not finite.")
+    places = jnp.minimum(divide((x - low) * bins, high - low).astype(int), bins - 1)
+    places = jnp.where((x >= low) & (x <= high), places, bins)
+    return jnp.zeros(bins, int).at[places].add(1, mode="drop")
 
 
 @rule("searchsorted", widens=False)

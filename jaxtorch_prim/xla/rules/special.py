@@ -1,5 +1,6 @@
 """Special functions and orthogonal polynomials."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -16,10 +17,33 @@ def _digamma(x: Array) -> Array:
     return jnp.where(x == 0, jnp.copysign(jnp.inf, -x), lax.digamma(x))
 
 
-@rule("polygamma")
+def _zeta(x: Array, q: Array) -> Array:
+    """XLA's series is too short for a negative `q`, so its terms below zero are mirrored."""
+    x, q = jnp.broadcast_arrays(x, q)
+    fraction = q - jnp.floor(q)
+    mirrored = (lax.zeta(x, 1 - fraction) - lax.zeta(x, 1 - q)) * (1 - 2 * (x % 2))
+    is_mirrored = (q < 0) & (fraction > 0) & (x > 1) & (x == jnp.floor(x))
+    is_pole = (x == 1) | ((x > 1) & (q <= 0) & (fraction == 0))
+    value = jnp.where(is_mirrored, lax.zeta(x, fraction) + mirrored, lax.zeta(x, q))
+    return jnp.where(is_pole, jnp.inf, value)
+
+
+def _erfcx(x: Array) -> Array:
+    """Laplace's continued fraction, where the two factors would overflow and underflow."""
+    tail = x
+    for n in range(24, 0, -1):
+        tail = x + (n / 2) / tail
+    return jnp.where(x > 5, 1 / (math.sqrt(math.pi) * tail), jnp.exp(x * x) * lax.erfc(x))
+
+
+@rule("polygamma polygamma_")
 def _polygamma(call: Call, n: int, x: Array) -> Array:
     x = convert(x, opmath(call.out.dtype))
-    return _digamma(x) if n == 0 else lax.polygamma(jnp.full_like(x, n), x)
+    return (
+        _digamma(x)
+        if n == 0
+        else -((-1.0) ** n) * math.factorial(n) * _zeta(jnp.full_like(x, n + 1), x)
+    )
 
 
 def _polynomial(
@@ -76,7 +100,8 @@ elementwise(
         "digamma": _digamma,
         "igamma": special.gammainc,
         "igammac": special.gammaincc,
-        "special_zeta": lambda x, q: lax.zeta(*jnp.broadcast_arrays(x, q)),
+        "special_zeta": _zeta,
+        "special_erfcx": _erfcx,
         "special_ndtri": lambda x: jnp.where((x < 0) | (x > 1), jnp.nan, special.ndtri(x)),
         "special_i0e": lax.bessel_i0e,
         "special_i1e": lax.bessel_i1e,
