@@ -7,9 +7,9 @@ from typing import Any
 import jax.numpy as jnp
 from jax import lax
 
-from jaxtorch_prim.xla.arrays import Array, along, axes, convert, opmath
+from jaxtorch_prim.xla.arrays import Array, along, axes, convert, is_complex, opmath
 from jaxtorch_prim.xla.rules.elementwise import divide
-from jaxtorch_prim.xla.table import Call, rule, rules
+from jaxtorch_prim.xla.table import Call, NoTranslation, rule, rules
 
 
 def _accumulable(call: Call, x: Array) -> Array:
@@ -60,8 +60,9 @@ def _running_extreme(beats: Callable[[Array, Array], Array]) -> Callable[..., An
 
 def _running_logsumexp(x: Array, dim: int) -> Array:
     """In double precision, as torch's is: its derivative takes differences of large results."""
-    wide = x.astype(jnp.promote_types(x.dtype, jnp.float64))
-    return lax.associative_scan(jnp.logaddexp, wide, axis=dim)
+    if is_complex(x):
+        raise NoTranslation("JAX's complex logaddexp treats infinities differently")
+    return lax.associative_scan(jnp.logaddexp, x.astype(jnp.float64), axis=dim)
 
 
 def _truth(reduce: Callable[..., Array]) -> Callable[..., Array]:
