@@ -53,12 +53,12 @@ class TorchModule(eqx.nn.StatefulLayer):
         **options: Those of `make_primitive`, such as `method` and `backend`.
 
     Attributes:
-        params: The parameters that require a gradient, under their torch names.
+        parameters: The parameters that require a gradient, under their torch names.
         index: Finds `{"buffers": {...}, "frozen": {...}}` in the state. None if both are empty.
         inference: The flag that `eqx.nn.inference_mode` sets.
     """
 
-    params: dict[str, jax.Array]
+    parameters: dict[str, jax.Array]
     index: eqx.nn.StateIndex | None
     inference: bool
     _layer: Layer = eqx.field(static=True)
@@ -67,7 +67,7 @@ class TorchModule(eqx.nn.StatefulLayer):
 
     def __init__(self, module: nn.Module, *, inference: bool | None = None, **options: Any) -> None:
         self._layer = layer = Layer(module, options)
-        self.params = layer.read(PARAMETER, layer.trainable)
+        self.parameters = layer.read(PARAMETER, layer.trainable)
         held = {
             "buffers": {name: _InTorch(layer, BUFFER, name) for name in layer.buffers},
             "frozen": {name: _InTorch(layer, PARAMETER, name) for name in layer.frozen},
@@ -114,7 +114,7 @@ class TorchModule(eqx.nn.StatefulLayer):
         run = self._layer.in_mode(not self.inference, not self.inference)
         try:
             result, changed = run.step(
-                self.params | held["frozen"], held["buffers"], key, args, kwargs
+                self.parameters | held["frozen"], held["buffers"], key, args, kwargs
             )
         except Refusal as error:
             if key is None and "rng=" in str(error):
@@ -131,7 +131,7 @@ class TorchModule(eqx.nn.StatefulLayer):
     def write_back(self, state: eqx.nn.State | None = None) -> Any:
         """Copies the weights into the torch module, and returns it: a list of them for a stack."""
         held = self._held(state)
-        return self._layer.write(self.params | held["frozen"], held["buffers"])
+        return self._layer.write(self.parameters | held["frozen"], held["buffers"])
 
     def _held(self, state: eqx.nn.State | None) -> dict[str, dict[str, jax.Array]]:
         if state is not None and not isinstance(state, eqx.nn.State):

@@ -37,7 +37,7 @@ class TorchModule(nnx.Module):
         **options: Those of `make_primitive`, such as `method` and `backend`.
 
     Attributes:
-        params: An `nnx.Param` or a `FrozenParam` under each parameter's torch name.
+        parameters: An `nnx.Param` or a `FrozenParam` under each parameter's torch name.
         buffers: An `nnx.BatchStat` under each buffer's torch name.
         deterministic: Whether the module runs in evaluation mode. It starts as the module's mode.
         use_running_average: The same, for the submodules that keep running statistics.
@@ -55,11 +55,10 @@ class TorchModule(nnx.Module):
         params = {n: nnx.Param(x) for n, x in layer.read(PARAMETER, layer.trainable).items()}
         params |= {n: FrozenParam(x) for n, x in layer.read(PARAMETER, layer.frozen).items()}
         buffers = {n: nnx.BatchStat(x) for n, x in layer.read(BUFFER, layer.buffers).items()}
-        self.params, self.buffers = nnx.data(params), nnx.data(buffers)
+        self.parameters, self.buffers = nnx.data(params), nnx.data(buffers)
         self.deterministic = self.use_running_average = not layer.training
         self.rng_collection = rng_collection
-        stream = None if rngs is None else self._stream(rngs)
-        if stream is not None:
+        if (stream := self._stream(rngs)) is not None:
             stream = stream.fork() if layer.rows is None else stream.split(layer.rows)
         self.rngs = nnx.data(stream)
 
@@ -74,17 +73,21 @@ class TorchModule(nnx.Module):
         """Runs the module and updates the buffers. `rngs` overrides the layer's, in any mode."""
         if rngs is None and not self.deterministic:
             rngs = self.rngs
-        key = rngs if rngs is None or isinstance(rngs, jax.Array) else self._stream(rngs)()
+        key = rngs
+        if not isinstance(rngs, jax.Array):
+            stream = self._stream(rngs)
+            key = None if stream is None else stream()
         run = self._layer.in_mode(not self.deterministic, not self.use_running_average)
         try:
             result, changed = run.step(
-                _values(self.params), _values(self.buffers), key, args, kwargs
+                _values(self.parameters), _values(self.buffers), key, args, kwargs
             )
         except Refusal as error:
             if key is None and "rng=" in str(error):
                 error.add_note(
                     "For an nnx TorchModule: pass rngs= to the call, or to the constructor if it "
-                    "draws only in training mode, or call .eval() on the model."
+                    "draws only in training mode, or call .eval() on the model. An nnx.Rngs needs "
+                    f"a default stream, or one named {self.rng_collection!r}."
                 )
             raise
         for name, value in changed.items():
@@ -107,12 +110,16 @@ class TorchModule(nnx.Module):
 
     def write_back(self) -> Any:
         """Copies the weights into the torch module, and returns it: a list of them for a stack."""
-        return self._layer.write(_values(self.params), _values(self.buffers))
+        return self._layer.write(_values(self.parameters), _values(self.buffers))
 
-    def _stream(self, rngs: nnx.Rngs | nnx.RngStream) -> nnx.RngStream:
-        if not isinstance(rngs, (nnx.Rngs, nnx.RngStream)):
+    def _stream(self, rngs: nnx.Rngs | nnx.RngStream | None) -> nnx.RngStream | None:
+        if isinstance(rngs, nnx.Rngs):
+            # A model hands its Rngs to every layer. Only code that draws needs the stream.
+            has_stream = self.rng_collection in rngs or "default" in rngs
+            return rngs[self.rng_collection] if has_stream else None
+        if rngs is not None and not isinstance(rngs, nnx.RngStream):
             raise TypeError(f"rngs must be an nnx.Rngs or an nnx.RngStream, not {rngs!r}.")
-        return rngs[self.rng_collection] if isinstance(rngs, nnx.Rngs) else rngs
+        return rngs
 
 
 def _values(variables: dict[str, nnx.Variable]) -> dict[str, jax.Array]:

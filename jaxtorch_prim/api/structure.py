@@ -75,6 +75,13 @@ def flatten(
         leaves[path] = tree
         return None
     if (parts := _split(tree)) is None:
+        if type(tree).__module__ == "transformers.cache_utils":
+            # As a static value, it would stay as the first trace saw it.
+            raise TypeError(
+                f"{show(path)} is a {type(tree).__name__}, which the model updates in place, where "
+                "JAX cannot follow. Pass its keys and values as arrays, and build the cache from "
+                "them in method=lambda module, *args: ..."
+            )
         return Static(tree, path)
     if len(path) > MAX_DEPTH:
         raise ValueError(

@@ -60,7 +60,7 @@ def test_without_a_state_buffers_and_frozen_parameters_are_constants():
 def test_gradients_flow_through_to_native_layers():
     layer, x = TorchModule(nn.Linear(4, 2).to(DEVICE)), normal(5, 3)
     native = eqx.nn.Linear(4, 2, key=jax.random.key(0))
-    weights = layer.params["weight"], layer.params["bias"]
+    weights = layer.parameters["weight"], layer.parameters["bias"]
     native = eqx.tree_at(lambda m: (m.weight, m.bias), native, weights)
 
     def gradient_of_first(last):
@@ -75,7 +75,7 @@ def test_a_tied_weight_is_one_leaf_under_partition_and_plain_jit():
     params, static = eqx.partition(TorchModule(net), eqx.is_array)
     grads = jax.jit(jax.grad(lambda p: eqx.combine(p, static)(tokens, scale=2.0).sum()))(params)
     net(tensor(tokens), scale=2.0).sum().backward()
-    assert_close(grads.params, gradients(net))
+    assert_close(grads.parameters, gradients(net))
 
 
 def test_state_that_does_not_change_is_shared_by_the_rows_of_a_vmap():
@@ -112,7 +112,7 @@ def test_scan_over_a_stack_matches_the_modules_in_turn():
 
     grads, state = jax.jit(jax.grad(loss, has_aux=True))(params, state)
     nn.Sequential(*copies)(tensor(x)).square().sum().backward()
-    assert_close(grads.params, stacked(map(gradients, copies)), 1e-4, 1e-5)
+    assert_close(grads.parameters, stacked(map(gradients, copies)), 1e-4, 1e-5)
     assert layers.write_back(state) == nets
     assert_close([net.state_dict() for net in nets], [net.state_dict() for net in copies])
 

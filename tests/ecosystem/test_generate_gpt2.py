@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 
 from jaxtorch_prim import make_primitive
@@ -17,3 +18,10 @@ def test_a_scan_generates_what_transformers_does_for_padded_prompts(example):
     f = make_primitive(model, method=script.decode, backend="graph")
     arrays = (batch[name].cpu().numpy() for name in ("input_ids", "attention_mask"))
     assert script.generate(f, *arrays, steps).tolist() == expected.tolist()
+
+
+def test_a_cache_object_as_an_argument_is_an_error_that_names_the_fix(example):
+    script = example("generate_gpt2")
+    f = make_primitive(script.load()[1], method=lambda model, *args: model(*args).logits)
+    with pytest.raises(TypeError, match=r"args\[1\] is a DynamicCache.*as arrays"):
+        f(np.array([[1]]), script.DynamicCache())

@@ -17,7 +17,7 @@ from layer_cases import Tied, gradients, normalised_net, stacked, trained_copy
 from support import DEVICE, assert_close, normal, tensor
 
 
-def values(layer, kind, group="params"):
+def values(layer, kind, group="parameters"):
     return nnx.to_pure_dict(nnx.state(layer, kind))[group]
 
 
@@ -87,19 +87,19 @@ def test_a_tied_weight_is_one_variable_and_constant_buffers_allow_a_closure():
     layer = TorchModule(net)
     grads = nnx.grad(lambda layer: layer(tokens, scale=2.0).sum())(layer)
     net(tensor(tokens), scale=2.0).sum().backward()
-    assert_close(nnx.to_pure_dict(grads)["params"], gradients(net))
+    assert_close(nnx.to_pure_dict(grads)["parameters"], gradients(net))
     assert_close(jax.jit(jax.vmap(layer))(tokens), net(tensor(tokens)))
 
 
 def test_layers_can_share_a_variable():
     first, second, x = nn.Linear(3, 3).to(DEVICE), nn.Linear(3, 3).to(DEVICE), normal(2, 3)
     model = nnx.Sequential(TorchModule(first), TorchModule(second))
-    model.layers[1].params["weight"] = model.layers[0].params["weight"]
+    model.layers[1].parameters["weight"] = model.layers[0].parameters["weight"]
     second.weight = first.weight
     second(first(tensor(x))).sum().backward()
     grads = nnx.to_pure_dict(nnx.jit(nnx.grad(lambda model: model(x).sum()))(model))["layers"]
-    assert_close(grads[0]["params"], gradients(first))
-    assert set(grads[1]["params"]) == {"bias"}
+    assert_close(grads[0]["parameters"], gradients(first))
+    assert set(grads[1]["parameters"]) == {"bias"}
 
 
 def test_only_a_layer_that_changes_nothing_can_be_closed_over():
@@ -155,6 +155,24 @@ def test_rngs_at_the_call_hold_in_any_mode():
     assert_close(layer(x, rngs=nnx.Rngs(0).dropout()), first)
 
 
+def test_only_code_that_draws_needs_its_stream():
+    x, rngs = normal(4), nnx.Rngs(params=0)
+    assert_close(TorchModule(nn.Tanh(), rngs=rngs)(x, rngs=rngs), jnp.tanh(x))
+    with pytest.raises(RuntimeError, match="one named 'noise'"):
+        TorchModule(nn.Dropout(), rngs=rngs, rng_collection="noise")(x)
+
+
+def test_a_data_parallel_layer_has_pytorchs_gradients_without_gathering():
+    net, x = normalised_net().eval(), normal(8, 3)
+    mesh = jax.sharding.Mesh(jax.devices(), "batch")
+    sharded = jax.device_put(x, jax.NamedSharding(mesh, jax.P("batch")))
+    arguments = TorchModule(net, data_parallel=True), sharded
+    gradient = nnx.jit(nnx.grad(lambda layer, x: layer(x).sum()))
+    net(tensor(x)).sum().backward()
+    assert_close(nnx.to_pure_dict(gradient(*arguments))["parameters"], gradients(net))
+    assert "all-gather" not in gradient.lower(*arguments).compile().as_text()
+
+
 def test_dropout_and_running_statistics_have_their_own_flags():
     net, x = nn.Sequential(nn.BatchNorm1d(3), nn.Dropout(0.5)).to(DEVICE), normal(8, 3)
     layer = TorchModule(net, rngs=nnx.Rngs(0))
@@ -182,7 +200,7 @@ def test_scan_over_a_stack_matches_the_modules_in_turn():
     scan = nnx.scan(lambda x, layer: layer(x), in_axes=(nnx.Carry, 0), out_axes=nnx.Carry)
     grads = nnx.jit(nnx.grad(lambda layers: (scan(x, layers) ** 2).sum()))(layers)
     nn.Sequential(*copies)(tensor(x)).square().sum().backward()
-    assert_close(nnx.to_pure_dict(grads)["params"], stacked(map(gradients, copies)), 1e-4, 1e-5)
+    assert_close(nnx.to_pure_dict(grads)["parameters"], stacked(map(gradients, copies)), 1e-4, 1e-5)
     assert layers.write_back() == nets
     assert_close([net.state_dict() for net in nets], [net.state_dict() for net in copies])
 
@@ -232,3 +250,12 @@ def test_the_example_learns_and_its_body_goes_back_to_pytorch(example):
     logits = features @ tensor(model.head.kernel[...]) + tensor(model.head.bias[...])
     assert_close(model(x), logits, 1e-4, 1e-4)
     assert (logits.argmax(1) == tensor(labels)).float().mean() > 0.9
+
+
+def test_the_layer_crosses_flax_s_bridge_to_linen():
+    net, x = normalised_net(), normal(8, 3)
+    model = nnx.bridge.to_linen(TorchModule, net.eval())
+    variables = model.init(jax.random.key(0), x)
+    grads = jax.grad(lambda p: model.apply(variables | {"params": p}, x).sum())(variables["params"])
+    net(tensor(x)).sum().backward()
+    assert_close(grads["parameters"], gradients(net))
