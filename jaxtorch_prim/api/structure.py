@@ -6,7 +6,9 @@ dataclasses, `torch.return_types` nor Hugging Face's `ModelOutput`.
 
 import collections
 import dataclasses
+import itertools
 import pickle
+import types
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -14,8 +16,10 @@ import jax
 import torch
 
 from jaxtorch_prim._compat.jax_internals import is_pytree_type
+from jaxtorch_prim._compat.torch_internals import FakeTensor
 
 MAX_DEPTH = 100
+_SEARCH_LIMIT = 256
 
 Path = tuple[Hashable, ...]
 
@@ -40,6 +44,9 @@ class Static:
         self.value = value
         # By their text, since 0.0 equals -0.0 and NaN equals nothing.
         self._key = type(value), repr(value) if isinstance(value, (float, complex)) else value
+        if hasattr(value, "__dict__") and _holds_traced_tensor(value):
+            # A cache that a trace has written to. A second trace fails if the code reads that.
+            self._key = type(value), (value, "written to")
         try:
             self._hash = hash(self._key)
         except TypeError:
@@ -51,6 +58,20 @@ class Static:
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Static) and self._key == other._key
+
+
+def _holds_traced_tensor(value: Any) -> bool:
+    """Looks at the nearest few attributes and items, since it runs on every un-jitted call."""
+    found = [value]
+    for item in found:
+        if isinstance(item, FakeTensor):
+            return True
+        if isinstance(item, (type, types.ModuleType, torch.nn.Module)):
+            continue
+        inside = item if isinstance(item, (list, tuple, dict)) else getattr(item, "__dict__", ())
+        items = inside.values() if isinstance(inside, dict) else inside
+        found += itertools.islice(items, _SEARCH_LIMIT - len(found))
+    return False
 
 
 def _pickled(value: Any, path: Path) -> bytes:

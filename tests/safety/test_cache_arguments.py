@@ -1,0 +1,37 @@
+"""An object that is passed as an argument is static, even if the code stores tensors on it."""
+
+import pytest
+import torch
+
+from jaxtorch_prim import make_primitive
+from support import assert_close, normal
+
+
+class Cache:
+    def __init__(self):
+        self.layers = [{"keys": []}]
+
+
+def test_reading_what_an_earlier_call_stored_is_an_error_and_not_a_stale_result():
+    def running_sum(x, cache):
+        cache.layers[0]["keys"].append(x)
+        return torch.stack(cache.layers[0]["keys"]).sum(0)
+
+    f, cache, x = make_primitive(running_sum), Cache(), normal(3)
+    assert_close(f(x, cache), x)
+    with pytest.raises(RuntimeError, match="uses a tensor that it kept"):
+        f(x, cache)
+
+
+def test_scratch_space_works_and_is_not_traced_for_every_call():
+    runs = []
+
+    def square(x, scratch):
+        runs.append(None)
+        scratch.last = x
+        return scratch.last**2
+
+    f, scratch = make_primitive(square), Cache()
+    for seed in range(4):
+        assert_close(f(normal(3, seed=seed), scratch), normal(3, seed=seed) ** 2)
+    assert len(runs) == 2
