@@ -1,5 +1,6 @@
 """Results are computed in XLA's buffers, in their own layout, and dead memory is used again."""
 
+import random
 import re
 
 import jax
@@ -10,6 +11,7 @@ import torch
 from torch import nn
 
 from jaxtorch_prim import make_primitive
+from jaxtorch_prim.backends import placement
 from jaxtorch_prim.backends.plan import choose
 from support import DEVICE, assert_close, normal, tensor
 
@@ -129,3 +131,37 @@ def test_an_embeddings_gradient_is_pytorchs(options):
     gradients = jax.grad(lambda params: (f.apply(params, ids) * weights).sum())(f.params())
     layer(tensor(ids)).backward(tensor(weights))
     assert_close(gradients["weight"], layer.weight.grad)
+
+
+# Each keeps a square shape. The first group are views, and the last write in place.
+STEPS = [
+    *(lambda a, b: a.T, lambda a, b: a[:], lambda a, b: a[:1].expand_as(a).clone()),
+    *(lambda a, b: a.reshape(-1).view_as(a), lambda a, b: a.contiguous(), lambda a, b: a.clone()),
+    *(lambda a, b: a + b, lambda a, b: a * b[0], lambda a, b: a - b.T, lambda a, b: a @ b / 9),
+    *(lambda a, b: a.relu(), lambda a, b: -a, lambda a, b: a.cumsum(0) / 9, lambda a, b: a.flip(1)),
+    *(lambda a, b: torch.where(a > 0, a, b), lambda a, b: torch.cat([a[1:], b[:1]])),
+    *(lambda a, b: a.add_(b * 2), lambda a, b: a.relu_(), lambda a, b: (a[0].mul_(3), a)[1]),
+]
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_random_programs_of_views_and_writes_match_pytorch(seed, monkeypatch):
+    monkeypatch.setattr(placement, "_EARLY_COPY_BYTES", 1000 * (seed % 2))
+    choices = random.Random(seed)
+    program = [
+        (choices.choice(STEPS), *(max(0, count - 1 - choices.randrange(4)) for _ in "ab"))
+        for count in range(2, 14)
+    ]
+    returned = choices.sample(range(14), 3)
+
+    def code(x, y):
+        values = [x, y]
+        for step, a, b in program:
+            values.append(step(values[a], values[b]))
+        return [values[i] for i in (*returned, -1)]
+
+    x, y = map(jnp.array, normal(2, 5, 5))
+    before = np.array(x), np.array(y)
+    results = jax.jit(make_primitive(code, backend="graph"))(x, y)
+    assert_close(results, code(*(tensor(array).clone() for array in before)))
+    np.testing.assert_array_equal((x, y), before)
