@@ -14,7 +14,13 @@ from jax.interpreters import mlir
 
 from jaxtorch_prim._compat import jax_partitioning as xla
 from jaxtorch_prim._compat.jax_internals import is_exporting, without_varying_axes
-from jaxtorch_prim.primitive.mesh_types import is_sharded, mesh_of, row_axes, row_specs
+from jaxtorch_prim.primitive.mesh_types import (
+    device_count,
+    is_sharded,
+    mesh_of,
+    row_axes,
+    row_specs,
+)
 from jaxtorch_prim.primitive.shard import NamedGrid, NumberedGrid, run_shard
 from jaxtorch_prim.programs.axes import resized
 from jaxtorch_prim.programs.program import Program
@@ -27,12 +33,13 @@ def partitioned(primitive: Primitive, platform: str, rule: Rule) -> Rule:
 
     def lower(context: mlir.LoweringRuleContext, *operands: Any, program: Program) -> Sequence[Any]:
         count, manual = xla.partitioned_devices(context)
-        has_side_effect = program.source.options.has_side_effect
+        mesh, has_side_effect = mesh_of(context.avals_in), program.source.options.has_side_effect
+        types_tell = device_count(mesh, tuple(mesh.explicit_axes)) == count
         # An exported artefact cannot call back into Python. Nor can collectives be written from
         # a callback inside shard_map, where XLA numbers devices anew.
-        if count > 1 and (manual or is_exporting(context)):
+        if count > 1 and (types_tell or manual or is_exporting(context)):
             needs_shards = has_side_effect or any(map(is_sharded, context.avals_in))
-            if needs_shards and not mesh_of(context.avals_in).empty:
+            if needs_shards and not mesh.empty:
                 return _by_types(primitive, context, operands, program)
         elif count > 1 and (has_side_effect or len(_shard_counts(program, count)) > 1):
             return _Partitioner(primitive, platform, program, count).emit(context, operands)
