@@ -114,7 +114,10 @@ class TorchPrimitive:
         """The backend that this call would use and why, its ATen graph, and its StableHLO."""
         program, _, operands, _ = self._programs.lookup({}, None, rng, args, kwargs)
         plan = choose(program, program.source.device_type)
-        lowered = self._definition.compiled(program).lower(*operands)
+        call = self._definition.compiled(program)
+        if self._options.data_parallel:
+            call = jax.jit(lambda *operands: bind(self.primitive, program, operands))
+        lowered = call.lower(*operands)
         graph = plan.graph or "None: the Python runs on every call."
         backend, calls = plan.backend, ""
         if self._options.backend == "xla":

@@ -11,6 +11,7 @@ from jaxtorch_prim._compat import torch_internals as internals
 from jaxtorch_prim._compat.jax_internals import forbid_jax
 from jaxtorch_prim._compat.torch_internals import OpOverload
 from jaxtorch_prim.backends.bindings import fastest
+from jaxtorch_prim.programs.device_copies import on_device
 from jaxtorch_prim.programs.graphs.graph import Graph, Node, Value
 from jaxtorch_prim.programs.graphs.rows import restrided
 from jaxtorch_prim.programs.program import Tensors
@@ -68,7 +69,9 @@ class _Writer:
         graph = self._graph
         for value, tensor in graph.constants.items():
             is_local = tensor.device.type == self._device.type
-            self._names[value] = self._global(tensor.to(self._device) if is_local else tensor)
+            self._names[value] = self._global(
+                on_device(tensor, self._device) if is_local else tensor
+            )
         parameters = ", ".join(map(self._target, graph.inputs))
         fixed, once, each_call = set(graph.constants), [], []
         for node in graph.nodes:

@@ -4,12 +4,11 @@ import gc
 import weakref
 
 import jax
-import pytest
 import torch
 from meshes import make_mesh, put
 
 from jaxtorch_prim import make_primitive
-from jaxtorch_prim.backends.plan import choose
+from jaxtorch_prim.backends import eager, graph
 from jaxtorch_prim.programs import device_copies
 from jaxtorch_prim.programs.device_copies import on_device
 from support import DEVICE, assert_close, normal, tensor
@@ -35,16 +34,21 @@ def test_a_copy_goes_when_no_one_holds_it():
     assert reference() is None
 
 
-@pytest.mark.parametrize("backend", ["eager"])
 def test_calls_and_their_derivatives_share_one_copy_until_the_wrapper_goes(backend):
     module, x = torch.nn.Linear(3, 3, bias=False), torch.randn(2, 3)
     f = make_primitive(module, backend=backend)
     call = f._programs.lookup({}, None, None, (x,), {})[0]
     backward = call.transpose((0,), (0,)).program.vjp
-    forward, pull = (choose(program, "cpu").build(SECOND) for program in (call, backward))
+    forward, pull = (
+        eager.build(program, SECOND)
+        if backend == "eager"
+        else graph.build(program.graph("cpu"), SECOND)
+        for program in (call, backward)
+    )
 
     def copies():
-        return [c for c in device_copies._copies.values() if torch.equal(c, module.weight)]
+        found = device_copies._copies.values()
+        return [c for c in found if c.original.data_ptr() == module.weight.data_ptr()]
 
     with torch.no_grad():
         assert_close(forward(x)[0], module(x))

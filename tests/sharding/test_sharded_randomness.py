@@ -64,6 +64,11 @@ def test_forward_mode_and_rematerialisation_see_the_same_numbers():
     assert_close((tangent, gradient), (noise, noise))
 
 
+def test_explain_shows_the_call_for_a_shard():
+    x = put(ONES, make_mesh(kind="explicit"), "x")
+    assert "tensor<2x32xf32>" in noisy(data_parallel=True).explain(x, rng=KEY)
+
+
 def test_mapped_keys_give_the_numbers_of_one_device(backend):
     mesh, f, keys = make_mesh(), noisy(backend=backend), jax.random.split(KEY, 8)
     mapped = jax.vmap(lambda x, key: f(x, rng=key))

@@ -13,6 +13,7 @@ from jaxtorch_prim.backends.inductor import call_outs
 from jaxtorch_prim.backends.inductor.cache import library_for
 from jaxtorch_prim.backends.inductor.compiler import CompilationFailed
 from jaxtorch_prim.backends.inductor.recipe import prepare
+from jaxtorch_prim.programs.device_copies import on_device
 from jaxtorch_prim.programs.graphs.graph import Graph
 from jaxtorch_prim.programs.program import Tensors
 from jaxtorch_prim.programs.spec import Spec
@@ -70,7 +71,7 @@ class Executable:
         from jaxtorch_prim._native import run_compiled
 
         library = self.library or self._load(
-            [t.to(device) if t.device.type == device.type else t for t in self._constants]
+            [on_device(t, device) if t.device.type == device.type else t for t in self._constants]
         )
         call_out = call_outs.CallOuts(self._manifest.call_outs, self._opaques, device)
         fallback = functools.cache(lambda: build_fallback(device))
