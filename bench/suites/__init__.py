@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from bench.case import DEVICE, Case, Check
-from bench.suites import calls, exchange, gradient, layout, profile, size, throughput
+from bench.suites import calls, exchange, gradient, layout, profile, scaling, size, throughput, xla
 
 
 class Suite(NamedTuple):
@@ -36,7 +36,10 @@ SUITES = {
     "mlp-batch": Suite("The MLP's throughput by batch size", throughput.mlp_cases),
     "resnet-batch": Suite("ResNet-50's", throughput.resnet_cases, needs_package="transformers"),
     "size": Suite("The bridge's cost by array size", size.cases),
+    "scaling": Suite("A data-parallel step on more and more devices", scaling.cases),
     "exchange": Suite("to_torch, to_jax and make_torch_function", exchange.cases),
     "layout": Suite("The layout kernels beside copy_", layout.cases, needs_cuda=True),
     "profile": Suite("Host copies and synchronisation", profile.cases, needs_cuda=True),
+    # Last, since importing torchax changes torch for the whole process.
+    "xla": Suite("The xla backend beside jax.numpy and libtorch", xla.cases),
 }
