@@ -23,6 +23,7 @@ from jaxtorch_prim.primitive.mesh_types import (
     mesh_of,
 )
 from jaxtorch_prim.programs.axes import Axis
+from jaxtorch_prim.programs.errors import Refusal
 from jaxtorch_prim.programs.program import Derived, Indices, Program
 
 # Odd, and far from any difference between two keys that people make from small seeds.
@@ -54,12 +55,22 @@ def linearize(
 ) -> tuple[Cut, Program, Derived]:
     """`program.linearize`, in blocks where that gives each shard its residuals."""
     count = _shard_limit(program, operands) if program.axes and program.root.batch else None
-    if count is None or (blocks := program.in_blocks(count)) is None:
+    if (blocks := _in_blocks(program, count, operands)) is None:
         return WHOLE, *program.linearize(wrt, of)
     forward, jvp = blocks.linearize(wrt, of)
     if forward is blocks:
         return WHOLE, program, program.jvp(wrt, of)
     return Cut(blocks.axes[-1]), forward, jvp
+
+
+def _in_blocks(program: Program, count: int | None, operands: Sequence[Any]) -> Program | None:
+    try:
+        return None if count is None else program.in_blocks(count)
+    except Refusal:
+        # Without a mesh, nothing may be sharded at all. The whole call is right either way.
+        if mesh_of(map(jax.typeof, operands)).empty:
+            return None
+        raise
 
 
 def _shard_limit(program: Program, operands: Sequence[Any]) -> int | None:
@@ -90,14 +101,13 @@ def with_own_keys(program: Program, operands: Sequence[Any]) -> tuple[Cut, Progr
     count = _block_count(
         root.batch, jax.device_count() if mesh.empty else free_devices(mesh), avals
     )
-    if count is None or root.source.options.has_side_effect:
+    blocks = None if root.source.options.has_side_effect else _in_blocks(program, count, operands)
+    if blocks is None:
         operands[at] = key
         return WHOLE, program, operands
-    blocks = program.in_blocks(count)
-    assert blocks is not None
     cut, others = Cut(blocks.axes[-1]), [i for i in range(len(operands)) if i != at]
     operands = cut.split([operands[i] for i in others], others)
-    operands.insert(at, varied(key[None], np.arange(count)[:, None]))
+    operands.insert(at, varied(key[None], np.arange(blocks.axes[-1].size)[:, None]))
     return cut, blocks, operands
 
 

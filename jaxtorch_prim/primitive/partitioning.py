@@ -11,6 +11,7 @@ import jax
 import numpy as np
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
+from jax.sharding import AbstractMesh, AxisType
 
 from jaxtorch_prim._compat import jax_partitioning as xla
 from jaxtorch_prim._compat.jax_internals import is_exporting, without_varying_axes
@@ -38,9 +39,11 @@ def partitioned(primitive: Primitive, platform: str, rule: Rule) -> Rule:
         # An exported artefact cannot call back into Python. Nor can collectives be written from
         # a callback inside shard_map, where XLA numbers devices anew.
         if count > 1 and (types_tell or manual or is_exporting(context)):
-            needs_shards = has_side_effect or any(map(is_sharded, context.avals_in))
-            if needs_shards and not mesh.empty:
-                return _by_types(primitive, context, operands, program)
+            if has_side_effect or any(map(is_sharded, context.avals_in)):
+                mesh = (
+                    AbstractMesh((count,), (xla.DEVICES,), (AxisType.Auto,)) if mesh.empty else mesh
+                )
+                return _by_types(primitive, mesh, context, operands, program)
         elif count > 1 and (has_side_effect or len(_shard_counts(program, count)) > 1):
             return _Partitioner(primitive, platform, program, count).emit(context, operands)
         if program.source.options.data_parallel and _maps_one_row(program):
@@ -66,7 +69,7 @@ def inlined(rule: Rule) -> Rule:
         mesh = mesh_of([*context.avals_in, *context.avals_out])
         if not mesh.explicit_axes:
             return rule(context, *operands, program=program)
-        auto = mesh.update_axis_types(dict.fromkeys(mesh.explicit_axes, jax.sharding.AxisType.Auto))
+        auto = mesh.update_axis_types(dict.fromkeys(mesh.explicit_axes, AxisType.Auto))
         avals_in, avals_out = (
             [aval.update(sharding=jax.NamedSharding(auto, jax.P())) for aval in avals]
             for avals in (context.avals_in, context.avals_out)
@@ -86,12 +89,13 @@ def _held_to_types(context: mlir.LoweringRuleContext, results: Sequence[Any]) ->
 
 def _by_types(
     primitive: Primitive,
+    mesh: AbstractMesh,
     context: mlir.LoweringRuleContext,
     operands: Sequence[Any],
     program: Program,
 ) -> Sequence[Any]:
     """Shards rows on the Explicit axes that their types name, and gathers them on Auto axes."""
-    mesh, names = mesh_of(context.avals_in), row_axes(program, context.avals_in)
+    names = row_axes(program, context.avals_in)
     free = (*mesh.explicit_axes, *mesh.auto_axes)
     grid = NamedGrid([*names, tuple(name for name in free if name not in sum(names, ()))])
     inputs = row_specs(program.inputs, [axis.inputs for axis in program.axes], names)

@@ -13,6 +13,11 @@ PROMISE = "data_parallel=True declares axis 0 of every array argument and result
 
 def batch_axis(call: "Call") -> Axis:
     """Scalars, and arguments whose single row broadcasts, go to every shard whole."""
+    if call.body.state_count and call.source.options.has_side_effect:
+        raise Refusal(
+            "data_parallel=True refuses buffer updates, and with has_side_effect=True nothing "
+            "watches for them. Use f.apply, or drop data_parallel and use jax.shard_map."
+        )
     first = call.first_argument
     rows = {i: s.shape[0] for i, s in enumerate(call.inputs) if i >= first and s.shape}
     if not rows:

@@ -196,7 +196,9 @@ class ShardCall(Call):
         except Untraceable as error:
             raise self._broken_promise(f"it fails ({error.__cause__ or error})") from error
         if node := mixing_operator(whole, graph, batched):
-            raise self._broken_promise(f"its results would differ, as {node.op} mixes rows")
+            raise self._broken_promise(
+                f"its results would differ, as {node.op} mixes rows or counts them"
+            )
 
     def _check_output(self, position: int, found: Spec) -> None:
         if found != self.outputs[position]:

@@ -1,20 +1,25 @@
-"""Finds code that mixes rows although its results' shapes do not show it.
+"""Finds code whose rows depend on one another, although its results' shapes do not show it.
 
 The same code is traced for a whole batch and for one shard. A dimension whose size differs between
-the two holds rows, wherever the code has moved it, and no operator may work along it.
+the two holds rows, wherever the code has moved it. No operator may work along it, do away with it,
+or compute with its size.
 """
 
-from collections.abc import Iterable
+import collections
+import math
+from collections.abc import Iterable, Iterator
+from typing import Any
 
-from jaxtorch_prim.programs.graphs.graph import Graph, Node
-from jaxtorch_prim.programs.operators import operator
+import torch
 
-# They work along `dim`, or along every dimension without one. Sorting, indexing and tests such as
-# `any` are left out: code that routes rows to experts uses them, and keeps its rows apart.
+from jaxtorch_prim.programs.graphs.graph import Graph, Node, is_literal
+from jaxtorch_prim.programs.operators import leaves, operator
+
+# Beside reductions, these work along `dim` or `dims`. Sorting and indexing are left out:
+# code that routes rows to experts uses them, and keeps its rows apart.
 _ALONG_DIM = {
-    *("sum", "nansum", "mean", "prod", "logsumexp", "linalg_vector_norm", "norm"),
-    *("var", "std", "var_mean", "std_mean", "median", "max", "min", "amax", "amin"),
-    *("_softmax", "_safe_softmax", "_log_softmax", "cumsum", "cumprod", "logcumsumexp"),
+    *("_softmax", "_safe_softmax", "_log_softmax", "flip", "roll"),
+    *("cumsum", "cumprod", "logcumsumexp", "cummax", "cummin"),
 }
 # For others: which argument, and which of its dimensions.
 _ALONG_FIXED = {
@@ -28,11 +33,14 @@ _ALONG_FIXED = {
 
 
 def mixing_operator(whole: Graph, shard: Graph, batched: Iterable[int]) -> Node | None:
-    """A node that works along the rows of these inputs on their way to a result, if one shows."""
-    ours, theirs = ([node for node in g.nodes if _extents(node)] for g in (whole, shard))
-    if [node.op for node in ours] != [node.op for node in theirs]:
-        return None
-    suspects = {a for a, b in zip(ours, theirs, strict=True) if _extents(a) != _extents(b)}
+    """A node that mixes the rows of these inputs on their way to a result, if one shows."""
+    suspects = {
+        ours
+        for ours, theirs in _counterparts(whole, shard)
+        if _loses_rows(ours, theirs)
+        or _extents(ours) != _extents(theirs)
+        or _numbers(ours, whole) != _numbers(theirs, shard)
+    }
     # For values and written storages that depend on rows: the node that mixed them, if any has.
     origins: dict[object, Node | None] = dict.fromkeys(whole.inputs[i] for i in batched)
 
@@ -52,20 +60,66 @@ def _name(node: Node) -> str:
     return "" if node.overload is None else operator(node.overload).name
 
 
+def _counterparts(whole: Graph, shard: Graph) -> Iterator[tuple[Node, Node]]:
+    """The n-th use of an operator in each, unless their counts differ, as in a loop over rows."""
+    uses: dict[object, tuple[list[Node], list[Node]]] = collections.defaultdict(lambda: ([], []))
+    for side, graph in enumerate((whole, shard)):
+        for node in graph.nodes:
+            if node.op is node.overload and node.results and not node.is_foreign:
+                uses[node.op][side].append(node)
+    for ours, theirs in uses.values():
+        if len(ours) == len(theirs):
+            yield from zip(ours, theirs, strict=True)
+
+
+def _is_inexact(node: Node) -> bool:
+    """Integers and flags that depend on the batch are mostly offsets, counts and guards."""
+    dtype = node.results[0].dtype
+    return dtype.is_floating_point or dtype.is_complex
+
+
+def _loses_rows(ours: Node, theirs: Node) -> bool:
+    shape = ours.results[0].shape
+    # The pieces of `unbind` and `split` still hold every row between them.
+    if isinstance(ours.result, list) or shape != theirs.results[0].shape or not _is_inexact(ours):
+        return False
+    operands = zip(ours.operands, theirs.operands, strict=False)
+    return any(
+        a.shape != b.shape and 0 < math.prod(shape) < math.prod(a.shape) for a, b in operands
+    )
+
+
+def _numbers(node: Node, graph: Graph) -> str:
+    """The scalars and literals in a piece of arithmetic. As text, in which NaN equals itself."""
+    assert node.overload is not None
+    if torch.Tag.pointwise not in node.overload.tags or not _is_inexact(node):
+        return ""
+    numbers = [*leaves((node.args, node.kwargs), int), *leaves((node.args, node.kwargs), float)]
+    constants = (graph.constants[value] for value in node.operands if value in graph.constants)
+    literals = [tensor for tensor in constants if is_literal(tensor) and tensor.numel()]
+    ranges = [[x.item() for x in t.real.double().aminmax()] for t in literals]
+    return repr((numbers, ranges))
+
+
 def _extents(node: Node) -> tuple[int, ...]:
     """The sizes of the dimensions that it works along."""
-    if node.overload is None or node.op is not node.overload or node.is_foreign:
-        return ()
+    assert node.overload is not None
     info = operator(node.overload)
+
+    def argument(name: str) -> Any:
+        return info.argument(name, node.args, node.kwargs)
+
     if info.name in _ALONG_FIXED:
         position, dim = _ALONG_FIXED[info.name]
         return (node.args[position].shape[dim],)
     if info.name.startswith("_scaled_dot_product") and "backward" not in info.name:
-        return (info.argument("key", node.args, node.kwargs).shape[-2],)
-    if "batch_norm" in info.name and info.argument("training", node.args, node.kwargs):
+        return (argument("key").shape[-2],)
+    if "batch_norm" in info.name and argument("training"):
         return node.args[0].shape[:1]
-    if info.name not in _ALONG_DIM or len(node.operands) != 1:
+    if "normalized_shape" in info.positions:
+        return tuple(argument("normalized_shape"))
+    if info.name not in _ALONG_DIM and torch.Tag.reduction not in node.overload.tags:
         return ()
-    shape, dims = node.args[0].shape, info.argument("dim", node.args, node.kwargs)
+    shape, dims = node.args[0].shape, argument("dims" if "dims" in info.positions else "dim")
     dims = [dims] if isinstance(dims, int) else dims or range(len(shape))
-    return tuple(shape[dim] for dim in dims) if shape else ()
+    return tuple(shape[dim] for dim in dims) if shape and _is_inexact(node) else ()

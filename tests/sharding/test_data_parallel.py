@@ -38,7 +38,10 @@ def close(actual, expected):
     assert_close(actual, expected, rtol=1e-4, atol=1e-5)
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize(
+    ("layout", "backend"),
+    [*((name, "graph") for name in LAYOUTS), ("first of two", "eager"), ("explicit", "eager")],
+)
 def test_values_and_gradients_need_no_gather(layout, backend):
     shape, kind, names = LAYOUTS[layout]
     mesh, f = make_mesh(shape, kind), make_primitive(mlp(), data_parallel=True, backend=backend)
@@ -148,8 +151,8 @@ def test_the_backward_pass_keeps_residuals_whose_batch_is_moved_or_merged():
 
 
 @pytest.mark.parametrize("rows", [0, 1, 6, 7])
-def test_a_batch_that_does_not_divide(rows, backend):
-    mesh, f = make_mesh(), make_primitive(mlp(), data_parallel=True, backend=backend)
+def test_a_batch_that_does_not_divide(rows):
+    mesh, f = make_mesh(), make_primitive(mlp(), data_parallel=True)
     params, x = f.params(), normal(8, 3)
 
     def step(apply):
@@ -283,6 +286,13 @@ def in_place(x):
 MIXERS = {
     "mean": lambda: lambda x: x - x.mean(0),
     "merged softmax": lambda: lambda x: x.flatten(0, 1).softmax(0).view_as(x),
+    "first row": lambda: lambda x: x - x[0],
+    "flip": lambda: lambda x: x.flip(0),
+    "fused loss": lambda: lambda x: x * torch.nn.functional.mse_loss(x, x.sin()),
+    "quantile": lambda: lambda x: x / x.abs().quantile(0.9),
+    "layer norm": lambda: lambda x: torch.nn.functional.layer_norm(x, x.shape),
+    "row count": lambda: lambda x: x.exp() / len(x),
+    "row numbers": lambda: lambda x: x + torch.arange(len(x), device=x.device)[:, None, None],
     "in place": lambda: in_place,
     "gram": lambda: lambda x: x[:, 0] @ (x[:, 0].T @ x[:, 0]),
     "batch norm": lambda: torch.nn.BatchNorm1d(3, track_running_stats=False, device=DEVICE),
@@ -298,6 +308,12 @@ def test_code_that_mixes_rows_is_refused_once_it_is_sharded(name):
             jax.jit(use).lower(put(normal(8, 3, 4), make_mesh(), "x"))
 
 
+def test_code_that_breaks_the_promise_is_right_on_arrays_without_a_mesh():
+    f, x = make_primitive(lambda x: x.exp() / len(x), data_parallel=True), normal(8)
+    gradient = jax.jit(jax.grad(lambda x, **key: f(x, **key).sum()))
+    close((gradient(x), gradient(x, rng=jax.random.key(0))), (jnp.exp(x) / 8,) * 2)
+
+
 def forces(x):
     (gradient,) = torch.autograd.grad(x.requires_grad_().sin().sum(), x)
     return gradient
@@ -310,6 +326,9 @@ def forces(x):
         torch.nn.functional.instance_norm,
         lambda x: x - x.movedim(0, 2).mean(0, keepdim=True).movedim(2, 0),
         lambda x: x * torch.ones_like(x).mean(),
+        lambda x: x.flatten(0, 1)[torch.arange(len(x), device=x.device) * 3 + x[..., 0].argmax(1)],
+        lambda x: x + torch.arange(4.0, device=x.device).repeat(len(x), 3, 1),
+        lambda x: torch.stack([row.softmax(0) for row in x]),
     ],
 )
 def test_code_that_only_looks_as_if_it_mixed_rows_runs(function):

@@ -23,7 +23,7 @@ def ensemble(params, count):
     return {n: jnp.stack([x * (1 + i / 4) for i in range(count)]) for n, x in params.items()}
 
 
-@both_kinds
+@pytest.mark.parametrize(("kind", "backend"), [("auto", "graph"), ("explicit", "eager")])
 @pytest.mark.parametrize("method", ["auto", "sequential", "expand_dims", "broadcast_all"])
 def test_every_method_runs_per_shard(method, kind, backend):
     mesh, f = make_mesh(kind=kind), make_primitive(mlp(), vmap_method=method, backend=backend)

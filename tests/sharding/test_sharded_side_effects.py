@@ -98,3 +98,10 @@ def test_shards_draw_different_numbers():
     )
     noise = jax.jit(f)(put(X, make_mesh(), "x"), rng=jax.random.key(0))
     assert len(jnp.unique(np.asarray(noise))) == 8
+
+
+def test_buffers_that_nothing_would_watch_are_refused():
+    options = {"has_side_effect": True, "out_shapes": lambda x: x, "data_parallel": True}
+    f = make_primitive(torch.nn.BatchNorm1d(1), **options)
+    with pytest.raises(RuntimeError, match="refuses buffer updates"):
+        f.apply_stateful(f.params(), f.buffers(), X[:, None])
