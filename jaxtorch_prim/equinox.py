@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from torch import nn
 
-from jaxtorch_prim.api.layer import Layer
+from jaxtorch_prim.api.layer import Layer, Mode
 from jaxtorch_prim.api.stacking import Stack
 from jaxtorch_prim.api.weights import BUFFER, PARAMETER
 from jaxtorch_prim.programs.errors import Refusal
@@ -55,12 +55,13 @@ class TorchModule(eqx.nn.StatefulLayer):
     Attributes:
         parameters: The parameters that require a gradient, under their torch names.
         index: Finds `{"buffers": {...}, "frozen": {...}}` in the state. None if both are empty.
-        inference: The flag that `eqx.nn.inference_mode` sets.
+        inference: The flag that `eqx.nn.inference_mode` sets. It starts as `"mixed"` if the
+            submodules' modes differ.
     """
 
     parameters: dict[str, jax.Array]
     index: eqx.nn.StateIndex | None
-    inference: bool
+    inference: Mode
     _layer: Layer = eqx.field(static=True)
     # The weights that the first module of a stack cannot supply for the others.
     _only_in_state: tuple[str, ...] = eqx.field(static=True)
@@ -73,7 +74,7 @@ class TorchModule(eqx.nn.StatefulLayer):
             "frozen": {name: _InTorch(layer, PARAMETER, name) for name in layer.frozen},
         }
         self.index = eqx.nn.StateIndex(held) if layer.buffers or layer.frozen else None
-        self.inference = not layer.training if inference is None else inference
+        self.inference = layer.first_mode if inference is None else inference
         self._only_in_state = (
             *layer.differing(BUFFER, layer.buffers),
             *layer.differing(PARAMETER, layer.frozen),
@@ -111,7 +112,7 @@ class TorchModule(eqx.nn.StatefulLayer):
                 "other filtered transformations, or eqx.partition(model, eqx.is_array)."
             )
         held = self._held(state)
-        run = self._layer.in_mode(not self.inference, not self.inference)
+        run = self._layer.in_mode(self.inference, self.inference)
         try:
             result, changed = run.step(
                 self.parameters | held["frozen"], held["buffers"], key, args, kwargs

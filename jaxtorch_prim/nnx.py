@@ -6,7 +6,7 @@ from typing import Any, Self
 import jax
 from torch import nn
 
-from jaxtorch_prim.api.layer import Layer
+from jaxtorch_prim.api.layer import MIXED, Layer
 from jaxtorch_prim.api.stacking import Stack
 from jaxtorch_prim.api.weights import BUFFER, PARAMETER
 from jaxtorch_prim.programs.errors import Refusal
@@ -39,7 +39,8 @@ class TorchModule(nnx.Module):
     Attributes:
         parameters: An `nnx.Param` or a `FrozenParam` under each parameter's torch name.
         buffers: An `nnx.BatchStat` under each buffer's torch name.
-        deterministic: Whether the module runs in evaluation mode. It starts as the module's mode.
+        deterministic: Whether the module runs in evaluation mode. It starts as the module's mode,
+            or as `"mixed"` if its submodules differ.
         use_running_average: The same, for the submodules that keep running statistics.
     """
 
@@ -56,7 +57,7 @@ class TorchModule(nnx.Module):
         params |= {n: FrozenParam(x) for n, x in layer.read(PARAMETER, layer.frozen).items()}
         buffers = {n: nnx.BatchStat(x) for n, x in layer.read(BUFFER, layer.buffers).items()}
         self.parameters, self.buffers = nnx.data(params), nnx.data(buffers)
-        self.deterministic = self.use_running_average = not layer.training
+        self.deterministic = self.use_running_average = layer.first_mode
         self.rng_collection = rng_collection
         if (stream := self._stream(rngs)) is not None:
             stream = stream.fork() if layer.rows is None else stream.split(layer.rows)
@@ -71,13 +72,13 @@ class TorchModule(nnx.Module):
         self, /, *args: Any, rngs: nnx.Rngs | nnx.RngStream | jax.Array | None = None, **kwargs: Any
     ) -> Any:
         """Runs the module and updates the buffers. `rngs` overrides the layer's, in any mode."""
-        if rngs is None and not self.deterministic:
+        if rngs is None and self.deterministic in (False, MIXED):
             rngs = self.rngs
         key = rngs
         if not isinstance(rngs, jax.Array):
             stream = self._stream(rngs)
             key = None if stream is None else stream()
-        run = self._layer.in_mode(not self.deterministic, not self.use_running_average)
+        run = self._layer.in_mode(self.deterministic, self.use_running_average)
         try:
             result, changed = run.step(
                 _values(self.parameters), _values(self.buffers), key, args, kwargs

@@ -4,7 +4,7 @@ import dataclasses
 import warnings
 import weakref
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Final, Literal
 
 import jax
 import jax.numpy as jnp
@@ -29,6 +29,10 @@ aten = torch.ops.aten
 
 _COPIES = (aten.clone.default, aten._to_copy.default, aten.detach.default, aten.alias.default)
 
+# Whether a layer is in evaluation mode. Its submodules may differ until a mode is set.
+Mode = bool | Literal["mixed"]
+MIXED: Final = "mixed"
+
 
 class Layer:
     """The static part of a `TorchModule`. It is equal only to itself, and holds no JAX array."""
@@ -50,8 +54,9 @@ class Layer:
         first = self._modules[0]
         self._wrapper = make_primitive(first, **options)
         self._flags = training_flags(first)
-        self._modes: dict[tuple[bool, bool], _LayerPrimitive] = {}
-        self.training = first.training
+        self._modes: dict[tuple[Mode, Mode], _LayerPrimitive] = {}
+        is_plain = self._flags == self._flags_in(not first.training)
+        self.first_mode: Mode = not first.training if is_plain else MIXED
         # Sorted, as a pytree would leave them, so that a transformation causes no second trace.
         parameters = sorted(weights.named(first, PARAMETER).items())
         self.trainable = tuple(name for name, tensor in parameters if tensor.requires_grad)
@@ -104,9 +109,9 @@ class Layer:
             make_primitive(module).load(*picked)
         return list(self._modules)
 
-    def in_mode(self, training: bool, updates_statistics: bool) -> "_LayerPrimitive":
+    def in_mode(self, evaluates: Mode, keeps_statistics: Mode) -> "_LayerPrimitive":
         """Normalisation layers with running statistics follow the second flag."""
-        key = training, updates_statistics
+        key = evaluates, keeps_statistics
         if key not in self._modes:
             wrapper = self._wrapper
             code = dataclasses.replace(wrapper._code, mode=self._mode(*key))
@@ -114,21 +119,20 @@ class Layer:
             self._modes.setdefault(key, made)
         return self._modes[key]
 
-    def _mode(self, training: bool, updates_statistics: bool) -> dict[str, bool] | bool:
-        if training == updates_statistics:
-            # The mode that it was wrapped in keeps its exceptions, such as frozen BatchNorm layers.
-            return self._flags if training == self.training else training
-        usual, statistics = self._flags_in(training), self._flags_in(updates_statistics)
+    def _mode(self, evaluates: Mode, keeps_statistics: Mode) -> dict[str, bool] | bool:
+        if evaluates == keeps_statistics != MIXED:
+            return not evaluates
+        usual, statistics = self._flags_in(evaluates), self._flags_in(keeps_statistics)
         return {
             name: (statistics if hasattr(part, "running_mean") else usual)[name]
             for name, part in self._modules[0].named_modules()
         }
 
-    def _flags_in(self, training: bool) -> dict[str, bool]:
-        if training == self.training:
+    def _flags_in(self, evaluates: Mode) -> dict[str, bool]:
+        if evaluates == MIXED:
             return self._flags
         copy = replicate(self._modules[0], {})
-        copy.train(training)
+        copy.train(not evaluates)
         return training_flags(copy)
 
 

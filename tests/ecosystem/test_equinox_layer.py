@@ -171,3 +171,10 @@ def test_the_example_trains_each_member_as_pytorch_would_alone(example):
             optimizer.step()
     script.train(nets, x, y, steps=10).write_back()
     assert_close([n.state_dict() for n in nets], [n.state_dict() for n in alone], 1e-4, 1e-5)
+
+
+def test_mixed_modes_last_until_one_is_set():
+    net, x = nn.Sequential(nn.Linear(3, 4)).eval().append(nn.Dropout(1.0)).to(DEVICE), normal(2, 3)
+    layer, call = TorchModule(net), eqx.filter_jit(lambda layer: layer(x, key=jax.random.key(0)))
+    assert not call(layer).any()
+    assert_close(call(eqx.nn.inference_mode(layer)), net.eval()(tensor(x)))

@@ -188,10 +188,17 @@ def test_the_wrapped_mode_keeps_its_exceptions_whatever_the_module_does_later():
     net[1].eval()
     layer, expected = TorchModule(net), net(tensor(x))
     net.train()
-    layer.eval()
-    layer.train()
     with warnings.catch_warnings(action="error"):
-        assert_close(layer(x), expected)
+        assert_close(nnx.jit(lambda layer: layer(x))(layer), expected)
+
+
+@pytest.mark.parametrize("training", [True, False])
+def test_setting_a_mode_sets_it_in_every_submodule(training):
+    net, x = normalised_net().train(training), normal(8, 3)
+    net[1].train(not training)
+    layer = TorchModule(net)
+    layer.train() if training else layer.eval()
+    assert_close(layer(x), net.train(training)(tensor(x)))
 
 
 def test_scan_over_a_stack_matches_the_modules_in_turn():
