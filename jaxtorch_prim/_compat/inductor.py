@@ -15,7 +15,7 @@ import torch
 
 from jaxtorch_prim._compat.torch_internals import OpOverload
 
-_aoti: Any = torch._C._aoti  # type: ignore[attr-defined]
+_aoti: Any = torch._C._aoti
 
 # Each gives up its argument's ownership, or takes it over.
 handles_of: Callable[[Sequence[torch.Tensor]], list[object]] = (
@@ -42,6 +42,9 @@ class Editor(Protocol):
         self, op: OpOverload, args: list[Any], kwargs: dict[str, Any], results: list[Buffer | None]
     ) -> list[str]:
         """The C++ that runs an operator that the C shim lacks. Its tensors are Buffers."""
+
+    def expect(self, result: Buffer) -> list[str]:
+        """The C++ that checks that a kernel's result has the layout that Inductor assumes."""
 
     def wrapper(self, code: str) -> str: ...
 
@@ -77,6 +80,9 @@ def compile_library(
         results = [_with_buffers(r) if isinstance(r, ir.MultiOutput) else None for r in made]
         wrapper.writelines(editor.call_out(op, list(args), kwargs, results))
 
+    def write_check(kernel: Any, wrapper: Any) -> None:
+        wrapper.writelines(editor.expect(_with_buffers(kernel)))
+
     def arguments(kernel: Any) -> Any:
         args, kwargs = kernel.unflatten_args(kernel.inputs, kernel.constant_args)
         return args, {**kernel.kwargs, **kwargs}
@@ -84,6 +90,7 @@ def compile_library(
     with (
         config.patch(dict(settings)),
         mock.patch.object(codecache.AotCodeCompiler, "compile", build_edited),
+        mock.patch.object(ir.ExternKernel, "codegen_size_asserts", write_check),
         mock.patch.object(ir.FallbackKernel, "export_extern_kernel_node", arguments),
         mock.patch.object(
             CppWrapperCpu, "generate_fallback_kernel_with_runtime_lookup", write_call_out

@@ -10,6 +10,7 @@ import torch
 from jaxtorch_prim.backends import eager, graph
 from jaxtorch_prim.backends.inductor.compiler import CompilationFailed
 from jaxtorch_prim.backends.inductor.executable import executable_for
+from jaxtorch_prim.backends.inductor.layouts import placement_of
 from jaxtorch_prim.backends.placement import Placement, placed
 from jaxtorch_prim.programs.call import cannot_trace
 from jaxtorch_prim.programs.errors import Unbatchable, Untraceable
@@ -66,8 +67,9 @@ def choose(program: Program, device_type: str, *, for_one_row: bool = False) -> 
 
 def _inductor(program: Program, traced: Graph, device_type: str, for_one_row: bool) -> Plan:
     uncompiled = functools.partial(graph.build, traced)
+    placement = Placement() if for_one_row else placement_of(traced, program.cache_inputs)
     try:
-        executable = executable_for(traced, device_type, program.label)
+        executable = executable_for(traced, placement, device_type, program.label)
     except CompilationFailed as failure:
         why = f"Inductor could not compile it: {failure}"
         warnings.warn(f"'{program.label}' runs on the graph backend. {why}", stacklevel=1)
@@ -82,7 +84,6 @@ def _inductor(program: Program, traced: Graph, device_type: str, for_one_row: bo
     else:
         how, native = "it runs from the handler, without the GIL", executable.library
     build = functools.partial(executable.build, uncompiled)
-    placement = Placement(() if for_one_row else tuple(range(len(traced.outputs))))
     why = f"backend='inductor' was asked for; {how}"
     return Plan("inductor", why, traced, build, placement, native)
 

@@ -24,6 +24,19 @@ struct JaxtorchHooks {
   reinterpret_cast<JaxtorchHooks*>(proxy_executor)->name( \\
       reinterpret_cast<JaxtorchHooks*>(proxy_executor), __VA_ARGS__)
 
+// A fake kernel may be wrong about a real one's layout, and Inductor would read on regardless.
+[[maybe_unused]] __attribute__((noinline)) static void jaxtorch_expect(
+    AtenTensorHandle tensor, std::initializer_list<std::pair<int64_t, int64_t>> axes) {
+  int64_t rank, *sizes, *strides;
+  bool fits = !aoti_torch_get_dim(tensor, &rank) && rank == int64_t(axes.size()) &&
+              !aoti_torch_get_sizes(tensor, &sizes) && !aoti_torch_get_strides(tensor, &strides);
+  for (auto [size, stride] : axes) {
+    if (!fits || *sizes != size || (size > 1 && *strides != stride)) throw std::exception();
+    ++sizes, ++strides;
+  }
+  if (!fits) throw std::exception();
+}
+
 // XLA may call on the user's own thread, inside autocast or a dispatch mode.
 extern "C" bool jaxtorch_prim_in_clean_state(bool (*body)(void*), void* argument) {
   c10::impl::ForceDispatchKeyGuard keys(c10::default_included_set, c10::default_excluded_set);
@@ -72,6 +85,11 @@ class Editor:
             f"AOTI_TORCH_ERROR_CODE_CHECK(JAXTORCH_HOOK({hook}));",
             *(f"RAIIAtenTensorHandle {n}(made{number}[{i}]);" for i, n in enumerate(names)),
         ]
+
+    def expect(self, result: Buffer) -> list[str]:
+        axes = zip(result.shape, result.strides, strict=True)
+        pairs = ", ".join(f"{{{size}, {stride}}}" for size, stride in axes)
+        return [] if 0 in result.shape else [f"jaxtorch_expect({result.code}, {{{pairs}}});"]
 
     def wrapper(self, code: str) -> str:
         head, found, run = code.partition(_RUN)

@@ -3,7 +3,7 @@
 import functools
 import logging
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 
 import torch
 
@@ -12,7 +12,9 @@ from jaxtorch_prim._compat.torch_internals import clean_thread_state
 from jaxtorch_prim.backends.inductor import call_outs
 from jaxtorch_prim.backends.inductor.cache import library_for
 from jaxtorch_prim.backends.inductor.compiler import CompilationFailed
+from jaxtorch_prim.backends.inductor.layouts import as_laid_out, in_memory_order
 from jaxtorch_prim.backends.inductor.recipe import prepare
+from jaxtorch_prim.backends.placement import Placement
 from jaxtorch_prim.programs.device_copies import on_device
 from jaxtorch_prim.programs.graphs.graph import Graph
 from jaxtorch_prim.programs.program import Tensors
@@ -21,18 +23,25 @@ from jaxtorch_prim.programs.spec import Spec
 Run = Callable[..., Tensors]
 
 
-_executables: "weakref.WeakKeyDictionary[Graph, Executable | str]" = weakref.WeakKeyDictionary()
+# For each graph and choice of layouts: its executable, or why it has none.
+_known: "weakref.WeakKeyDictionary[Graph, dict[Hashable, Executable | str]]" = (
+    weakref.WeakKeyDictionary()
+)
 
 
-def executable_for(graph: Graph, device_type: str, label: str) -> "Executable":
+def executable_for(
+    graph: Graph, placement: Placement, device_type: str, label: str
+) -> "Executable":
     """Raises CompilationFailed."""
-    if graph not in _executables:
+    known = _known.setdefault(graph, {})
+    key = tuple(placement.operand_layouts), tuple(placement.layouts)
+    if key not in known:
         try:
             with clean_thread_state():
-                _executables[graph] = Executable(graph, device_type, label)
+                known[key] = Executable(graph, placement, device_type, label)
         except CompilationFailed as failure:
-            _executables[graph] = str(failure)
-    if isinstance(found := _executables[graph], str):
+            known[key] = str(failure)
+    if isinstance(found := known[key], str):
         raise CompilationFailed(found)
     return found
 
@@ -40,7 +49,8 @@ def executable_for(graph: Graph, device_type: str, label: str) -> "Executable":
 class Executable:
     """It holds the graph's constants, but not the graph."""
 
-    def __init__(self, graph: Graph, device_type: str, label: str) -> None:
+    def __init__(self, graph: Graph, placement: Placement, device_type: str, label: str) -> None:
+        graph, self._placement = in_memory_order(graph, placement), placement
         recipe, self._constants, self._opaques = prepare(graph, device_type)
         self._path, self._manifest = library_for(recipe, label)
         self._label, self._device_type = label, device_type
@@ -76,6 +86,7 @@ class Executable:
         call_out = call_outs.CallOuts(self._manifest.call_outs, self._opaques, device)
         fallback = functools.cache(lambda: build_fallback(device))
         warn = functools.cache(functools.partial(_warn_of_rerun, self._label))
+        placement = self._placement
         layouts, index, count = self._results, device.index or 0, len(self._operands)
 
         def run(*tensors: torch.Tensor) -> Tensors:
@@ -90,8 +101,10 @@ class Executable:
                     return results
             except call_outs.Rerun:
                 pass
-            for result, answer in zip(results, fallback()(*operands), strict=True):
-                result.copy_(answer)
+            for i in placement.operand_layouts:
+                operands[i] = as_laid_out(operands[i]).contiguous()
+            for i, answer in enumerate(fallback()(*operands)):
+                (as_laid_out(results[i]) if i in placement.layouts else results[i]).copy_(answer)
             warn()
             return results
 

@@ -41,13 +41,15 @@ def product(op: OpOverload, args: Any, kwargs: dict[str, Any]) -> torch.Tensor |
     *addends, left, right = args
     if not left.is_cpu or left.dtype not in (torch.float32, torch.float64):
         return None
-    work = left.numel() * right.shape[-1]
-    if 0 < work <= _TINY:
+    if 0 < left.numel() * right.shape[-1] <= _TINY:
         return sum(addends, (left.unsqueeze(-1) * right.unsqueeze(-3)).sum(-2))
-    is_matrix = left.ndim == 2 and min(*left.shape, *right.shape) >= 8
-    if work >= _LARGE and is_matrix and left.dtype == torch.float32 and _mkl_is_held_back():
-        return _by_onednn(left, right, addends)
-    return None
+    return _by_onednn(left, right, addends) if is_from_onednn(args) else None
+
+
+def is_from_onednn(args: Any) -> bool:
+    *_, left, right = args
+    is_large = left.numel() * right.shape[-1] >= _LARGE and min(*left.shape, *right.shape) >= 8
+    return is_large and left.ndim == 2 and left.dtype == torch.float32 and _mkl_is_held_back()
 
 
 def _by_onednn(

@@ -11,13 +11,15 @@ from typing import Any
 import torch
 
 from jaxtorch_prim._compat.inductor import compile_library
+from jaxtorch_prim._compat.torch_internals import storage_id
 from jaxtorch_prim.backends.inductor import products
 from jaxtorch_prim.backends.inductor import recipe as recipes
 from jaxtorch_prim.backends.inductor.checks import checked
 from jaxtorch_prim.backends.inductor.compiler import Job
 from jaxtorch_prim.backends.inductor.cpp import Editor
+from jaxtorch_prim.backends.inductor.layouts import with_channels_last
 from jaxtorch_prim.backends.inductor.recipe import Layout, Manifest, Recipe, Slot, Step
-from jaxtorch_prim.programs.operators import map_leaves
+from jaxtorch_prim.programs.operators import leaves, map_leaves
 
 _SETTINGS = {
     "compile_threads": 1,
@@ -29,6 +31,8 @@ _SETTINGS = {
     "assert_indirect_indexing": True,
     "aot_inductor.embed_kernel_binary": True,
 }
+
+_ALLOCATE_THEIR_RESULTS = ("convolution", "attention", recipes.OPAQUE)
 
 # The results of each OPAQUE step of the current job.
 _opaque_results: dict[int, list[Layout]] = {}
@@ -73,6 +77,8 @@ def _compile(job: Job) -> Manifest:
 class _Replay:
     def __init__(self, recipe: Recipe) -> None:
         self._recipe = recipe
+        # The storages that a kernel of libtorch's has allocated.
+        self._foreign: set[int] = set()
         self.conditions: list[torch.Tensor] = []
 
     def run(self, inputs: Sequence[torch.Tensor]) -> tuple[torch.Tensor, ...]:
@@ -81,10 +87,17 @@ class _Replay:
         for step in self._recipe.steps:
             args, kwargs = map_leaves(lambda s: values[s.number], (step.args, step.kwargs), Slot)
             values.append(self._call(Step(step.op, args, kwargs)))
-        outputs = [values[slot.number].contiguous() for slot in self._recipe.outputs]
+            if any(name in step.op for name in _ALLOCATE_THEIR_RESULTS):
+                self._foreign.update(map(storage_id, leaves(values[-1], torch.Tensor)))
+        outputs = [self._output(values[slot.number]) for slot in self._recipe.outputs]
         if self.conditions:
             outputs.append(functools.reduce(torch.logical_and, self.conditions).cpu())
         return tuple(outputs)
+
+    def _output(self, tensor: torch.Tensor) -> torch.Tensor:
+        """A copy that Inductor makes is fused, and goes to XLA's buffer. It drops a `clone`."""
+        is_foreign = storage_id(tensor) in self._foreign and tensor.is_floating_point()
+        return (tensor * 1 if is_foreign and tensor.element_size() > 1 else tensor).contiguous()
 
     def _require(self, holds: torch.Tensor) -> None:
         self.conditions.append(holds.all())
@@ -97,8 +110,13 @@ class _Replay:
             return self._require(args[0])
         if op != recipes.OPAQUE:
             overload = recipes.operator_named(op)
+            args = with_channels_last(overload, args)
             result = products.product(overload, args, kwargs)
-            return checked(overload, args, kwargs, self._require) if result is None else result
+            if result is None:
+                return checked(overload, args, kwargs, self._require)
+            if products.is_from_onednn(args):
+                self._foreign.add(storage_id(result))
+            return result
         number, operands, results = args
         # One without results gets a token for its result, so that it is not dropped.
         _opaque_results[number] = results or [Layout((), (), torch.bool, "cpu")]
