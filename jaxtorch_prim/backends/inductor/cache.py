@@ -52,7 +52,7 @@ def _read(entry: Path) -> tuple[Path, Manifest] | None:
         digest, manifest = pickle.loads(entry.with_suffix(".manifest").read_bytes())
         library = _library(entry, digest)
         return (library, manifest) if _digest(library.read_bytes()) == digest else None
-    except (OSError, EOFError, ValueError, pickle.UnpicklingError):
+    except Exception:  # Unpickling damaged bytes can raise anything.
         return None
 
 

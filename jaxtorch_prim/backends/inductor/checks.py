@@ -3,6 +3,7 @@
 A check only has to notice a fault. PyTorch's own kernels then run the call again, and raise.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -21,6 +22,8 @@ _NO_NEGATIVE_INDEX = {
     **dict.fromkeys(("scatter", "scatter_add", "scatter_reduce"), "index"),
     **dict.fromkeys(("nll_loss_forward", "nll_loss2d_forward"), "target"),
     **dict.fromkeys(("nll_loss_backward", "nll_loss2d_backward"), "target"),
+    **dict.fromkeys(("max_unpool2d", "max_unpool3d"), "indices"),
+    "multi_margin_loss": "target",
 }
 _DIVISIONS = ("div", "floor_divide", "remainder", "fmod")
 _PAST_ANY_END = 2**31 - 1
@@ -29,7 +32,7 @@ _PAST_ANY_END = 2**31 - 1
 def checked(op: OpOverload, args: Any, kwargs: dict[str, Any], require: Require) -> Any:
     """Calls the operator. `require` is given what must be true."""
     info = operator(op)
-    if info.name in ("_assert_async", "_functional_assert_async"):
+    if info.name == "_assert_async":
         return require(args[0] != 0)
     if info.name == "_linalg_check_errors":
         return require(args[0] == 0)
@@ -55,13 +58,17 @@ def _with_strict_index(op: OpOverload, args: Any, kwargs: dict[str, Any], requir
     is_allowed = index >= 0
     if "ignore_index" in info.positions:
         is_allowed = is_allowed | (index == info.argument("ignore_index", args, kwargs))
-    if "num_weights" in info.positions:
-        is_allowed = is_allowed & (index < info.argument("num_weights", args, kwargs))
+    # Inductor checks no upper bound for these.
+    sizes = info.argument("output_size", args, kwargs) or [info.argument("num_weights", args, kwargs)]
+    if sizes != [None]:
+        is_allowed = is_allowed & (index < math.prod(sizes))
     if index.is_cpu:
         require(is_allowed)
-        return args
-    # So that the kernel's own assertion fails, as PyTorch's does, with no wait for the device.
-    return *args[:position], index.where(is_allowed, _PAST_ANY_END), *args[position + 1 :]
+        index = index.where(is_allowed, 0)
+    else:
+        # So that the kernel's own assertion fails, as PyTorch's does, with no wait for the device.
+        index = index.where(is_allowed, _PAST_ANY_END)
+    return *args[:position], index, *args[position + 1 :]
 
 
 def _divided(

@@ -33,6 +33,8 @@ class Context(NamedTuple):
     default_dtype: torch.dtype
     tf32: bool
     deterministic: bool
+    # Whether oneDNN and cuDNN are on, which decides the layouts of convolutions' results.
+    libraries: tuple[bool, bool]
     environment: dict[str, str]
 
     @classmethod
@@ -43,6 +45,7 @@ class Context(NamedTuple):
             torch.get_default_dtype(),
             torch.backends.cuda.matmul.fp32_precision == "tf32",
             torch.are_deterministic_algorithms_enabled(),
+            (bool(torch.backends.mkldnn.enabled), bool(torch.backends.cudnn.enabled)),
             variables | {"CXX": _compiler()},
         )
 

@@ -112,7 +112,7 @@ class Editor:
 def with_errors_carried_out(lines: list[str]) -> list[str]:
     """An exception that leaves an OpenMP construct ends the process, as a bad index's would.
 
-    So the body of each shared loop catches its own, and the kernel throws once they are done.
+    So the body of each shared loop catches its own, the rest are skipped, and the kernel throws.
     """
     lines = list(lines)
     for start, line in enumerate(lines):
@@ -124,7 +124,7 @@ def with_errors_carried_out(lines: list[str]) -> list[str]:
             if may_throw and loops:
                 for position, found in loops:
                     opening, closing = _block(lines, position, int(found[1] or 1))
-                    lines[opening] += " try {"
+                    lines[opening] += " if (!failed.load(std::memory_order_relaxed)) try {"
                     lines[closing] += " catch (...) { failed = true; } }"
                 lines[first] += " std::atomic<bool> failed{false};"
                 lines[last] = "if (failed) throw std::exception(); }"

@@ -1,6 +1,5 @@
 """Chooses the kernel for a matrix product on the CPU, where the BLAS is not always the best."""
 
-import functools
 from pathlib import Path
 from typing import Any
 
@@ -68,12 +67,12 @@ def _linear(x: torch.Tensor, weight: torch.Tensor, bias: list[torch.Tensor]) -> 
     return torch.ops.jaxtorch_prim.linear(x.contiguous(), weight, bias)
 
 
-@functools.cache
 def _mkl_is_held_back() -> bool:
     """MKL leaves AVX-512 unused on AMD's processors, and oneDNN does not."""
     return (
         torch.backends.mkl.is_available()
         and torch.backends.mkldnn.is_available()
+        and bool(torch.backends.mkldnn.enabled)
         and torch.backends.cpu.get_cpu_capability() == "AVX512"
         and "AuthenticAMD" in Path("/proc/cpuinfo").read_text()
     )

@@ -63,6 +63,8 @@ def _compile(job: Job) -> Manifest:
     torch.set_num_threads(context.threads)
     torch.backends.cuda.matmul.allow_tf32 = context.tf32
     torch.use_deterministic_algorithms(context.deterministic)
+    backends: Any = torch.backends
+    backends.mkldnn.enabled, backends.cudnn.enabled = context.libraries
     settings = _SETTINGS | {"cpp.threads": context.threads, "aot_inductor.output_path": job.library}
     editor, replay = Editor(torch.ops.jaxtorch_prim.opaque.default), _Replay(job.recipe)
     compile_library(
