@@ -66,6 +66,7 @@ def compile_library(
     from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
     _adjust_toolchain()
+    _fall_back_where_lowering_fails()
     build = codecache.AotCodeCompiler.compile
 
     def build_edited(graph: Any, wrapper: str, kernels: str, *args: Any, **kwargs: Any) -> Any:
@@ -112,6 +113,24 @@ def _with_buffers(tree: Any) -> Any:
         return Buffer(node.codegen_reference(), shape, strides, node.get_dtype(), node.get_device())
 
     return tree_map_only(ir.IRNode, described, tree)
+
+
+@functools.cache
+def _fall_back_where_lowering_fails() -> None:
+    """A lowering may refuse arguments that its kernel takes, such as one padding for two axes."""
+    from torch._inductor import exc, graph, lowering
+
+    lower = graph.GraphLowering.call_function
+
+    def lower_or_call(self: Any, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        try:
+            return lower(self, op, args, kwargs)
+        except exc.LoweringException:
+            if not isinstance(op, OpOverload) or op._schema.is_mutable:
+                raise
+            return lowering.fallback_handler(op, add_to_fallback_set=False)(*args, **kwargs)
+
+    mock.patch.object(graph.GraphLowering, "call_function", lower_or_call).start()
 
 
 @functools.cache
