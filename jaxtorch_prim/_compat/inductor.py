@@ -4,6 +4,7 @@ Only the compiler's process calls `compile_library`, which changes Inductor for 
 is imported in there, and never into the user's process.
 """
 
+import contextlib
 import dataclasses
 import functools
 import subprocess
@@ -56,18 +57,28 @@ def compile_library(
     make_inputs: Callable[[], list[torch.Tensor]],
     settings: Mapping[str, Any],
     editor: Editor,
+    is_lowered_wrongly: Callable[[OpOverload, Sequence[Any]], bool],
 ) -> None:
     """Traces `run` on fake inputs and compiles it, with these Inductor settings."""
-    from torch._inductor import codecache, config, ir
+    from torch._inductor import codecache, config, exc, ir, lowering
     from torch._inductor.codegen.cpp_wrapper_cpu import CppWrapperCpu
     from torch._inductor.compile_fx import compile_fx_aot
+    from torch._inductor.graph import GraphLowering
     from torch._subclasses.fake_tensor import FakeTensorMode
     from torch.fx.experimental.proxy_tensor import make_fx
     from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
     _adjust_toolchain()
-    _fall_back_where_lowering_fails()
-    build = codecache.AotCodeCompiler.compile
+    build, lower = codecache.AotCodeCompiler.compile, GraphLowering.call_function
+
+    def lower_or_call(graph: Any, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if not isinstance(op, OpOverload) or op._schema.is_mutable:
+            return lower(graph, op, args, kwargs)
+        if not is_lowered_wrongly(op, args):
+            # It may refuse arguments that the kernel takes, such as one padding for two axes.
+            with contextlib.suppress(exc.LoweringException):
+                return lower(graph, op, args, kwargs)
+        return lowering.fallback_handler(op, add_to_fallback_set=False)(*args, **kwargs)
 
     def build_edited(graph: Any, wrapper: str, kernels: str, *args: Any, **kwargs: Any) -> Any:
         return build(graph, editor.wrapper(wrapper), editor.kernels(kernels), *args, **kwargs)
@@ -91,6 +102,7 @@ def compile_library(
     with (
         config.patch(dict(settings)),
         mock.patch.object(codecache.AotCodeCompiler, "compile", build_edited),
+        mock.patch.object(GraphLowering, "call_function", lower_or_call),
         mock.patch.object(ir.ExternKernel, "codegen_size_asserts", write_check),
         mock.patch.object(ir.FallbackKernel, "export_extern_kernel_node", arguments),
         mock.patch.object(
@@ -113,24 +125,6 @@ def _with_buffers(tree: Any) -> Any:
         return Buffer(node.codegen_reference(), shape, strides, node.get_dtype(), node.get_device())
 
     return tree_map_only(ir.IRNode, described, tree)
-
-
-@functools.cache
-def _fall_back_where_lowering_fails() -> None:
-    """A lowering may refuse arguments that its kernel takes, such as one padding for two axes."""
-    from torch._inductor import exc, graph, lowering
-
-    lower = graph.GraphLowering.call_function
-
-    def lower_or_call(self: Any, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        try:
-            return lower(self, op, args, kwargs)
-        except exc.LoweringException:
-            if not isinstance(op, OpOverload) or op._schema.is_mutable:
-                raise
-            return lowering.fallback_handler(op, add_to_fallback_set=False)(*args, **kwargs)
-
-    mock.patch.object(graph.GraphLowering, "call_function", lower_or_call).start()
 
 
 @functools.cache

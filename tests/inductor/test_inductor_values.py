@@ -12,7 +12,7 @@ from test_functional_graph import WRITES
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from jaxtorch_prim import make_primitive
+from jaxtorch_prim import _native, make_primitive
 from support import DEVICE, assert_close, normal, tensor
 
 slow = pytest.mark.slow_compile
@@ -49,6 +49,14 @@ def test_training_step_matches_pytorch():
     expected = (loss, dict(reference.named_buffers())), gradients
     step = jax.jit(jax.value_and_grad(f.apply_stateful, has_aux=True))
     assert_same_each_time(lambda: step(f.params(), f.buffers(), tokens, labels), expected)
+
+
+def test_pytorchs_kernels_can_take_over_a_step_with_channels_last_residuals(monkeypatch, caplog):
+    monkeypatch.setattr(_native, "attach_compiled", lambda *_: None)
+    monkeypatch.setattr(_native, "run_compiled", lambda *_: False)
+    test_training_step_matches_pytorch()
+    assert "so they ran the call again" in caplog.text
+    caplog.clear()
 
 
 @slow
@@ -120,6 +128,18 @@ def test_operators_outside_the_c_interface_run_from_python():
     assert_same_each_time(lambda: f(x), code(tensor(x)), atol=1e-5)
     assert "runs from Python, which it needs for aten." in f.explain(x)
     assert "aten._linalg_solve_ex" in f.explain(x).partition("\n")[0]
+
+
+@slow
+def test_gradients_that_inductor_would_refuse_or_get_wrong():
+    def code(x):
+        x = x.detach().requires_grad_()
+        results = [F.interpolate(x, scale_factor=scale) for scale in (0.6, 1.7, 2, 2.1)]
+        results.append(F.avg_pool2d(x, 3, 1, padding=(1,)))
+        return [torch.autograd.grad(y, x, y.detach().cos())[0] for y in results]
+
+    x = normal(2, 3, 4, 4)
+    assert_close(compiled(code)(x), code(tensor(x)))
 
 
 class Double(torch.autograd.Function):

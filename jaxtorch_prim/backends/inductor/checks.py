@@ -1,10 +1,10 @@
-"""Keeps the errors that PyTorch's kernels raise, which Inductor's versions of them lack.
+"""Where Inductor's versions of PyTorch's kernels differ from them, mostly in raising no error.
 
 A check only has to notice a fault. PyTorch's own kernels then run the call again, and raise.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -51,6 +51,17 @@ def checked(op: OpOverload, args: Any, kwargs: dict[str, Any], require: Require)
     return op(*args, **kwargs)
 
 
+def is_lowered_wrongly(op: OpOverload, args: Sequence[Any]) -> bool:
+    """Whether Inductor's version of this call gives other values than PyTorch's kernel."""
+    if op is not torch.ops.aten.upsample_nearest2d_backward.default:
+        return False
+    # It ignores the scale factors, which is right only where they are whole numbers.
+    _, outputs, (*_, height, width), *scales = args
+    ratios = outputs[0] / height, outputs[1] / width
+    is_implied = all(scale in (None, r) for scale, r in zip(scales, ratios, strict=False))
+    return not (is_implied and all(ratio.is_integer() for ratio in ratios))
+
+
 def _with_strict_index(op: OpOverload, args: Any, kwargs: dict[str, Any], require: Require) -> Any:
     info = operator(op)
     position = info.positions[_NO_NEGATIVE_INDEX[info.name]]
@@ -59,7 +70,9 @@ def _with_strict_index(op: OpOverload, args: Any, kwargs: dict[str, Any], requir
     if "ignore_index" in info.positions:
         is_allowed = is_allowed | (index == info.argument("ignore_index", args, kwargs))
     # Inductor checks no upper bound for these.
-    sizes = info.argument("output_size", args, kwargs) or [info.argument("num_weights", args, kwargs)]
+    sizes = info.argument("output_size", args, kwargs) or [
+        info.argument("num_weights", args, kwargs)
+    ]
     if sizes != [None]:
         is_allowed = is_allowed & (index < math.prod(sizes))
     if index.is_cpu:
