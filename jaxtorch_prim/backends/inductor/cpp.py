@@ -48,7 +48,10 @@ extern "C" bool jaxtorch_prim_in_clean_state(bool (*body)(void*), void* argument
 }
 """
 _USED = "ModelContainerCreateWithDevice|ModelContainerDelete|ModelContainerRunSingleThreaded"
-_UNUSED_ENTRY = re.compile(rf"^AOTIRuntimeError\s+AOTInductor(?!(?:{_USED})\().*?^}}", re.S | re.M)
+_UNUSED_ENTRY = re.compile(
+    rf'^AOTIRuntimeError\s+AOTInductor(?!(?:{_USED})\().*?(?=^AOTIRuntimeError|^}} // extern "C")',
+    re.S | re.M,
+)
 _RUN = "void AOTInductorModel::run_impl("
 _SHARED_LOOP = re.compile(
     r"#pragma omp (?:parallel )?(?:for|simd|single)\b(?:.*collapse\((\d+)\))?"
