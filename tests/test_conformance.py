@@ -27,6 +27,10 @@ ONCE_FAULTY = [
     ("nn.functional.multi_margin_loss", "float32"),
     ("nn.functional.rrelu", "float32"),
     ("module.LSTM", "float32"),
+    ("linalg.det", "float32"),
+    ("linalg.solve", "float32"),
+    ("polygamma.polygamma_n_2", "float32"),
+    ("logcumsumexp", "complex64"),
 ]
 
 
@@ -47,6 +51,14 @@ def test_every_answer_is_right(name, dtype):
     verdicts = report.with_auto(list(judge.judge(name, dtype)))
     assert verdicts
     assert not_right(v for v in verdicts if v.backend != "graph") == []
+
+
+def test_the_custom_calls_left_on_xla_are_counted():
+    names = "diagonal", "linalg.svdvals", "argmax", "uniform.inplace"
+    verdicts = [v for name in names for v in judge.judge(name, "float32", ["xla"])]
+    left = {(v.name, v.check): v.left for v in verdicts if v.left}
+    assert left == {("linalg.svdvals", "grad"): ("aten._linalg_svd.default",)}
+    assert "| value | float32 | 4 | 4 (100.0%) |" in report.table(verdicts)
 
 
 def test_the_judge_tells_right_from_wrong_and_refused():

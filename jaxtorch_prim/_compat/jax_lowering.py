@@ -14,7 +14,8 @@ def lower_with_x64(
     function: Callable[..., Any], context: mlir.LoweringRuleContext, operands: Sequence[Any]
 ) -> Any:
     """`function` sees its operands' shapes and dtypes alone, and nothing of a mesh."""
-    plain = [jax.core.ShapedArray(aval.shape, aval.dtype) for aval in context.avals_in]
+    avals: Sequence[Any] = context.avals_in
+    plain = [jax.core.ShapedArray(aval.shape, aval.dtype) for aval in avals]
     context = dataclasses.replace(context, avals_in=plain)
     if context.dim_var_values and not jax.config.jax_enable_x64:  # type: ignore[attr-defined]
         # Every function of an export for several platforms takes the platform's number, as the

@@ -15,6 +15,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxtorch_prim._compat.torch_internals import OpOverload, schema
+from jaxtorch_prim.programs.errors import Refusal
 from jaxtorch_prim.programs.operators import map_leaves, operator
 from jaxtorch_prim.xla.arrays import Array, Struct, opmath
 
@@ -57,6 +58,8 @@ class Rule:
     function: Callable[..., Any]
     # Whether it gets 16-bit floats as float32, as torch's kernels do.
     widens: bool
+    # For a backward kernel whose libtorch version would read what the forward rule left out.
+    is_needed: bool = False
 
     def __call__(self, call: Call) -> Any:
         parameters = inspect.signature(self.function).parameters
@@ -69,7 +72,12 @@ class Rule:
                 given[name] = map_leaves(_widened, value, jax.Array) if self.widens else value
             elif name not in _IMPLIED and value is not None and not _is_default(argument, value):
                 raise NoTranslation(f"no rule takes {name}")
-        return self.function(**given)
+        try:
+            return self.function(**given)
+        except Exception as error:
+            if not self.is_needed or isinstance(error, NoTranslation):
+                raise
+            raise Refusal(f"backend='xla' cannot translate {call.op}. Use 'graph'.") from error
 
 
 def _widened(array: Array) -> Array:
@@ -83,11 +91,13 @@ def _is_default(argument: Any, value: Any) -> bool:
 RULES: dict[str, Rule] = {}
 
 
-def rule(names: str, *, widens: bool = True) -> Callable[[Function], Function]:
+def rule(
+    names: str, *, widens: bool = True, is_needed: bool = False
+) -> Callable[[Function], Function]:
     """Registers a rule for these operators, each `name` or `name.overload`."""
 
     def register(function: Function) -> Function:
-        RULES.update(dict.fromkeys(names.split(), Rule(function, widens)))
+        RULES.update(dict.fromkeys(names.split(), Rule(function, widens, is_needed)))
         return function
 
     return register

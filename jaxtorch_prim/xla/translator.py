@@ -16,6 +16,7 @@ from jax.extend.core import jaxpr_as_fun
 
 from jaxtorch_prim._compat.torch_internals import OpOverload, no_dispatch_modes
 from jaxtorch_prim.programs import tracing
+from jaxtorch_prim.programs.errors import Refusal
 from jaxtorch_prim.programs.graphs.graph import Graph, Node, Value
 from jaxtorch_prim.programs.graphs.rows import Rows
 from jaxtorch_prim.programs.guard import Require
@@ -112,6 +113,8 @@ class Translator:
                 self._known[key] = self._translation(work)
             except NoTranslation as reason:
                 self._known[key] = str(reason)
+            except Refusal:
+                raise
             except Exception as error:
                 # Such as a dtype that XLA lacks this operation for. Libtorch has the answer.
                 summary = str(error).strip().partition("\n")[0]
@@ -151,7 +154,8 @@ class Translator:
         args, kwargs = with_leaves((node.args, node.kwargs), operands, Value)
         key = None
         if isinstance(op, Draw):
-            op, key, args = op.op, _key(args[0], op.number), args[1:]
+            key = _key(args[0], op.number)
+            op, args = op.op, args[1:]
         if not isinstance(op, OpOverload):
             raise NoTranslation("it draws from torch's own generator, which the code has seeded")
         run_torch = functools.partial(self._run_torch, checks)
@@ -195,7 +199,11 @@ class Translator:
             return list(leaves(results[-1], torch.Tensor))
 
         specs = [Spec.of(array) for array in arrays]
-        graph = tracing.record(Source(_DEFINITIONS, "cpu"), "cpu", specs, run, is_users_code=False)
+        source = Source(_DEFINITIONS, "cpu")
+        try:
+            graph = tracing.record(source, "cpu", specs, run, is_users_code=False)
+        except Refusal as error:
+            raise NoTranslation(f"PyTorch's definition of it is not pure ({error})") from error
         return with_leaves(results[-1], self.run(graph, arrays, checks, _give_up), torch.Tensor)
 
 

@@ -58,14 +58,14 @@ def _attention(call: Call, query: Array, key: Array, value: Array, **_: Any) -> 
     return result, logsumexp if operator(call.op).name == _KERNELS[0] else None
 
 
-@rule(" ".join(f"{name}_backward" for name in _KERNELS), widens=False)
+@rule(" ".join(f"{name}_backward" for name in _KERNELS), widens=False, is_needed=True)
 def _attention_backward(
     call: Call, query: Array, key: Array, value: Array, **others: Any
 ) -> tuple[Array, ...]:
     def shared(gradient: Array) -> Array:
         return gradient.reshape(*key.shape[:-2], -1, *gradient.shape[-2:]).sum(-3)
 
-    grad = others.get("grad_out", others.get("grad_out_"))
+    grad = others["grad_out" if "grad_out" in others else "grad_out_"]
     weights, _, scale = _weights(call, query, key)
     d_weights = matmul(grad, _for_each_head(value, query).mT).astype(opmath(grad.dtype))
     d_scores = weights * (d_weights - (d_weights * weights).sum(-1, keepdims=True))

@@ -69,7 +69,7 @@ def _embedding_bag(
     return (total / jnp.maximum(sizes, 1)[:, None] if mode == _MEAN else total,)
 
 
-@rule("_embedding_bag_backward")
+@rule("_embedding_bag_backward", is_needed=True)
 def _embedding_bag_backward(
     call: Call,
     grad: Array,
@@ -97,7 +97,7 @@ def _embedding_bag_backward(
     return zeros.at[in_range(call, indices, len(zeros))].add(rows)
 
 
-@rule("_embedding_bag_per_sample_weights_backward")
+@rule("_embedding_bag_per_sample_weights_backward", is_needed=True)
 def _sample_weights_backward(
     call: Call,
     grad: Array,

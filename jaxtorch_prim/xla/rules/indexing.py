@@ -86,7 +86,9 @@ def _scatter(
     return _update(x, tuple(where), value, reduce, include_self)
 
 
-def _slabs(call: Call, x: Array, dim: int, index: Array, *, wraps: bool = False) -> Any:
+def _slabs(
+    call: Call, x: Array, dim: int, index: Array, *, wraps: bool = False
+) -> tuple[Array, Any]:
     """The array, and the subscript for these positions along one axis."""
     x, dim = along(x, dim)
     return x, (*[slice(None)] * dim, in_range(call, index.reshape(-1), x.shape[dim], wraps=wraps))
@@ -201,8 +203,8 @@ rules(
         "index_reduce": lambda call, x, dim, index, source, reduce, include_self: _update(
             *_slabs(call, x, dim, index), source, reduce, include_self
         ),
-        "nonzero_static": lambda x, size, fill_value: jnp.argwhere(
-            x, size=size, fill_value=fill_value
+        "nonzero_static": lambda x, size, fill_value: (
+            jnp.argwhere(x, size=size, fill_value=fill_value) if x.size else fill_value
         ),
     }
 )

@@ -211,7 +211,7 @@ def _slogdet(call: Call, A: Array) -> tuple[Array, ...]:
     return sign, jnp.log(jnp.abs(diagonal)).sum(-1), packed, pivots
 
 
-def _singular_values(call: Call, x: Array, **options: bool) -> Any:
+def _singular_values(call: Call, x: Array, **options: Any) -> Any:
     call.require(~jnp.isnan(x), f"{call.op}: a matrix holds NaN.")
     return linalg.svd(x, **options)
 

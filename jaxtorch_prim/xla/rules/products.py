@@ -21,7 +21,7 @@ def matmul_precision() -> lax.Precision:
 
 
 def convolution_precision() -> lax.Precision:
-    return _precision(torch.backends.cudnn.conv.fp32_precision)
+    return _precision(torch.backends.cudnn.conv.fp32_precision)  # type: ignore[attr-defined]
 
 
 def matmul(a: Array, b: Array) -> Array:

@@ -32,7 +32,7 @@ def _lstm_layer(reverse: bool, has_biases: bool, **given: Any) -> tuple[Array, .
     return _lstm(reverse, has_biases, *(given[name] for name in names))
 
 
-@rule("mkldnn_rnn_layer_backward")
+@rule("mkldnn_rnn_layer_backward", is_needed=True)
 def _lstm_layer_backward(reverse: bool, has_biases: bool, **given: Any) -> tuple[Array | None, ...]:
     names = "x", "weight1", "weight2", "weight3", "weight4", "hx_", "cx_tmp"
     cotangents = tuple(

@@ -17,7 +17,7 @@ from jaxtorch_prim.xla.table import Call, NoTranslation, pulled_back, rule, tran
 
 _BILINEAR, _NEAREST, _BICUBIC = range(3)
 _ZEROS, _BORDER, _REFLECTION = range(3)
-# Wider than the reach of any filter, in input samples for each one that it steps over.
+# Wider than any filter, in input samples. Antialiasing stretches a filter.
 _REACH = 8
 
 
@@ -28,7 +28,8 @@ def _taps(op: Any, axis: int, size: int, count: int, dtype: Any, options: dict[s
     """
     scales = [name for name in options if name.startswith("scales")]
     scale = options[scales[axis]]
-    period = min(size, math.ceil(_REACH * max(size / count, 1 / (scale or 1), 1)))
+    stretch = max(size / count, 1 / (scale or 1), 1) if operator(op).name.endswith("_aa") else 1
+    period = min(size, math.ceil(_REACH * stretch))
     positions = torch.arange(size)
     teeth = positions % period == torch.arange(period)[:, None]
 
@@ -36,7 +37,7 @@ def _taps(op: Any, axis: int, size: int, count: int, dtype: Any, options: dict[s
         # Along the last axis: some kernels take a short cut when that one keeps its size.
         lone = [1] * (len(scales) - 1)
         given = options | dict.fromkeys(scales) | {scales[-1]: scale}
-        return op(signal.view(1, period, *lone, size), [*lone, count], **given).view(period, count)  # type: ignore[no-any-return]
+        return op(signal.view(1, period, *lone, size), [*lone, count], **given).view(period, count)
 
     weights = np.asarray(response(teeth.to(torch_dtype(dtype)))).T
     moments = np.asarray(response((teeth * positions).to(torch_dtype(dtype)))).T

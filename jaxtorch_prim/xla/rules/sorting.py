@@ -76,7 +76,7 @@ def _searchsorted(
     dtype = promoted(sorted_sequence, x)
     search = functools.partial(jnp.searchsorted, side="right" if right else side or "left")
     for _ in sorted_sequence.shape[:-1]:
-        search = jax.vmap(search)  # type: ignore[assignment]
+        search = jax.vmap(search)
     x = convert(x, dtype)
     found = search(convert(sorted_sequence, dtype), x)
     return jnp.where(jnp.isnan(x), sorted_sequence.shape[-1], found)
