@@ -22,6 +22,8 @@ LEFT_OUT = {
     "as_strided.partial_views": _STORAGE,
     **dict.fromkeys(["sparse.sampled_addmm", "sparse.mm.reduce", "to_sparse"], _SPARSE),
 }
+# They take the SVD of a nearly diagonal matrix, so rounding decides their complex vectors' phases.
+_ARBITRARY_PHASE = ("svd_lowrank", "pca_lowrank")
 
 
 @dataclasses.dataclass
@@ -63,6 +65,11 @@ def _results(result: Any) -> list[torch.Tensor]:
     return [torch.as_tensor(leaf) for leaf in pytree.tree_leaves(result) if leaf is not None]
 
 
+def _without_phase(u: torch.Tensor, s: torch.Tensor, v: torch.Tensor) -> list[torch.Tensor]:
+    """The singular values, and each pair of vectors as its outer product."""
+    return [s, u[..., :, None, :] * v[..., None, :, :].conj()]
+
+
 def _richest(samples: Iterator[Any], arguments: Callable[[Any], Any]) -> Any:
     """The first samples are often empty or 0-d, so takes the first with several elements."""
     first = None
@@ -89,7 +96,9 @@ def _operator(op: Any, function: Any, dtype: torch.dtype, device: str) -> Subjec
 
     def reference(*tensors: torch.Tensor) -> list[torch.Tensor]:
         first, args, kwargs = _with_tensors(arguments, tensors)
-        return _results(function(first, *args, **kwargs))
+        results = _results(function(first, *args, **kwargs))
+        is_phased = dtype.is_complex and op.name in _ARBITRARY_PHASE
+        return _without_phase(*results) if is_phased else results
 
     def seeded(*tensors: torch.Tensor) -> list[torch.Tensor]:
         torch.manual_seed(0)
