@@ -1,5 +1,6 @@
 #include "python_scope.h"
 
+#include <cstdio>
 #include <exception>
 #include <string>
 #include <string_view>
@@ -46,6 +47,8 @@ XLA_FFI_Error* Fail(const XLA_FFI_CallFrame* frame, XLA_FFI_Error_Code code,
                     const std::string& why) {
   const std::string message =
       "torch function '" + std::string(StringAttribute(frame, "name")) + "' failed: " + why;
+  // The other devices may wait in a collective for ever, so that no one reads the error.
+  if (StringAttribute(frame, "devices") == "many") std::fprintf(stderr, "%s\n", message.c_str());
   XLA_FFI_Error_Create_Args args{XLA_FFI_Error_Create_Args_STRUCT_SIZE, nullptr, message.c_str(),
                                  code};
   return frame->api->XLA_FFI_Error_Create(&args);

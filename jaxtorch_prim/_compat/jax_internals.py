@@ -89,6 +89,12 @@ def is_exporting(context: mlir.LoweringRuleContext) -> bool:
     return context.module_context.lowering_parameters.for_export
 
 
+def device_count(context: mlir.LoweringRuleContext) -> int:
+    """How many devices run the computation that is being lowered."""
+    axes: Any = context.module_context.axis_context
+    return int(axes.mesh.size if hasattr(axes, "mesh") else getattr(axes, "num_devices", 1))
+
+
 def concrete_avals(arrays: Sequence[Any]) -> tuple[Any, ...] | None:
     """The arrays' types, which hash quickly. None under a transformation, or for other arrays."""
     if core.trace_ctx.trace is core.eval_trace and _CONCRETE.issuperset(map(type, arrays)):

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 from jax.interpreters import mlir
 
-from jaxtorch_prim._compat.jax_internals import is_exporting
+from jaxtorch_prim._compat.jax_internals import device_count, is_exporting
 from jaxtorch_prim.programs.program import Program
 from jaxtorch_prim.runtime.handler import TARGET_NAME
 from jaxtorch_prim.runtime.profiling import named_after
@@ -36,5 +36,6 @@ def lowering_rule(
         result_layouts=[axes and axes[::-1] for axes in layouts],
         operand_output_aliases=dict(placement.aliases) or None,
     )
+    devices = {"devices": "many"} if device_count(context) > 1 else {}
     with named_after(program):
-        return lower(context, *operands, name=program.label, key=key)
+        return lower(context, *operands, name=program.label, key=key, **devices)

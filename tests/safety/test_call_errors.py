@@ -152,3 +152,15 @@ def test_a_signature_that_keeps_changing_warns_once(backend):
     (warning,) = [w for w in caught if "signature" in str(w.message)]
     assert "'decay'" in str(warning.message) and "jnp.asarray" in str(warning.message)
     assert warning.filename == __file__
+
+
+@pytest.mark.parametrize("label", [3, -1])
+def test_one_hot_checks_its_labels_and_a_comparison_does_not(backend, label):
+    f = make_primitive(lambda y: torch.nn.functional.one_hot(y, 3), backend=backend)
+    assert f(jnp.array([2, 0])).tolist() == [[0, 0, 1], [1, 0, 0]]
+    with pytest.raises((RuntimeError, ValueError), match=r"(?i)class value"):
+        f(jnp.array([0, label])).block_until_ready()
+    g = make_primitive(
+        lambda y: y.unsqueeze(-1) == torch.arange(3, device=y.device), backend=backend
+    )
+    assert not g(jnp.array([label])).any()

@@ -16,6 +16,7 @@ from jaxtorch_prim._compat import torch_internals as internals
 from jaxtorch_prim._compat.torch_internals import FakeTensor, OpOverload, storage_id
 from jaxtorch_prim.programs.errors import Refusal, Retry, Untraceable
 from jaxtorch_prim.programs.graphs.graph import Graph, Node, Value, contents_digest, mark_literal
+from jaxtorch_prim.programs.graphs.one_hot import OneHotSpotter
 from jaxtorch_prim.programs.guard import CAPTURED_WRITE, Guard, Require
 from jaxtorch_prim.programs.operators import leaves, map_leaves, operator
 from jaxtorch_prim.programs.randomness import Draw, SeededDraw
@@ -44,6 +45,7 @@ class Recorder(Guard):
         self._folds = fold_constants
         # Once the code has seeded torch: the real generator's state, and the graph's.
         self._own_seed: tuple[torch.Tensor, torch.Tensor] | None = None
+        self._one_hot = OneHotSpotter()
         self._fake_mode = internals.new_fake_mode()
         self._inputs: list[Value] = []
         self._constants: dict[Value, torch.Tensor] = {}
@@ -140,6 +142,8 @@ class Recorder(Guard):
         is_draw = base is not op
         if not isinstance(base, OpOverload):
             raise self.stop(Untraceable(f"it calls the higher-order operator {op}"))
+        if (classes := self._one_hot.classes_compared(base, args)) is not None:
+            self._check_classes(args[0], classes)
         if base.namespace == "profiler" or (not is_draw and self._is_foldable(base, args, kwargs)):
             return super().execute(base, args, kwargs)
         if base is aten.lift_fresh.default:
@@ -197,6 +201,14 @@ class Recorder(Guard):
         self._constants[self._define(fake)] = real
         self.adopt([fake])
         return fake
+
+    def _check_classes(self, labels: torch.Tensor, count: int) -> None:
+        def run(op: OpOverload, *args: Any) -> torch.Tensor:
+            return self.execute(op, args, {})
+
+        bounds = run(aten.ge.Scalar, labels, 0), run(aten.lt.Scalar, labels, count)
+        message = f"one_hot got a class value outside 0 to {count - 1}. Clamp or mask the labels."
+        self.require(run(aten.logical_and.default, *bounds), message)
 
     def _is_validation(self, flag: torch.Tensor) -> bool:
         """Torch reads `_is_all_true` only to raise an error, which a graph can do when it runs."""
