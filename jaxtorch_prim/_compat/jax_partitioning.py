@@ -5,6 +5,7 @@ HLO then differs from process to process, and misses the persistent cache.
 """
 
 import functools
+import hashlib
 import math
 import weakref
 from collections.abc import Callable, Sequence
@@ -30,8 +31,8 @@ constrain_to_type = mlir.lower_with_sharding_in_types
 
 class Module(NamedTuple):
     bytecode: bytes
-    # Without source locations.
-    text: str
+    # Of its text, which has no source locations.
+    digest: bytes
     keepalive: Any
 
 
@@ -101,7 +102,8 @@ def lower_per_device(
             lowering_parameters=mlir.LoweringParameters(hoist_constants_as_args=False),
             **({} if release(jax.__version__) < (0, 11) else {"out_avals": jaxpr.out_avals}),
         )
-    return Module(mlir.module_to_bytecode(result.module), str(result.module), result.keepalive)
+    digest = hashlib.blake2b(str(result.module).encode()).digest()
+    return Module(mlir.module_to_bytecode(result.module), digest, result.keepalive)
 
 
 def emit(

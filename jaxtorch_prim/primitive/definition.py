@@ -15,7 +15,7 @@ from jaxtorch_prim.primitive import autodiff
 from jaxtorch_prim.primitive.batching import batching_rule
 from jaxtorch_prim.primitive.binding import abstract_eval
 from jaxtorch_prim.primitive.lowering import PLATFORMS, lowering_rule
-from jaxtorch_prim.primitive.partitioning import inlined, partitioned
+from jaxtorch_prim.primitive.partitioning import partitioned
 from jaxtorch_prim.programs.program import Program
 from jaxtorch_prim.programs.source import Options
 
@@ -41,9 +41,9 @@ class Definition:
         batching.fancy_primitive_batchers[primitive] = functools.partial(batching_rule, primitive)
         partial_eval.dce_rules[primitive] = autodiff.dce_rule
         if inline:
-            mlir.register_lowering(primitive, inlined(inline))
+            mlir.register_lowering(primitive, partitioned(primitive, inline))
         for platform in () if inline else PLATFORMS:
-            rule = partitioned(primitive, platform, functools.partial(lowering_rule, platform))
+            rule = partitioned(primitive, functools.partial(lowering_rule, platform))
             mlir.register_lowering(primitive, rule, platform)
         # Every program holds the options, so the rules last as long as any jaxpr needs them.
         weakref.finalize(options, forget_rules, primitive).atexit = False

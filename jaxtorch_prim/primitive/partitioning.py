@@ -29,8 +29,8 @@ from jaxtorch_prim.programs.program import Program
 Rule = Callable[..., Sequence[Any]]
 
 
-def partitioned(primitive: Primitive, platform: str, rule: Rule) -> Rule:
-    """`rule` emits a call that XLA would repeat on every device, on gathered operands."""
+def partitioned(primitive: Primitive, rule: Rule) -> Rule:
+    """`rule` emits code for one device, which XLA would mostly repeat on gathered operands."""
 
     def lower(context: mlir.LoweringRuleContext, *operands: Any, program: Program) -> Sequence[Any]:
         count, manual = xla.partitioned_devices(context)
@@ -40,15 +40,15 @@ def partitioned(primitive: Primitive, platform: str, rule: Rule) -> Rule:
         # a callback inside shard_map, where XLA numbers devices anew.
         if count > 1 and (types_tell or manual or is_exporting(context)):
             if has_side_effect or any(map(is_sharded, context.avals_in)):
-                mesh = (
-                    AbstractMesh((count,), (xla.DEVICES,), (AxisType.Auto,)) if mesh.empty else mesh
-                )
+                if mesh.empty:
+                    mesh = AbstractMesh((count,), (xla.DEVICES,), (AxisType.Auto,))
                 return _by_types(primitive, mesh, context, operands, program)
         elif count > 1 and (has_side_effect or len(_shard_counts(program, count)) > 1):
+            (platform,) = context.platforms or context.module_context.platforms
             return _Partitioner(primitive, platform, program, count).emit(context, operands)
         if program.source.options.data_parallel and _maps_one_row(program):
-            return inlined(mlir.lower_fun(as_only_shard))(context, *operands, program=program)
-        return _held_to_types(context, rule(context, *operands, program=program))
+            return _untyped(mlir.lower_fun(as_only_shard), context, operands, program)
+        return _untyped(rule, context, operands, program)
 
     def as_only_shard(*arrays: Any, program: Program) -> list[Any]:
         return run_shard(primitive, program, NamedGrid([()] * (len(program.axes) + 1)), *arrays)
@@ -62,24 +62,22 @@ def _maps_one_row(program: Program) -> bool:
     return 1 in sizes and program.shard(sizes) is not program
 
 
-def inlined(rule: Rule) -> Rule:
-    """`rule` emits XLA's own operators, which XLA partitions. It sees Explicit axes as Auto."""
-
-    def lower(context: mlir.LoweringRuleContext, *operands: Any, program: Program) -> Sequence[Any]:
-        mesh = mesh_of([*context.avals_in, *context.avals_out])
-        if not mesh.explicit_axes:
-            return rule(context, *operands, program=program)
-        auto = mesh.update_axis_types(dict.fromkeys(mesh.explicit_axes, AxisType.Auto))
-        avals_in, avals_out = (
-            [aval.update(sharding=jax.NamedSharding(auto, jax.P())) for aval in avals]
-            for avals in (context.avals_in, context.avals_out)
-        )
-        with jax.sharding.use_abstract_mesh(auto):
-            untyped = context.replace(avals_in=avals_in, avals_out=avals_out)
-            results = rule(untyped, *operands, program=program)
-        return _held_to_types(context, results)
-
-    return lower
+def _untyped(
+    rule: Rule, context: mlir.LoweringRuleContext, operands: Sequence[Any], program: Program
+) -> Sequence[Any]:
+    """Shows `rule` Explicit axes as Auto ones, so that it need not know of meshes."""
+    mesh = mesh_of([*context.avals_in, *context.avals_out])
+    if not mesh.explicit_axes:
+        return rule(context, *operands, program=program)
+    auto = mesh.update_axis_types(dict.fromkeys(mesh.explicit_axes, AxisType.Auto))
+    avals_in, avals_out = (
+        [aval.update(sharding=jax.NamedSharding(auto, jax.P())) for aval in avals]
+        for avals in (context.avals_in, context.avals_out)
+    )
+    with jax.sharding.use_abstract_mesh(auto):
+        untyped = context.replace(avals_in=avals_in, avals_out=avals_out)
+        results = rule(untyped, *operands, program=program)
+    return _held_to_types(context, results)
 
 
 def _held_to_types(context: mlir.LoweringRuleContext, results: Sequence[Any]) -> list[Any]:
@@ -154,7 +152,7 @@ class _Partitioner:
         needed = options if xla.may_skip_compilation() else options[-1:]
         grids = (np.arange(self._count).reshape(*counts, -1) for counts in needed)
         program = self._program
-        parts = program.inputs, program.axes, [self._module(grid).text for grid in grids]
+        parts = program.inputs, program.axes, [self._module(grid).digest for grid in grids]
         return f"{program.label}-{hashlib.blake2b(repr(parts).encode(), digest_size=8).hexdigest()}"
 
     def choose(self, proposed: Sequence[xla.HloSharding | None]) -> list[xla.HloSharding]:

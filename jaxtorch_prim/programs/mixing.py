@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from jaxtorch_prim.programs.graphs.graph import Graph, Node, is_literal
+from jaxtorch_prim.programs.graphs.graph import Graph, Node, Value, is_literal
 from jaxtorch_prim.programs.operators import leaves, operator
 
 # Beside reductions, these work along `dim` or `dims`. Sorting and indexing are left out:
@@ -20,6 +20,7 @@ from jaxtorch_prim.programs.operators import leaves, operator
 _ALONG_DIM = {
     *("_softmax", "_safe_softmax", "_log_softmax", "flip", "roll"),
     *("cumsum", "cumprod", "logcumsumexp", "cummax", "cummin"),
+    *("_fft_r2c", "_fft_c2c", "_fft_c2r"),
 }
 # For others: which argument, and which of its dimensions.
 _ALONG_FIXED = {
@@ -41,6 +42,7 @@ def mixing_operator(whole: Graph, shard: Graph, batched: Iterable[int]) -> Node 
         or _extents(ours) != _extents(theirs)
         or _numbers(ours, whole) != _numbers(theirs, shard)
     }
+    suspects.update(_joining_single_rows(whole, shard))
     # For values and written storages that depend on rows: the node that mixed them, if any has.
     origins: dict[object, Node | None] = dict.fromkeys(whole.inputs[i] for i in batched)
 
@@ -70,6 +72,22 @@ def _counterparts(whole: Graph, shard: Graph) -> Iterator[tuple[Node, Node]]:
     for ours, theirs in uses.values():
         if len(ours) == len(theirs):
             yield from zip(ours, theirs, strict=True)
+
+
+def _joining_single_rows(whole: Graph, shard: Graph) -> Iterator[Node]:
+    """In a loop over rows, the nodes that compute with two of them, as a recurrent layer does."""
+    rows: dict[Value, int] = {}
+    for ours, theirs in _counterparts(whole, shard):
+        if _name(ours) == "unbind" and len(ours.results) != len(theirs.results):
+            rows.update((value, row) for row, value in enumerate(ours.results))
+    for node in whole.nodes:
+        found = {rows[value] for value in node.operands if value in rows}
+        # These put rows side by side again.
+        if not found or _name(node) in ("stack", "cat") or "scatter" in _name(node):
+            continue
+        if len(found) > 1:
+            yield node
+        rows.update(dict.fromkeys(node.results, min(found)))
 
 
 def _is_inexact(node: Node) -> bool:

@@ -242,6 +242,16 @@ def test_the_xla_backend(kind):
     close(found, jax.value_and_grad(masked, (0, 1))(params, x))
 
 
+@pytest.mark.parametrize("kind", ["auto", "explicit"])
+def test_the_xla_backend_on_an_operator_that_xla_would_gather_for(kind):
+    mesh, x = make_mesh(kind=kind), normal(8, 2, 4, 4)
+    pool = torch.nn.MaxPool2d(3, 1)
+    f, rows = make_primitive(pool, data_parallel=True, backend="xla"), tensor(x, True)
+    with jax.set_mesh(mesh):
+        found = run_without_gathering(jax.grad(lambda x: (f(x) ** 2).sum()), put(x, mesh, "x"))
+    close(found, torch.autograd.grad((pool(rows) ** 2).sum(), rows)[0])
+
+
 def test_unchanged_buffers_come_back():
     module = torch.nn.BatchNorm1d(3).to(DEVICE).eval()
     module.running_mean += 1
@@ -283,6 +293,10 @@ def in_place(x):
     return y
 
 
+def first_result(module):
+    return lambda x: module(x)[0]
+
+
 MIXERS = {
     "mean": lambda: lambda x: x - x.mean(0),
     "merged softmax": lambda: lambda x: x.flatten(0, 1).softmax(0).view_as(x),
@@ -293,6 +307,9 @@ MIXERS = {
     "layer norm": lambda: lambda x: torch.nn.functional.layer_norm(x, x.shape),
     "row count": lambda: lambda x: x.exp() / len(x),
     "row numbers": lambda: lambda x: x + torch.arange(len(x), device=x.device)[:, None, None],
+    "transform": lambda: lambda x: torch.fft.fft(x, dim=0).real,
+    "beside a loop": lambda: lambda x: torch.stack([row.sum() * row for row in x]) - x.mean(0),
+    "time-major GRU": lambda: first_result(torch.nn.GRU(4, 2, device=DEVICE)),
     "in place": lambda: in_place,
     "gram": lambda: lambda x: x[:, 0] @ (x[:, 0].T @ x[:, 0]),
     "batch norm": lambda: torch.nn.BatchNorm1d(3, track_running_stats=False, device=DEVICE),

@@ -56,8 +56,9 @@ def test_a_lowering_outlives_its_wrapper():
     assert is_freed(reference)
 
 
-def test_the_same_code_on_other_weights_is_another_program():
+@pytest.mark.parametrize("backend", ["graph", "xla"])
+def test_the_same_code_on_other_weights_is_another_program(backend):
     x = put(normal(8, 3), make_mesh(), "x")
     modules = mlp(), mlp()
-    first, second = (make_primitive(module, data_parallel=True) for module in modules)
+    first, second = (make_primitive(m, data_parallel=True, backend=backend) for m in modules)
     assert_close(jax.jit(lambda x: (first(x), second(x)))(x), tuple(m(tensor(x)) for m in modules))
