@@ -43,7 +43,7 @@ def partitioned(primitive: Primitive, rule: Rule) -> Rule:
                 if mesh.empty:
                     mesh = AbstractMesh((count,), (xla.DEVICES,), (AxisType.Auto,))
                 return _by_types(primitive, mesh, context, operands, program)
-        elif count > 1 and (has_side_effect or len(_shard_counts(program, count)) > 1):
+        elif count > 1 and (has_side_effect or _needs_partitioner(program, count)):
             (platform,) = context.platforms or context.module_context.platforms
             return _Partitioner(primitive, platform, program, count).emit(context, operands)
         if program.source.options.data_parallel and _maps_one_row(program):
@@ -54,6 +54,13 @@ def partitioned(primitive: Primitive, rule: Rule) -> Rule:
         return run_shard(primitive, program, NamedGrid([()] * (len(program.axes) + 1)), *arrays)
 
     return lower
+
+
+def _needs_partitioner(program: Program, devices: int) -> bool:
+    if program.source.options.backend == "xla" and xla.may_skip_compilation():
+        # Its calls into libtorch get new keys at each lowering, so could not be prepared ahead.
+        return False
+    return len(_shard_counts(program, devices)) > 1
 
 
 def _maps_one_row(program: Program) -> bool:
