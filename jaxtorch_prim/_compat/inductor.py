@@ -61,6 +61,7 @@ def compile_library(
 ) -> None:
     """Traces `run` on fake inputs and compiles it, with these Inductor settings."""
     from torch._inductor import codecache, config, exc, ir, lowering
+    from torch._inductor.codegen.cpp import CppKernel
     from torch._inductor.codegen.cpp_wrapper_cpu import CppWrapperCpu
     from torch._inductor.compile_fx import compile_fx_aot
     from torch._inductor.graph import GraphLowering
@@ -102,6 +103,8 @@ def compile_library(
     with (
         config.patch(dict(settings)),
         mock.patch.object(codecache.AotCodeCompiler, "compile", build_edited),
+        # Torch 2.11 would skip a cast to half precision and back, and so its rounding.
+        mock.patch.object(CppKernel, "cache_dtype_convert", lambda *_: None),
         mock.patch.object(GraphLowering, "call_function", lower_or_call),
         mock.patch.object(ir.ExternKernel, "codegen_size_asserts", write_check),
         mock.patch.object(ir.FallbackKernel, "export_extern_kernel_node", arguments),
