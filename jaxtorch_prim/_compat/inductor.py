@@ -4,7 +4,6 @@ Only the compiler's process calls `compile_library`, which changes Inductor for 
 is imported in there, and never into the user's process.
 """
 
-import contextlib
 import dataclasses
 import functools
 import subprocess
@@ -57,7 +56,6 @@ def compile_library(
     make_inputs: Callable[[], list[torch.Tensor]],
     settings: Mapping[str, Any],
     editor: Editor,
-    is_lowered_wrongly: Callable[[OpOverload, Sequence[Any]], bool],
 ) -> None:
     """Traces `run` on fake inputs and compiles it, with these Inductor settings."""
     from torch._inductor import codecache, config, exc, ir, lowering
@@ -73,12 +71,12 @@ def compile_library(
     build, lower = codecache.AotCodeCompiler.compile, GraphLowering.call_function
 
     def lower_or_call(graph: Any, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        if not isinstance(op, OpOverload) or op._schema.is_mutable:
+        try:
             return lower(graph, op, args, kwargs)
-        if not is_lowered_wrongly(op, args):
+        except exc.LoweringException:
             # It may refuse arguments that the kernel takes, such as one padding for two axes.
-            with contextlib.suppress(exc.LoweringException):
-                return lower(graph, op, args, kwargs)
+            if not isinstance(op, OpOverload) or op._schema.is_mutable:
+                raise
         return lowering.fallback_handler(op, add_to_fallback_set=False)(*args, **kwargs)
 
     def build_edited(graph: Any, wrapper: str, kernels: str, *args: Any, **kwargs: Any) -> Any:

@@ -30,18 +30,23 @@ _SCATTERS = {
 
 
 def functional_graph(
-    graph: Graph, device: torch.device, decompositions: Decompositions | None = None
+    graph: Graph,
+    device: torch.device,
+    decompositions: Decompositions | None = None,
+    *,
+    keeps_opaque: Callable[[Node], bool] = lambda _: False,
 ) -> fx.GraphModule:
     """A module that takes the graph's inputs and returns a tuple of its outputs.
 
     Its nodes call ATen operators, `operator.getitem` and `Opaque`s, and hold fake results in
     `meta["val"]`. Those without a result are checks. The graph's constants are its attributes,
     uncopied. Every `view` is a `reshape`, and `as_strided` is applied only to new, flat tensors.
+    `keeps_opaque` chooses further nodes to become `Opaque`s.
     """
     tracer = Tracer(device, decompositions or {})
     with internals.clean_thread_state(), internals.quiet_fake_tensors(), torch.no_grad():
         with tracer:
-            outputs = _Replay(graph, tracer).outputs()
+            outputs = _Replay(graph, tracer, keeps_opaque).outputs()
         return tracer.finish(outputs)
 
 
@@ -101,8 +106,8 @@ class _Replay:
     A write to a view goes back through the views to the base, and makes every view stale.
     """
 
-    def __init__(self, graph: Graph, tracer: Tracer) -> None:
-        self._graph, self._tracer = graph, tracer
+    def __init__(self, graph: Graph, tracer: Tracer, keeps_opaque: Callable[[Node], bool]) -> None:
+        self._graph, self._tracer, self._keeps_opaque = graph, tracer, keeps_opaque
         self._bases: dict[object, Value] = {}
         self._contents: dict[object, dict[Value, torch.Tensor]] = {}
         # For each view: the node that made it, and the value that it is a view of.
@@ -142,7 +147,7 @@ class _Replay:
         operands = [self._read(value) for value in node.operands]
         args, kwargs = with_leaves((node.args, node.kwargs), operands, Value)
         args, kwargs = map_leaves(self._tracer.local, (args, kwargs), torch.device)
-        if isinstance(node.op, OpOverload) and not node.is_foreign:
+        if isinstance(node.op, OpOverload) and not node.is_foreign and not self._keeps_opaque(node):
             if not node.writes:
                 return paired(node.result, _pure(node.op, args, kwargs)), []
             if (done := self._out_of_place(node, args, kwargs)) is not None:

@@ -134,7 +134,8 @@ def test_operators_outside_the_c_interface_run_from_python():
 def test_gradients_that_inductor_would_refuse_or_get_wrong():
     def code(x):
         x = x.detach().requires_grad_()
-        results = [F.interpolate(x, scale_factor=scale) for scale in (0.6, 1.7, 2, 2.1)]
+        results = [F.interpolate(x, scale_factor=scale) for scale in (0.5, 0.6, 1.7, 2, 2.1)]
+        results += [F.interpolate(x, scale_factor=s, mode="bilinear") for s in (1.1, 1.5)]
         results.append(F.avg_pool2d(x, 3, 1, padding=(1,)))
         return [torch.autograd.grad(y, x, y.detach().cos())[0] for y in results]
 

@@ -4,12 +4,13 @@ A check only has to notice a fault. PyTorch's own kernels then run the call agai
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from jaxtorch_prim._compat.torch_internals import OpOverload
+from jaxtorch_prim.programs.graphs.graph import Node
 from jaxtorch_prim.programs.operators import operator
 
 Require = Callable[[torch.Tensor], None]
@@ -38,6 +39,9 @@ def checked(op: OpOverload, args: Any, kwargs: dict[str, Any], require: Require)
         return require(args[0] == 0)
     if info.name in _NO_NEGATIVE_INDEX:
         args = _with_strict_index(op, args, kwargs, require)
+    elif info.name == "mkldnn_rnn_layer_backward":
+        # Without grad mode the forward kernel gives no workspace. Its call-out makes one.
+        args = *args[:-1], torch.empty(0, dtype=torch.uint8)
     # A GPU reports the rest by stopping the device, or not at all.
     elif info.name == "binary_cross_entropy" and args[0].is_cpu:
         for probabilities in args[:2]:
@@ -51,15 +55,20 @@ def checked(op: OpOverload, args: Any, kwargs: dict[str, Any], require: Require)
     return op(*args, **kwargs)
 
 
-def is_lowered_wrongly(op: OpOverload, args: Sequence[Any]) -> bool:
-    """Whether Inductor's version of this call gives other values than PyTorch's kernel."""
-    if op is not torch.ops.aten.upsample_nearest2d_backward.default:
+def is_compiled_wrongly(node: Node) -> bool:
+    """Whether Inductor's version of this call can give other values than PyTorch's kernel."""
+    if not isinstance(node.op, OpOverload) or "upsample" not in (info := operator(node.op)).name:
         return False
-    # It ignores the scale factors, which is right only where they are whole numbers.
-    _, outputs, (*_, height, width), *scales = args
-    ratios = outputs[0] / height, outputs[1] / width
-    is_implied = all(scale in (None, r) for scale, r in zip(scales, ratios, strict=False))
-    return not (is_implied and all(ratio.is_integer() for ratio in ratios))
+    # The two disagree on scale factors that the sizes do not imply, and on uneven steps.
+    sizes = [value.shape[2:] for value in (node.args[0], node.result)]
+    before, after = sizes[::-1] if "backward" in info.name else sizes
+    scales = [info.argument(n, node.args, node.kwargs) for n in info.positions if "scales" in n]
+    is_implied = all(
+        scale is None or scale * old == new
+        for scale, old, new in zip(scales, before, after, strict=False)
+    )
+    is_even = all(max(pair) % min(pair) == 0 for pair in zip(before, after, strict=True))
+    return not is_implied or ("nearest" in info.name and not is_even)
 
 
 def _with_strict_index(op: OpOverload, args: Any, kwargs: dict[str, Any], require: Require) -> Any:

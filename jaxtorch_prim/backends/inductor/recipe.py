@@ -10,6 +10,7 @@ from torch import fx
 
 from jaxtorch_prim._compat.torch_internals import OpOverload
 from jaxtorch_prim.backends.functional import Opaque, functional_graph
+from jaxtorch_prim.backends.inductor.checks import is_compiled_wrongly
 from jaxtorch_prim.programs.graphs.graph import Graph
 from jaxtorch_prim.programs.guard import Require
 from jaxtorch_prim.programs.operators import leaves
@@ -65,7 +66,7 @@ class Prepared(NamedTuple):
 
 
 def prepare(graph: Graph, device_type: str) -> Prepared:
-    module = functional_graph(graph, torch.device(device_type))
+    module = functional_graph(graph, torch.device(device_type), keeps_opaque=is_compiled_wrongly)
     by_kind: dict[str, list[fx.Node]] = {"placeholder": [], "get_attr": [], "call_function": []}
     *nodes, output = module.graph.nodes
     for node in nodes:

@@ -14,7 +14,7 @@ from jaxtorch_prim._compat.inductor import compile_library
 from jaxtorch_prim._compat.torch_internals import storage_id
 from jaxtorch_prim.backends.inductor import products
 from jaxtorch_prim.backends.inductor import recipe as recipes
-from jaxtorch_prim.backends.inductor.checks import checked, is_lowered_wrongly
+from jaxtorch_prim.backends.inductor.checks import checked
 from jaxtorch_prim.backends.inductor.compiler import Job
 from jaxtorch_prim.backends.inductor.cpp import Editor
 from jaxtorch_prim.backends.inductor.layouts import with_channels_last
@@ -72,7 +72,6 @@ def _compile(job: Job) -> Manifest:
         lambda: [layout.empty() for layout in job.recipe.inputs],
         settings,
         editor,
-        is_lowered_wrongly,
     )
     return Manifest(bool(replay.conditions), editor.call_outs)
 
