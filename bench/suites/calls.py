@@ -116,11 +116,12 @@ def vmap_cases(quick: bool) -> Iterator[Case]:
 def unjitted_cases(quick: bool) -> Iterator[Case]:
     mlp, x = models.mlp(), as_array(torch.randn(8, 32))
     sin, f = make_primitive(torch.sin), make_primitive(mlp)
-    for name, function, args in [
+    calls: list[tuple[str, Function, tuple[Any, ...]]] = [
         ("sin", sin, (x,)),
         ("that MLP, its own weights", f, (x,)),
         ("that MLP, weights as arguments", f.apply, (f.params(), x)),
-    ]:
+    ]
+    for name, function, args in calls:
         yield Case(
             f"Un-jitted call of {name}",
             {JITTED: partial(compiled, function, *args), OURS: partial(_direct, function, *args)},

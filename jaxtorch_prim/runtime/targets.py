@@ -67,7 +67,7 @@ def _key(program: Program, device_type: str, plan: Plan) -> str:
 def _build(program: Program, device_type: str, plan: Plan, index: int) -> Callable[..., Tensors]:
     """Only the wrappers that this program needs, since each costs a tenth of a small call."""
     source, is_cuda = program.source, device_type == "cuda"
-    device = torch.device(device_type, index if is_cuda else None)
+    device = torch.device("cuda", index) if is_cuda else torch.device("cpu")
     with clean_thread_state():
         run = plan.build(device)
     if is_cuda:
