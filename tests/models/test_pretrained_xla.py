@@ -3,6 +3,7 @@
 import jax
 import numpy as np
 import pytest
+import torch
 
 from jaxtorch_prim import make_primitive
 from support import DEVICE, normal, run_python, tensor
@@ -28,16 +29,33 @@ MODELS = {
 SERVE = """
     import sys, jax, numpy as np
     step = jax.export.deserialize(bytearray(open("artefact", "rb").read())).call
-    (loss, outputs), gradients = step(dict(np.load("params.npz")), dict(np.load("batch.npz")))
-    np.savez("results.npz", loss=loss, outputs=outputs, **gradients)
+    (loss, others), gradients = step(dict(np.load("params.npz")), dict(np.load("batch.npz")))
+    np.savez("results.npz", loss=loss, **others, **gradients)
     assert not {"torch", "jaxtorch_prim"} & sys.modules.keys()
 """
 
 
-def loss_and_outputs(out):
+def run(model, batch, options, gates=None):
+    """The loss, the outputs, and which side of zero each ReLU's input was on.
+
+    A ReLU input that is zero within rounding may fall on either side, and one such flip moves
+    ResNet's gradients by 1e-3, between PyTorch's own float32 and float64 too. So the reference
+    is given `gates`, the sides that XLA took.
+    """
+    sides = {}
+
+    def note(relu, inputs, output):
+        key = f"gate {len(sides)}"
+        sides[key] = inputs[0] > 0
+        return output if gates is None else inputs[0] * tensor(gates[key])
+
+    for part in model.modules():
+        if isinstance(part, torch.nn.ReLU):
+            part.register_forward_hook(note)
+    out = model(**batch, **options)
     if "loss" in out:
-        return out.loss, out.logits
-    return (out.pooler_output**2).sum(), out.last_hidden_state
+        return out.loss, {"outputs": out.logits} | sides
+    return out.pooler_output.square().sum(), {"outputs": out.last_hidden_state} | sides
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -46,13 +64,9 @@ def test_an_exported_gradient_step_gives_pytorchs_numbers(name, tmp_path):
 
     kind, batch, options = MODELS[name]
     model = getattr(transformers, kind).from_pretrained(name).to(DEVICE)
-    f = make_primitive(model, backend="xla")
+    f = make_primitive(model, method=run, backend="xla")
     params = f.params()
-
-    def loss(params, batch):
-        return loss_and_outputs(f.apply(params, **batch, **options))
-
-    step = jax.jit(jax.value_and_grad(loss, has_aux=True))
+    step = jax.jit(jax.value_and_grad(lambda p, b: f.apply(p, b, options), has_aux=True))
     assert "custom_call" not in step.lower(params, batch).as_text()
     exported = jax.export.export(step, platforms=("cpu", "cuda", "tpu"))(params, batch)
     assert "custom_call" not in exported.mlir_module()
@@ -66,7 +80,10 @@ def test_an_exported_gradient_step_gives_pytorchs_numbers(name, tmp_path):
         path.unlink()
 
     tensors = {k: tensor(x).long() if x.dtype == np.int32 else tensor(x) for k, x in batch.items()}
-    value, outputs = loss_and_outputs(model(**tensors, **options))
+    value, sides = run(model, tensors, options, ours)
+    outputs = sides.pop("outputs")
+    flips = sum((tensor(ours[key]) != side).sum() for key, side in sides.items())
+    assert flips <= 1e-5 * sum(side.numel() for side in sides.values())
     value.backward()
     gradients = {key: weight.grad for key, weight in model.named_parameters()}
     # The true gradient of an attention key's bias is zero, so both sides have only rounding there.
