@@ -35,7 +35,8 @@ def inline_rule(context: mlir.LoweringRuleContext, *operands: Any, program: Prog
     program.source.watch.check()
 
     def function(*arrays: Array) -> list[Array]:
-        inliner = _Inliner(program, can_raise=not without_libtorch and not is_exporting(context))
+        can_raise = not without_libtorch and not is_exporting(context)
+        inliner = _Inliner(program, platforms, can_raise=can_raise)
         results = inliner.checked(arrays)
         if inliner.left and without_libtorch:
             raise NotImplementedError(
@@ -52,7 +53,7 @@ def inline_rule(context: mlir.LoweringRuleContext, *operands: Any, program: Prog
 
 def left_to_libtorch(program: Program) -> list[str]:
     """The nodes that stay custom calls, each with the reason."""
-    inliner = _Inliner(program, can_raise=True)
+    inliner = _Inliner(program, [program.source.device_type], can_raise=True)
     with _plain_settings(), jax.enable_x64(True):
         structs = [jax.ShapeDtypeStruct(s.shape, jnp.dtype(s.dtype)) for s in program.inputs]
         jax.make_jaxpr(lambda *arrays: inliner.checked(arrays))(*structs)
@@ -77,9 +78,9 @@ def _plain_settings() -> Iterator[None]:
 
 
 class _Inliner:
-    def __init__(self, program: Program, *, can_raise: bool) -> None:
+    def __init__(self, program: Program, platforms: Sequence[str], *, can_raise: bool) -> None:
         self._program, self._can_raise = program, can_raise
-        self._translator = Translator()
+        self._translator = Translator(platforms)
         self.left: list[str] = []
 
     def checked(self, arrays: Sequence[Array]) -> list[Array]:

@@ -51,6 +51,8 @@ class Call:
     is_contiguous: bool
     # The positions of the results that nothing reads.
     unread: frozenset[int]
+    # What it is being lowered for.
+    platforms: tuple[str, ...]
 
 
 @dataclasses.dataclass(frozen=True)

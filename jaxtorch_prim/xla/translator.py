@@ -61,7 +61,8 @@ class _Translation(NamedTuple):
 class Translator:
     """Lasts for one lowering, since the rules read torch's precision settings."""
 
-    def __init__(self) -> None:
+    def __init__(self, platforms: Sequence[str]) -> None:
+        self._platforms = tuple(platforms)
         # By what a translation depends on, so that the layers of a model share theirs.
         self._known: dict[Hashable, _Translation | str] = {}
 
@@ -162,7 +163,8 @@ class Translator:
         if (rule := rule_for(op)) is not None:
             out = struct(targets[0]) if targets else jax.ShapeDtypeStruct((), bool)
             given, layout = named_arguments(op, args, kwargs), nodes.starts_contiguous(node)
-            result = rule(Call(op, given, out, require, run_torch, key, layout, work.unread))
+            context = layout, work.unread, self._platforms
+            result = rule(Call(op, given, out, require, run_torch, key, *context))
         elif key is None and (function := nodes.definition(node, op)) is not None:
             result = run_torch(function, *args, **kwargs)
         else:

@@ -8,7 +8,10 @@ import torch
 from jax import lax
 
 from jaxtorch_prim.xla.arrays import Array, convert, opmath
-from jaxtorch_prim.xla.table import rules
+from jaxtorch_prim.xla.table import Call, rules
+
+# In elements. At four times this, the copy costs more than it saves.
+_SMALL_MATRIX = 64 * 64
 
 
 def _precision(setting: str) -> lax.Precision:
@@ -27,6 +30,17 @@ def convolution_precision() -> lax.Precision:
 def matmul(a: Array, b: Array) -> Array:
     """Products of 16-bit floats add up in float32."""
     return jnp.matmul(a, b, precision=matmul_precision(), preferred_element_type=opmath(a.dtype))
+
+
+def _matrix_product(call: Call, a: Array, b: Array) -> Array:
+    """XLA would fold the transposition of a layer's weight into the product.
+
+    Its CPU kernel for that is so much slower that transposing a small matrix first pays, by 15%,
+    and by 30% where a loop does it only once.
+    """
+    if call.platforms == ("cpu",) and b.size <= _SMALL_MATRIX:
+        b = lax.optimization_barrier(b)
+    return matmul(a, b)
 
 
 def _added(product: Array, x: Array, beta: Any, alpha: Any) -> Array:
@@ -51,11 +65,14 @@ def _trilinear(sumdim: Sequence[int], unroll_dim: int, **parts: Any) -> Array:
 
 rules(
     {
-        "mm bmm": lambda x, mat2, out_dtype=None: matmul(x, mat2),
+        "mm": lambda call, x, mat2, out_dtype=None: _matrix_product(call, x, mat2),
+        "bmm": lambda x, mat2, out_dtype=None: matmul(x, mat2),
         "mv": lambda x, vec: matmul(x, vec),
         "dot": lambda x, tensor: matmul(x, tensor),
         "vdot": lambda x, other: matmul(x.conj(), other),
-        "addmm": lambda x, mat1, mat2, beta, alpha: _added(matmul(mat1, mat2), x, beta, alpha),
+        "addmm": lambda call, x, mat1, mat2, beta, alpha: _added(
+            _matrix_product(call, mat1, mat2), x, beta, alpha
+        ),
         "addmv": lambda x, mat, vec, beta, alpha: _added(matmul(mat, vec), x, beta, alpha),
         "baddbmm": lambda x, batch1, batch2, beta, alpha: _added(
             matmul(batch1, batch2), x, beta, alpha
