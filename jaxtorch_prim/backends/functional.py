@@ -1,7 +1,6 @@
 """A graph as a pure FX graph: nothing is written in place, and no value depends on strides."""
 
 import dataclasses
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -68,7 +67,7 @@ class Opaque:
         node, given = self.node, {}
         for value, tensor in zip(node.operands, operands, strict=True):
             # Some kernels trust the layout that the traced code arranged for them.
-            laid_out = restrided(tensor, value.strides) if _is_dense(value) else tensor
+            laid_out = restrided(tensor, value.strides) if value.is_dense else tensor
             is_borrowed = laid_out is tensor and value in self.written
             given[value] = tensor.clone() if is_borrowed else laid_out
         args, kwargs = map_leaves(given.__getitem__, (node.args, node.kwargs), Value)
@@ -231,9 +230,8 @@ class _Replay:
                 size = real.untyped_storage().nbytes() // real.element_size()
                 whole = real.as_strided((size,), (1,), 0)
             flat = self._tracer.constant(whole)
-        elif _is_dense(base):
-            order = sorted(range(len(base.shape)), key=lambda axis: -base.strides[axis])
-            flat = self._read(base).permute(order).reshape(-1)
+        elif base.is_dense:
+            flat = self._read(base).permute(base.memory_order).reshape(-1)
         else:
             flat = _put(self._read(base).new_zeros(base.span), base, self._read(base))
         for node in reversed(self._reinterpretations(value)):
@@ -318,13 +316,6 @@ def _same_elements(view: Value, parent: Value) -> bool:
         getattr(view, name) == getattr(parent, name)
         for name in ("shape", "strides", "offset", "dtype")
     )
-
-
-def _is_dense(value: Value) -> bool:
-    has_repeats = any(
-        n > 1 and not step for n, step in zip(value.shape, value.strides, strict=True)
-    )
-    return not value.offset and not has_repeats and value.span == math.prod(value.shape)
 
 
 def _dense(tensor: torch.Tensor) -> torch.Tensor:
