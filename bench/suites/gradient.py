@@ -1,5 +1,7 @@
 """Gradients of real models, where the arithmetic should be all that counts."""
 
+import copy
+import dataclasses
 import time
 from collections.abc import Iterator
 from functools import partial
@@ -49,7 +51,23 @@ def minilm_cases(quick: bool) -> Iterator[Case | Check]:
 
 
 def resnet_cases(quick: bool) -> Iterator[Case]:
-    yield _step("ResNet-50, batch 4", models.resnet(quick), models.images(4, quick))
+    model, x = models.resnet(quick), models.images(4, quick)
+    case = _step("ResNet-50, batch 4", model, x)
+    # Rounding moves activations across ReLU's corner, so no two sets of kernels agree closely.
+    yield dataclasses.replace(case, tolerance=max(case.tolerance, 3 * _rounding_error(model, x)))
+
+
+def _rounding_error(model: nn.Module, x: torch.Tensor) -> float:
+    """How far PyTorch's own gradients are from those in float64, as a share of the largest."""
+    y = torch.randn_like(model(x))
+
+    def gradients(dtype: torch.dtype) -> tuple[torch.Tensor, ...]:
+        twin = copy.deepcopy(model).to(dtype)
+        loss = nn.functional.mse_loss(twin(x.to(dtype)), y.to(dtype))
+        return torch.autograd.grad(loss, list(twin.parameters()))
+
+    pairs = zip(gradients(torch.float32), gradients(torch.float64), strict=True)
+    return max(float((rough - exact).abs().max() / exact.abs().max()) for rough, exact in pairs)
 
 
 def _step(name: str, model: nn.Module, x: torch.Tensor, bound: float = 1.1) -> Case:
