@@ -101,14 +101,16 @@ def _wrapped(subject: Subject, backend: str, value: Question) -> Callable[..., A
 
 
 def _left_to_libtorch(f: Callable[..., Any], question: Question) -> tuple[str, ...]:
-    """Read from the StableHLO that `jax.export` makes, which has no call that only raises."""
+    """Read from the error of `jax.export`, which needs no custom call that only raises."""
     jitted, arrays = jax.jit(question.ask(f)), [*map(_host, question.inputs)]
     if TARGET_NAME not in jitted.lower(*arrays).as_text():
         return ()
-    checks = [jax.export.DisabledSafetyCheck.custom_call(TARGET_NAME)]
-    text = jax.export.export(jitted, disabled_checks=checks)(*arrays).mlir_module()
-    calls = [line for line in text.splitlines() if f"custom_call @{TARGET_NAME}" in line]
-    return tuple(sorted({line.partition("/")[2].partition('"')[0] for line in calls}))
+    try:
+        jax.export.export(jitted)(*arrays)
+    except NotImplementedError as error:
+        listed = [line for line in str(error).splitlines() if line.startswith("    ")]
+        return tuple(sorted({line.strip().partition(": ")[0] for line in listed})) or (str(error),)
+    return ()
 
 
 def outcome(f: Callable[..., Any], question: Question, dtype: str) -> tuple[str, str]:

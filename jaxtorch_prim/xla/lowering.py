@@ -31,12 +31,12 @@ from jaxtorch_prim.xla.translator import Check, Translator
 def inline_rule(context: mlir.LoweringRuleContext, *operands: Any, program: Program) -> Any:
     platforms = context.platforms or context.module_context.platforms
     without_libtorch = [name for name in platforms if name not in PLATFORMS]
+    without_libtorch += ["jax.export"] if is_exporting(context) else []
     # The weights become constants now, and must be the ones that the call was traced with.
     program.source.watch.check()
 
     def function(*arrays: Array) -> list[Array]:
-        can_raise = not without_libtorch and not is_exporting(context)
-        inliner = _Inliner(program, platforms, can_raise=can_raise)
+        inliner = _Inliner(program, platforms, can_raise=not without_libtorch)
         results = inliner.checked(arrays)
         if inliner.left and without_libtorch:
             raise NotImplementedError(

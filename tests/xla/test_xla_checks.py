@@ -20,6 +20,7 @@ INDEXING = {
     "index_add": lambda x, i: x.index_add(0, i, x[:2]),
     "cross_entropy": lambda x, i: F.cross_entropy(x.t(), i),
     "embedding_bag": lambda x, i: F.embedding_bag(i[None], x),
+    "binary_cross_entropy": lambda x, i: F.binary_cross_entropy(x[0].sigmoid(), i / 2),
     "hidden by a comparison": lambda x, i: (x[i] > 0).float(),
 }
 

@@ -51,6 +51,11 @@ def test_lowering_it_for_a_tpu_names_it():
         lowered_for("tpu", inlined(top_direction), normal(3, 4))
 
 
+def test_exporting_it_names_it():
+    with pytest.raises(NotImplementedError, match=r"(?s)for jax\.export.*aten\._linalg_eigh"):
+        jax.export.export(jax.jit(inlined(top_direction)))(normal(3, 4))
+
+
 def test_a_custom_operator_that_writes_to_a_view():
     def fn(x):
         y = x * 2

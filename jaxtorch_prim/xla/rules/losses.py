@@ -1,15 +1,26 @@
-"""The backward kernels of losses that PyTorch defines only the forward pass of."""
+"""What PyTorch's definitions of its losses leave out: a check, and some backward kernels."""
 
 from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
 
+from jaxtorch_prim._compat.torch_decompositions import definition
 from jaxtorch_prim.xla.arrays import Array
 from jaxtorch_prim.xla.rules.indexing import in_range
 from jaxtorch_prim.xla.table import Call, pulled_back, rule
 
 _MEAN = 1
+
+
+@rule("binary_cross_entropy")
+def _binary_cross_entropy(
+    call: Call, x: Array, target: Array, weight: Array | None, reduction: int
+) -> Array:
+    for name, values in (("input", x), ("target", target)):
+        holds = (values >= 0) & (values <= 1)
+        call.require(holds, f"The {name} of binary_cross_entropy is not between 0 and 1.")
+    return call.torch(definition(call.op), x, target, weight, reduction)
 
 
 def _hinge(x: Array) -> Array:
