@@ -199,3 +199,22 @@ def test_lstm_gradient():
     model(tensor(x))[0].sum().backward()
     found = jax.jit(jax.grad(lambda p: f.apply(p, x)[0].sum()))(f.params())
     assert_close(found, {name: weight.grad for name, weight in model.named_parameters()})
+
+
+@pytest.mark.slow_compile
+def test_floored_division_of_floats_and_uneven_upsampling_are_pytorchs():
+    def code(x, image):
+        floored = (
+            x // 0.1,
+            torch.div(x * 6, x * 0.2, rounding_mode="floor"),
+            (x + 0).floor_divide_(0.1),
+        )
+        rests = (x * 1e8) % 3.3, (x * 5) % torch.inf, 1e8 % (x * 3.3), (x * 1e8).remainder_(3.3)
+        resized = [
+            torch.nn.functional.interpolate(image, scale_factor=s) for s in (2.1, (1.1, 1.7))
+        ]
+        return *floored, *rests, *resized
+
+    arguments = np.ones(3, np.float32), normal(1, 1, 4, 4)
+    expected = code(*map(tensor, arguments))
+    assert_close(make_primitive(code, backend="inductor")(*arguments), expected, 0, 0)

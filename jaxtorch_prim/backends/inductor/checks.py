@@ -57,7 +57,14 @@ def checked(op: OpOverload, args: Any, kwargs: dict[str, Any], require: Require)
 
 def is_compiled_wrongly(node: Node) -> bool:
     """Whether Inductor's version of this call can give other values than PyTorch's kernel."""
-    if not isinstance(node.op, OpOverload) or "upsample" not in (info := operator(node.op)).name:
+    if not isinstance(node.op, OpOverload):
+        return False
+    info = operator(node.op)
+    rounding = info.argument("rounding_mode", node.args, node.kwargs)
+    if info.name.removesuffix("_") in ("floor_divide", "remainder") or rounding == "floor":
+        # Inductor floors the rounded quotient, so that 1 // 0.1 is 10 and 1e8 % 3.3 is 0.
+        return node.result.dtype.is_floating_point
+    if "upsample" not in info.name:
         return False
     # The two disagree on scale factors that the sizes do not imply, and on uneven steps.
     sizes = [value.shape[2:] for value in (node.args[0], node.result)]
