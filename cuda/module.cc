@@ -67,6 +67,10 @@ PyObject* PyAttachCompiled(PyObject*, PyObject* args) {
   return pin && (*pin)->compiled.Fill(compiled) ? NewRef(Py_None) : nullptr;
 }
 
+PyObject* PyGuardDeleter(PyObject*, PyObject* capsule) {
+  return GuardDeleter(capsule) ? NewRef(capsule) : nullptr;
+}
+
 PyObject* PyTargetCount(PyObject*, PyObject*) { return PyLong_FromSize_t(TargetCount()); }
 
 PyObject* PyCallerStream(PyObject*, PyObject*) { return PyLong_FromVoidPtr(caller_stream); }
@@ -97,6 +101,7 @@ PyMethodDef methods[] = {
     {"attach_compiled", PyAttachCompiled, METH_VARARGS, nullptr},
     {"load_compiled", PyLoadCompiled, METH_VARARGS, nullptr},
     {"run_compiled", PyRunCompiled, METH_VARARGS, nullptr},
+    {"guard_deleter", PyGuardDeleter, METH_O, nullptr},
     {"target_count", PyTargetCount, METH_NOARGS, nullptr},
     {"caller_stream", PyCallerStream, METH_NOARGS, nullptr},
     {"pause_workers", PyPauseWorkers, METH_O, nullptr},

@@ -135,6 +135,19 @@ bool CopyIfPlain(PyObject* result, const XLA_FFI_Buffer& buffer) {
   return true;
 }
 
+bool GuardDeleter(PyObject* capsule) {
+  auto* tensor = static_cast<DLManagedTensor*>(PyCapsule_GetPointer(capsule, "dltensor"));
+  if (!tensor) return false;
+  tensor->manager_ctx = new DLManagedTensor(*tensor);
+  tensor->deleter = [](DLManagedTensor* self) {
+    const std::unique_ptr<DLManagedTensor> original(
+        static_cast<DLManagedTensor*>(self->manager_ctx));
+    *self = *original;
+    if (const CallScope call; call.entered() && self->deleter) self->deleter(self);
+  };
+  return true;
+}
+
 void AdviseHugePages(const XLA_FFI_Buffer& buffer) {
   const auto start = reinterpret_cast<uintptr_t>(buffer.data);
   const size_t size = ByteSize(buffer);

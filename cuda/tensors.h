@@ -24,6 +24,10 @@ bool RevokeIfKept(PyObject* tensor);
 // False for any other result, which is left for torch to check and copy.
 bool CopyIfPlain(PyObject* result, const XLA_FFI_Buffer& buffer);
 
+// Torch's DLPack deleter takes the GIL, which aborts the process once Python is exiting. This
+// makes the capsule's tensor leak then instead. False, with an exception set, for another capsule.
+bool GuardDeleter(PyObject* capsule);
+
 // Asks for huge pages under a large host buffer, which XLA maps afresh for each execution.
 void AdviseHugePages(const XLA_FFI_Buffer& buffer);
 

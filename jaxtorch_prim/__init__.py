@@ -1,6 +1,15 @@
 """Unedited PyTorch code as a first-class JAX primitive."""
 
+import importlib.util
+
 from jaxtorch_prim import _compat as _compat  # First: it checks the versions.
+
+if importlib.util.find_spec("jaxtorch_prim._native") is None:
+    raise ImportError(
+        "jaxtorch_prim's native handler is not built. Run `pip install .` or `make build` in the "
+        "checkout. If it is installed, leave the checkout's folder, whose sources hide it."
+    )
+
 from jaxtorch_prim.api.make_primitive import make_primitive
 from jaxtorch_prim.api.wrapper import TorchPrimitive
 from jaxtorch_prim.interop.exchange import to_jax, to_torch

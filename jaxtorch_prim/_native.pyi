@@ -63,6 +63,9 @@ def run_compiled(
 def attach_compiled(pin: object, library: object, /) -> None:
     """Has the handler run this library itself, and call the pin's `run` only if that fails."""
 
+def guard_deleter(capsule: object, /) -> object:
+    """Returns this DLPack capsule, whose deleter now does nothing once Python is exiting."""
+
 def target_count() -> int:
     """How many keys resolve."""
 

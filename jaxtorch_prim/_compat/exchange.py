@@ -13,14 +13,13 @@ from jax._src.lib import _jax
 F = TypeVar("F", bound=Callable[..., Any])
 
 
-def import_host_tensor(tensor: torch.Tensor) -> jax.Array:
+def import_host_capsule(capsule: Any) -> jax.Array:
     """Shares a dense, aligned CPU tensor with JAX, whatever its width.
 
     `jax.dlpack.from_dlpack` takes several times as long, and sends pinned memory to the CUDA
     backend, which may not be installed.
     """
     device = jax.local_devices(backend="cpu")[0]
-    capsule = torch.utils.dlpack.to_dlpack(tensor)
     return _jax.dlpack_managed_tensor_to_buffer(capsule, device, None, False)
 
 

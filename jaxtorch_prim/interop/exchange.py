@@ -7,11 +7,12 @@ from typing import Any
 import jax
 import torch
 
+from jaxtorch_prim import _native as native
 from jaxtorch_prim._compat.exchange import (
     fx_is_tracing,
     hidden_from_dynamo,
     holds_own_memory,
-    import_host_tensor,
+    import_host_capsule,
     is_legacy_batched,
     is_zero_tensor,
 )
@@ -207,7 +208,7 @@ def _share_with_jax(tensor: torch.Tensor) -> jax.Array:
         # An empty view can carry any address, strides and bits.
         tensor = torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
     if not tensor.is_cuda:
-        return import_host_tensor(tensor)
+        return import_host_capsule(native.guard_deleter(torch.utils.dlpack.to_dlpack(tensor)))
     index = tensor.get_device()
     try:
         fences = lifetimes.fences_on_jax_device("cuda", index)
@@ -218,4 +219,17 @@ def _share_with_jax(tensor: torch.Tensor) -> jax.Array:
         ) from error
     # Torch exports only from the current device, and has JAX wait for its current stream.
     with torch.cuda.device(index):
-        return jax.dlpack.from_dlpack(lifetimes.lend(tensor, fences), copy=False)
+        return jax.dlpack.from_dlpack(_Guarded(lifetimes.lend(tensor, fences)), copy=False)
+
+
+class _Guarded:
+    """A tensor's DLPack protocol, with a deleter that XLA's threads may call while Python exits."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self._tensor = tensor
+
+    def __dlpack_device__(self) -> tuple[Any, int]:
+        return self._tensor.__dlpack_device__()
+
+    def __dlpack__(self, stream: Any = None, **_: Any) -> Any:
+        return native.guard_deleter(self._tensor.__dlpack__(stream=stream))

@@ -3,17 +3,10 @@
 import atexit
 import contextlib
 import functools
-import importlib.util
 from collections.abc import Callable
 
 import jax
 import torch
-
-if importlib.util.find_spec("jaxtorch_prim._native") is None:
-    raise ImportError(
-        "jaxtorch_prim's native handler is not built. Run `pip install .` or `make build` in the "
-        "checkout. If it is installed, leave the checkout's folder, whose sources hide it."
-    )
 
 from jaxtorch_prim import _native as native
 from jaxtorch_prim._compat import torch_internals as internals

@@ -10,6 +10,7 @@ import pytest
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
+from jaxtorch_prim.interop import exchange
 from jaxtorch_prim.interop.dtypes import SHARED_DTYPES
 from jaxtorch_prim.interop.exchange import to_jax, to_torch
 from support import DEVICE, normal, run_python
@@ -259,3 +260,15 @@ def test_import_starts_no_backend_and_exit_survives_pending_reads():
         for _ in range(8):
             busy(to_jax(torch.ones(512, 512)))
     """)
+
+
+def test_the_protocol_that_gpu_tensors_go_through_shares_and_frees():
+    source = torch.arange(64.0)
+    storage = weakref.ref(source.untyped_storage())
+    array = jax.dlpack.from_dlpack(exchange._Guarded(source), copy=False)
+    assert array.unsafe_buffer_pointer() == source.data_ptr()
+    del source
+    assert storage() is not None and array[63] == 63
+    del array
+    gc.collect()
+    assert storage() is None
