@@ -15,7 +15,9 @@ def log_density(scale, x):
     return distributions.Gamma(scale, 2.0).log_prob(x.abs()).sum() + mixture
 
 
-def test_valid_values_give_pytorchs_gradients_and_invalid_ones_an_error():
+def test_valid_values_give_pytorchs_gradients_and_invalid_ones_an_error(monkeypatch):
+    # The first torch.compile in a process turns validation off for good.
+    monkeypatch.setattr(distributions.Distribution, "_validate_args", True)
     f = make_primitive(log_density, backend="graph")
     each = jax.jit(jax.vmap(jax.grad(f), (0, None)))
     scales, x = jnp.exp(normal(2, 3)), normal(3)
