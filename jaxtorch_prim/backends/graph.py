@@ -1,5 +1,6 @@
 """The graph backend: a recorded graph as straight-line Python that calls libtorch's kernels."""
 
+import dataclasses
 import itertools
 import math
 from collections.abc import Callable
@@ -27,8 +28,31 @@ _KEPT_TENSOR = (
 
 def build(graph: Graph, device: torch.device) -> Callable[..., Tensors]:
     has_foreign = any(node.is_foreign for node in graph.nodes)
-    run = _Writer(graph, device, copy_inputs_out=has_foreign).function()
+    run = _Writer(_with_linears(graph), device, copy_inputs_out=has_foreign).function()
     return _with_foreign_code(run) if has_foreign else run
+
+
+def _with_linears(graph: Graph) -> Graph:
+    """`linear` transposes an operand and calls `addmm`, in one call from Python instead of two."""
+    inputs = set(graph.inputs)
+    weights = {
+        node.result: node.args[0]
+        for node in graph.nodes
+        if node.op is aten.t.default and node.args[0] in inputs
+    }
+
+    def joined(node: Node) -> Node:
+        if node.op is not aten.addmm.default or node.kwargs or node.args[2] not in weights:
+            return node
+        bias, x, transposed = node.args
+        if len(bias.shape) != 1:
+            return node
+        return Node(torch.nn.functional.linear, (x, weights[transposed], bias), {}, node.result)
+
+    nodes = [*map(joined, graph.nodes)]
+    read = {*graph.outputs, *(value for node in nodes for value in node.operands)}
+    needed = [node for node in nodes if node.op is not aten.t.default or node.result in read]
+    return dataclasses.replace(graph, nodes=needed)
 
 
 def _with_foreign_code(run: Callable[..., Tensors]) -> Callable[..., Tensors]:

@@ -58,6 +58,7 @@ CODE = {
     "same result twice": lambda x, y: (lambda z: (z, z, z.T, z[1:]))(x - y),
     "casts": lambda x, y: ((x * 9).int(), x > y, x.to(torch.bfloat16).T, (x + y).view(torch.int32)),
     "broadcast": lambda x, y: (x.exp()[:1] * y.exp(), x.sum(0).expand(3, -1)),
+    "linear": lambda x, y: (nn.functional.linear(x, y, x[0]).flip(0), y.t()),
     "operands": lambda x, y: (x, y.T),
     "conjugate": lambda x, y: (torch.complex(x, y) * 2).conj().T,
     **{
