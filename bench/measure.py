@@ -101,8 +101,13 @@ def _tensor(value: Any) -> torch.Tensor:
 
 
 def _require_equal(result: Any, expected: Any, tolerance: float) -> None:
+    sizes = [leaf.abs().max().item() for leaf in jax.tree.leaves(expected)] if tolerance else [0]
+    # A gradient that is zero, as an attention key's bias has, holds nothing but rounding.
+    zero = 1e-5 * statistics.median(sizes)
+
     def compare(actual: Any, wanted: torch.Tensor) -> None:
-        limit = tolerance * wanted.abs().max().item() if tolerance else 0
+        size = wanted.abs().max().item() if tolerance else 0
+        limit = zero if size < zero else tolerance * size
         torch.testing.assert_close(_tensor(actual), wanted, rtol=0, atol=limit)
 
     jax.tree.map(compare, result, expected)

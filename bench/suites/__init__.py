@@ -24,22 +24,26 @@ class Suite(NamedTuple):
         return None
 
 
+# Small work comes first. Large work starts a second OpenMP team, which slows it for good.
 SUITES = {
     "call": Suite("One small operator in a compiled loop", calls.operator_cases),
     "mlp": Suite("A small MLP in a compiled loop", calls.mlp_cases),
+    "xla-mlp": Suite("That MLP on the xla backend, beside jax.numpy", xla.mlp_cases),
+    "mlp-batch": Suite("The MLP's throughput by batch size", throughput.mlp_cases),
     "vmap": Suite("That MLP mapped over 256 rows", calls.vmap_cases),
     "unjitted": Suite("A call outside jit", calls.unjitted_cases),
     "transformer": Suite("A transformer's gradient step", gradient.transformer_cases),
     "minilm": Suite("MiniLM's gradient step", gradient.minilm_cases, needs_package="transformers"),
     "resnet": Suite("ResNet-50's", gradient.resnet_cases, needs_package="transformers"),
     "per-example": Suite("Gradients for each of 64 examples", gradient.per_example_cases),
-    "mlp-batch": Suite("The MLP's throughput by batch size", throughput.mlp_cases),
-    "resnet-batch": Suite("ResNet-50's", throughput.resnet_cases, needs_package="transformers"),
+    "resnet-batch": Suite(
+        "ResNet-50's throughput", throughput.resnet_cases, needs_package="transformers"
+    ),
     "size": Suite("The bridge's cost by array size", size.cases),
     "scaling": Suite("A data-parallel step on more and more devices", scaling.cases),
     "exchange": Suite("to_torch, to_jax and make_torch_function", exchange.cases),
     "layout": Suite("The layout kernels beside copy_", layout.cases, needs_cuda=True),
     "profile": Suite("Host copies and synchronisation", profile.cases, needs_cuda=True),
     # Last, since importing torchax changes torch for the whole process.
-    "xla": Suite("The xla backend beside jax.numpy and libtorch", xla.cases),
+    "xla": Suite("The xla backend beside libtorch and torchax", xla.cases),
 }

@@ -1,5 +1,6 @@
 """backend="xla" where it wins, on small work, and where libtorch's kernels win."""
 
+import importlib.util
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
@@ -24,9 +25,13 @@ def cases(quick: bool) -> Iterator[Case]:
     channels, side = (4, 8) if quick else (64, 56)
     name = f"3 convolutions of {channels} channels, 8 images of {side}x{side}"
     yield _step(name, _convolutions(channels), 8, channels, side, side)
-    yield _step("MLP 32-64-64-32, batch 8", models.mlp(), 8, 32)
     # Last, since importing torchax changes torch for the whole process.
-    yield _small_mlp(5 if quick else 100)
+    if importlib.util.find_spec("torchax"):
+        yield _small_mlp(quick, with_torchax=True)
+
+
+def mlp_cases(quick: bool) -> Iterator[Case]:
+    yield _small_mlp(quick, with_torchax=False)
 
 
 def _convolutions(channels: int) -> nn.Module:
@@ -71,7 +76,8 @@ def _torchax(module: nn.Module) -> Function:
     return lambda x, *weights: function(dict(zip(names, weights, strict=True)), (x,))
 
 
-def _small_mlp(count: int) -> Case:
+def _small_mlp(quick: bool, *, with_torchax: bool) -> Case:
+    count = 5 if quick else 100
     mlp, x = models.mlp(), torch.randn(8, 32, device=DEVICE)
     functional, weights = peers.with_weights_as_arguments(mlp)
 
@@ -88,14 +94,14 @@ def _small_mlp(count: int) -> Case:
         return compiled(loop, *map(as_array, (x, *weights)))
 
     return Case(
-        "XLA or libtorch: MLP 32-64-64-32, batch 8, weights as arguments, in a loop",
+        f"That MLP in a loop, beside {TORCHAX if with_torchax else NUMPY}",
         {
             PLAIN: lambda: plain,
             OURS: lambda: looped(steps.wrapped(mlp)),
             XLA: lambda: looped(steps.wrapped(mlp, "xla")),
             NUMPY: lambda: looped(_mlp_in_numpy),
             TORCH2JAX: lambda: looped(peers.torch2jax(functional, x, *weights)),
-            TORCHAX: lambda: looped(_torchax(mlp)),
+            **({TORCHAX: lambda: looped(_torchax(mlp))} if with_torchax else {}),
         },
         calls=count,
         targets=(Target(NUMPY, 1 / 1.1, of=XLA), Target(TORCH2JAX, 25, of=XLA)),
