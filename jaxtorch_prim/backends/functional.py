@@ -10,7 +10,7 @@ from torch import fx
 from jaxtorch_prim._compat import torch_internals as internals
 from jaxtorch_prim._compat.torch_internals import OpOverload
 from jaxtorch_prim.backends.fx_tracer import Decompositions, Tracer
-from jaxtorch_prim.programs.graphs.graph import Graph, Node, Value
+from jaxtorch_prim.programs.graphs.graph import Graph, Node, Value, paired
 from jaxtorch_prim.programs.graphs.rows import restrided
 from jaxtorch_prim.programs.operators import leaves, map_leaves, operator, with_leaves
 
@@ -76,15 +76,6 @@ class Opaque:
 
     def __repr__(self) -> str:
         return str(self.node.op)
-
-
-def paired(values: Any, tensors: Any) -> list[tuple[Value, torch.Tensor]]:
-    """Matches a node's result with a computed one, which may hold tensors where it has None."""
-    if isinstance(values, Value):
-        return [(values, tensors)]
-    if not isinstance(values, (list, tuple)):
-        return []
-    return [pair for v, t in zip(values, tensors, strict=True) for pair in paired(v, t)]
 
 
 def _written(node: Node) -> list[Value]:

@@ -158,6 +158,15 @@ class Graph:
         return "\n    ".join([f"def graph({declare(self.inputs)}):", *lines])
 
 
+def paired(values: Any, tensors: Any) -> list[tuple[Value, torch.Tensor]]:
+    """Matches a node's result with a computed one, which may hold tensors where it has None."""
+    if isinstance(values, Value):
+        return [(values, tensors)]
+    if not isinstance(values, (list, tuple)):
+        return []
+    return [pair for v, t in zip(values, tensors, strict=True) for pair in paired(v, t)]
+
+
 def mark_literal(constant: torch.Tensor) -> None:
     vars(constant)["is_literal"] = True
 

@@ -14,7 +14,7 @@ import torch
 from jaxtorch_prim._compat.torch_internals import OpOverload, has_batching_rule
 from jaxtorch_prim.programs.errors import Untraceable
 from jaxtorch_prim.programs.graphs import batch_rules
-from jaxtorch_prim.programs.graphs.graph import Graph, Node, Value
+from jaxtorch_prim.programs.graphs.graph import Graph, Node, Value, paired
 from jaxtorch_prim.programs.graphs.recorder import Recorder
 from jaxtorch_prim.programs.graphs.rows import Rows
 from jaxtorch_prim.programs.guard import Require
@@ -131,7 +131,7 @@ class Vectoriser:
         has_rows = any(map(self.is_batched, node.operands)) and not _reads_only_shape(node)
         result = self._vectorised(node) if has_rows else self._as_it_is(node)
         allocated = set(node.allocations)
-        for value, tensor in _paired(node.result, result):
+        for value, tensor in paired(node.result, result):
             if self.is_batched(value):
                 if has_rows and tensor.shape != (self.size, *value.shape):
                     raise Untraceable(f"{node.op} has a result whose rows have another shape")
@@ -193,7 +193,7 @@ class Vectoriser:
                 lambda v: given.get(v, self[v]), (node.args, node.kwargs), Value
             )
             result = self._view_safely(node)(*args, **kwargs)
-            return [tensor for _, tensor in _paired(node.result, result)]
+            return [tensor for _, tensor in paired(node.result, result)]
 
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "There is a performance drop")
@@ -247,12 +247,3 @@ class Vectoriser:
             return map_leaves(result, node.result, Value)
 
         return self._recorder.emit(op, args, kwargs, compute, written.values())
-
-
-def _paired(values: Any, tensors: Any) -> list[tuple[Value, torch.Tensor]]:
-    """Matches a node's result with a real one, which may hold tensors where it has None."""
-    if isinstance(values, Value):
-        return [(values, tensors)]
-    if not isinstance(values, (list, tuple)):
-        return []
-    return [pair for v, t in zip(values, tensors, strict=True) for pair in _paired(v, t)]
