@@ -234,7 +234,14 @@ Compiled::Compiled(const char* path, bool on_cuda, const std::vector<Array>& ope
   for (const Array& array : results) results_.push_back(LayoutOf(array));
 }
 
-Compiled::~Compiled() = default;
+Compiled::~Compiled() {
+  for (TensorHandle constant : constants_) library_->release(constant);
+}
+
+TensorHandle Compiled::Share(TensorHandle tensor) const {
+  TensorHandle shared;
+  return library_->share(tensor, &shared) ? nullptr : shared;
+}
 
 Compiled::Layout Compiled::LayoutOf(const Array& array) const {
   const int32_t dtype = library_->Code("aoti_torch_dtype_" + array.dtype);
@@ -285,9 +292,7 @@ bool Compiled::Run(const XLA_FFI_CallFrame& frame, int device, void* stream) con
   const DenormalScope denormals;
   StreamScope streams;
   if (!call.entered() || (on_cuda_ && streams.Enter(stream, device))) return false;
-  if (size_t(frame.args.size) != operands_.size() || size_t(frame.rets.size) != results_.size()) {
-    return false;
-  }
+  if (!Takes(frame.args.size, frame.rets.size)) return false;
   std::vector<void*> addresses;
   addresses.reserve(operands_.size() + results_.size());
   for (size_t i = 0; i < operands_.size(); ++i) {
@@ -299,116 +304,6 @@ bool Compiled::Run(const XLA_FFI_CallFrame& frame, int device, void* stream) con
     addresses.push_back(buffer.data);
   }
   return Run(addresses.data(), addresses.data() + operands_.size(), device, nullptr);
-}
-
-// Python's side. Tensors cross as capsules of handles, which their receiver takes over.
-struct CompiledObject {
-  static constexpr char kName[] = "jaxtorch_prim.Compiled";
-
-  static const Compiled* From(PyObject* object) {
-    return static_cast<const Compiled*>(PyCapsule_GetPointer(object, kName));
-  }
-
-  // False, with an exception set, if `sequence` is none or `convert` raises.
-  template <typename Item, typename Convert>
-  static bool Collect(PyObject* sequence, Convert convert, std::vector<Item>& items) {
-    const Ref tuple(PySequence_Tuple(sequence));
-    for (Py_ssize_t i = 0; !PyErr_Occurred() && i < PyTuple_Size(tuple.get()); ++i) {
-      items.push_back(convert(PyTuple_GetItem(tuple.get(), i)));
-    }
-    return !PyErr_Occurred();
-  }
-
-  static Compiled::Array ToArray(PyObject* spec) {
-    Compiled::Array array;
-    PyObject* shape;
-    const char* dtype;
-    if (PyArg_ParseTuple(spec, "Os", &shape, &dtype)) {
-      array.dtype = dtype;
-      Collect(shape, PyLong_AsLongLong, array.shape);
-    }
-    return array;
-  }
-
-  static TensorHandle ToHandle(PyObject* capsule) { return PyCapsule_GetPointer(capsule, nullptr); }
-
-  static PyObject* Load(PyObject* args) try {
-    const char* path;
-    int on_cuda, has_checks;
-    PyObject *operands, *results, *constants;
-    std::vector<Compiled::Array> operand_arrays, result_arrays;
-    std::vector<TensorHandle> handles;
-    if (!PyArg_ParseTuple(args, "spOOOp", &path, &on_cuda, &operands, &results, &constants,
-                          &has_checks) ||
-        !Collect(operands, ToArray, operand_arrays) || !Collect(results, ToArray, result_arrays) ||
-        !Collect(constants, ToHandle, handles)) {
-      return nullptr;
-    }
-    auto* made = new Compiled(path, on_cuda, operand_arrays, result_arrays, handles, has_checks);
-    return PyCapsule_New(made, kName, [](PyObject* capsule) {
-      const std::unique_ptr<const Compiled> compiled(From(capsule));
-      for (TensorHandle constant : compiled->constants_) compiled->library_->release(constant);
-    });
-  } catch (const std::exception& error) {
-    return PyErr_Format(PyExc_OSError, "%s", error.what());
-  }
-
-  static bool CallPython(const Compiled& compiled, PyObject* function, int64_t number,
-                         const std::vector<TensorHandle>& operands,
-                         std::vector<TensorHandle>& results) {
-    const Ref capsules(PyList_New(operands.size()));
-    for (size_t i = 0; capsules && i < operands.size(); ++i) {
-      TensorHandle shared;
-      if (compiled.library_->share(operands[i], &shared)) return false;
-      PyObject* capsule = PyCapsule_New(shared, nullptr, nullptr);
-      if (!capsule || PyList_SetItem(capsules.get(), i, capsule)) return false;
-    }
-    if (!capsules) return false;
-    const Ref returned(PyObject_CallFunction(function, "LO", number, capsules.get()));
-    const size_t count = std::exchange(results, {}).size();
-    return returned && Collect(returned.get(), ToHandle, results) && results.size() == count;
-  }
-
-  static PyObject* Run(PyObject* args) {
-    PyObject *object, *operands, *results, *function;
-    int device;
-    std::vector<void*> inputs, outputs;
-    if (!PyArg_ParseTuple(args, "OiOOO", &object, &device, &operands, &results, &function) ||
-        !Collect(operands, PyLong_AsVoidPtr, inputs) ||
-        !Collect(results, PyLong_AsVoidPtr, outputs)) {
-      return nullptr;
-    }
-    const Compiled* compiled = From(object);
-    if (!compiled) return nullptr;
-    if (inputs.size() != compiled->operands_.size() ||
-        outputs.size() != compiled->results_.size()) {
-      return PyErr_Format(PyExc_ValueError, "the library takes another number of arrays");
-    }
-    PyThreadState* state;
-    const CallOut call_out = [&](int64_t number, const auto& tensors, auto& made) {
-      PyEval_RestoreThread(state);
-      const bool succeeded = CallPython(*compiled, function, number, tensors, made);
-      state = PyEval_SaveThread();
-      return succeeded;
-    };
-    state = PyEval_SaveThread();
-    const bool succeeded = compiled->Run(inputs.data(), outputs.data(), device, &call_out);
-    PyEval_RestoreThread(state);
-    return PyErr_Occurred() ? nullptr : PyBool_FromLong(succeeded);
-  }
-};
-
-PyObject* PyLoadCompiled(PyObject*, PyObject* args) { return CompiledObject::Load(args); }
-
-PyObject* PyRunCompiled(PyObject*, PyObject* args) { return CompiledObject::Run(args); }
-
-bool CompiledSlot::Fill(PyObject* object) {
-  const Compiled* compiled = CompiledObject::From(object);
-  if (compiled && !owner_) {
-    owner_ = NewRef(object);
-    compiled_ = compiled;
-  }
-  return compiled;
 }
 
 }  // namespace jaxtorch

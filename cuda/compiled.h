@@ -1,15 +1,12 @@
 // A library that Inductor compiled, run through AOTInductor's C interface with no GIL.
 #pragma once
 
-#include <atomic>
 #include <cstdint>
 #include <functional>
 #include <memory>
 #include <mutex>
 #include <string>
 #include <vector>
-
-#include "python_scope.h"
 
 #include "xla/ffi/api/c_api.h"
 
@@ -31,10 +28,17 @@ class Compiled {
     std::vector<int64_t> shape;
   };
 
-  // Throws std::runtime_error. The constants are borrowed, and must outlive it.
+  // Throws std::runtime_error. Otherwise it takes over the constants.
   Compiled(const char* path, bool on_cuda, const std::vector<Array>& operands,
            const std::vector<Array>& results, std::vector<TensorHandle> constants, bool has_checks);
   ~Compiled();
+
+  bool Takes(size_t operands, size_t results) const {
+    return operands == operands_.size() && results == results_.size();
+  }
+
+  // Another handle to the same tensor, or null.
+  TensorHandle Share(TensorHandle tensor) const;
 
   // False if a kernel or a check failed, which says no more than that. Any number of threads may
   // run at once. On CUDA it uses torch's current stream.
@@ -56,39 +60,12 @@ class Compiled {
   Layout LayoutOf(const Array& array) const;
   std::unique_ptr<Instance> Take(int device) const;
 
-  friend struct CompiledObject;
   const std::unique_ptr<const Library> library_;
   const bool on_cuda_, has_checks_;
   std::vector<Layout> operands_, results_;
   const std::vector<TensorHandle> constants_;
   mutable std::mutex mutex_;
   mutable std::vector<std::unique_ptr<Instance>> idle_;
-};
-
-// `load_compiled` and `run_compiled`, which _native.pyi describes.
-PyObject* PyLoadCompiled(PyObject* module, PyObject* args);
-PyObject* PyRunCompiled(PyObject* module, PyObject* args);
-
-// Where a target keeps compiled code that needs nothing from Python.
-class CompiledSlot {
- public:
-  ~CompiledSlot() {
-    if (owner_) DecrefLater(owner_);
-  }
-
-  // Keeps the first object from `load_compiled` that it is given. Needs the GIL. False, with an
-  // exception set, for any other object.
-  bool Fill(PyObject* object);
-
-  // False if it is empty, or the call failed.
-  bool Run(const XLA_FFI_CallFrame& frame, int device, void* stream) const {
-    const Compiled* compiled = compiled_;
-    return compiled && compiled->Run(frame, device, stream);
-  }
-
- private:
-  PyObject* owner_ = nullptr;
-  std::atomic<const Compiled*> compiled_{nullptr};
 };
 
 }  // namespace jaxtorch

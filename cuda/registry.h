@@ -6,7 +6,7 @@
 #include <string_view>
 #include <vector>
 
-#include "compiled.h"
+#include "compiled_object.h"
 #include "python_scope.h"
 #include "workers.h"
 
