@@ -160,6 +160,21 @@ def with_lazy_bits_of(tensor: torch.Tensor, model: torch.Tensor) -> torch.Tensor
 # Modes and thread-local state.
 
 
+def intercept_functions(tensor: torch.Tensor, handler: Callable[..., Any]) -> None:
+    """Sends each torch function that gets this tensor to `handler(function, args, kwargs)`.
+
+    A function mode would do that for all tensors, and so turn off torch.nn's fused paths.
+    """
+
+    def hook(function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if len(types) > 1:  # A subclass of the user's has its own say.
+            return NotImplemented
+        with _C.DisableTorchFunctionSubclass():
+            return handler(function, args, kwargs or {})
+
+    vars(tensor)["__torch_function__"] = hook
+
+
 class DispatchMode(_python_dispatch.TorchDispatchMode):
     """A dispatch mode that is safe on many threads: the base class also sets process-wide flags."""
 

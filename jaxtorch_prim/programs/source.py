@@ -88,6 +88,8 @@ class Source:
     writes_arguments: bool = False
     # It writes operands into a tensor made from constants, so those cannot be folded.
     writes_constants: bool = False
+    # It reads the value of a 0-d integer tensor, perhaps only to index with it.
+    reads_positions: bool = False
     # It takes values out of torch: to NumPy, say, or to a C++ extension.
     is_opaque: bool = False
     # Why two runs on the same inputs may differ, if they may.

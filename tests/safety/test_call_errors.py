@@ -50,7 +50,7 @@ def test_an_exception_while_tracing_comes_out_as_itself(backend, wrap):
 
 
 def test_a_failing_kernel_stops_a_compiled_loop(backend):
-    f = make_primitive(lambda x, i: x[i[None]][0], backend=backend, name="pick")
+    f = make_primitive(lambda x, i: x[i], backend=backend, name="pick")
     x = normal(4)
     total = jax.jit(lambda n: jax.lax.fori_loop(0, n, lambda i, s: s + f(x, i), 0.0))
     if DEVICE.type == "cpu":  # On CUDA, a bad index is a device assertion that ends the process.

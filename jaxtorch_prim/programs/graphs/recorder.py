@@ -17,6 +17,7 @@ from jaxtorch_prim._compat.torch_internals import FakeTensor, OpOverload, storag
 from jaxtorch_prim.programs.errors import Refusal, Retry, Untraceable
 from jaxtorch_prim.programs.graphs.graph import Graph, Node, Value, contents_digest, mark_literal
 from jaxtorch_prim.programs.graphs.one_hot import OneHotSpotter
+from jaxtorch_prim.programs.graphs.subscripts import Subscripts, is_position
 from jaxtorch_prim.programs.guard import CAPTURED_WRITE, Guard, Require
 from jaxtorch_prim.programs.operators import leaves, map_leaves, operator
 from jaxtorch_prim.programs.randomness import Draw, SeededDraw
@@ -46,6 +47,7 @@ class Recorder(Guard):
         # Once the code has seeded torch: the real generator's state, and the graph's.
         self._own_seed: tuple[torch.Tensor, torch.Tensor] | None = None
         self._one_hot = OneHotSpotter()
+        self._subscripts = Subscripts() if source.reads_positions else None
         self._fake_mode = internals.new_fake_mode()
         self._inputs: list[Value] = []
         self._constants: dict[Value, torch.Tensor] = {}
@@ -75,6 +77,7 @@ class Recorder(Guard):
 
     def finish(self, outputs: Sequence[torch.Tensor]) -> Graph:
         """The whole recording, unpruned. An input that the code wrote to is copied first."""
+        self._check_subscripts(outputs, ())
         values = [self.value(self.symbolic(tensor)) for tensor in outputs]
         written = {storage for node in self.nodes for storage in node.writes}
         if any(value.storage in written for value in self._constants):
@@ -142,6 +145,13 @@ class Recorder(Guard):
         is_draw = base is not op
         if not isinstance(base, OpOverload):
             raise self.stop(Untraceable(f"it calls the higher-order operator {op}"))
+        info = operator(base)
+        if self._subscripts:
+            operands = leaves((args, kwargs), torch.Tensor)
+            self._check_subscripts(operands, info.written(args[is_draw:], kwargs))
+        elif base is aten._local_scalar_dense.default and is_position(args[0]):
+            self.source.reads_positions = True
+            raise self.stop(Retry())
         if (classes := self._one_hot.classes_compared(base, args)) is not None:
             self._check_classes(args[0], classes)
         if base.namespace == "profiler" or (not is_draw and self._is_foldable(base, args, kwargs)):
@@ -151,7 +161,6 @@ class Recorder(Guard):
         if base is aten._local_scalar_dense.default and self._is_validation(args[0]):
             self.require(args[0], _failed_validation())
             return True
-        info = operator(base)
         changed = [args[0]] if info.changes_only_layout else info.written(args[is_draw:], kwargs)
         changed += [args[0]] if isinstance(op, SeededDraw) else []
         if not all(isinstance(tensor, FakeTensor) for tensor in changed):
@@ -168,7 +177,7 @@ class Recorder(Guard):
 
         if base in _IDENTITIES:
             value, alias = self.value(args[0]), compute()
-            self._values[id(alias)] = alias, value
+            self._assign(alias, value)
             return alias
         if info.changes_only_layout and "resize" not in info.name:
             # As the plain view, since a Value has one layout for good.
@@ -209,6 +218,17 @@ class Recorder(Guard):
         bounds = run(aten.ge.Scalar, labels, 0), run(aten.lt.Scalar, labels, count)
         message = f"one_hot got a class value outside 0 to {count - 1}. Clamp or mask the labels."
         self.require(run(aten.logical_and.default, *bounds), message)
+
+    def _check_subscripts(
+        self, read: Iterable[torch.Tensor], written: Iterable[torch.Tensor]
+    ) -> None:
+        if self._subscripts and self._subscripts.would_differ(read, written):
+            raise self.stop(
+                Untraceable(
+                    "it takes a view with a 0-d tensor as index, and then writes to that memory "
+                    "(clone the view, or assign with table[i] = ...)"
+                )
+            )
 
     def _is_validation(self, flag: torch.Tensor) -> bool:
         """Torch reads `_is_all_true` only to raise an error, which a graph can do when it runs."""
@@ -258,8 +278,13 @@ class Recorder(Guard):
         device = tensor.fake_device if isinstance(tensor, FakeTensor) else tensor.device
         layout = tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset())
         value = Value(*layout, tensor.dtype, device, self._storage(tensor))
-        self._values[id(tensor)] = tensor, value
+        self._assign(tensor, value)
         return value
+
+    def _assign(self, tensor: torch.Tensor, value: Value) -> None:
+        self._values[id(tensor)] = tensor, value
+        if self._subscripts:
+            self._subscripts.watch(tensor)
 
 
 def _failed_validation() -> str:
