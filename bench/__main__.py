@@ -6,43 +6,14 @@ import importlib.util
 import json
 import os
 import sys
-from functools import partial
 from pathlib import Path
 
 # Before JAX starts: torch needs its share of a GPU's memory.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
-import torch
-
-from bench import machine, measure, report
-from bench.case import Check
+from bench import measure, report, runner
 from bench.measure import Record
-from bench.progress import Progress
 from bench.suites import SUITES
-
-
-def run(names: list[str], quick: bool, compiles: bool) -> Record:
-    effort = measure.QUICK if quick else dataclasses.replace(measure.FULL, compiles=compiles)
-    results = machine.describe() | {"quick": quick, "rounds": effort.rounds}
-    cases: dict[str, Record] = {}
-    checks, notes = [], []
-    progress = Progress(len(names))
-    for position, name in enumerate(names):
-        if missing := SUITES[name].missing():
-            notes.append(f"The {name} suite was skipped: it needs {missing}.")
-            continue
-        torch.manual_seed(0)
-        for case in SUITES[name].cases(quick):
-            show = partial(progress.show, position, case.name)
-            show(0)
-            if isinstance(case, Check):
-                checks.append(measure.count(case))
-                continue
-            record = {"suite": name} | measure.measure(case, effort, show)
-            record["targets"] = [report.judge(target, record, cases) for target in case.targets]
-            cases[case.name] = record
-    progress.close()
-    return results | {"cases": list(cases.values()), "checks": checks, "notes": notes}
 
 
 def write(results: Record, folder: Path) -> str:
@@ -76,7 +47,11 @@ def main(arguments: list[str] | None = None) -> int:
             print(f"{name:12} {suite.summary}{' (CUDA only)' if suite.needs_cuda else ''}")
         return 0
     options.out.mkdir(parents=True, exist_ok=True)
-    results = run(list(dict.fromkeys(options.only)), options.quick, not options.no_compile)
+    names, quick = list(dict.fromkeys(options.only)), options.quick
+    full = dataclasses.replace(measure.FULL, compiles=not options.no_compile)
+    # A quick run spares the seconds that each process takes to start.
+    apart = len(names) > 1 and not quick
+    results = runner.run(names, quick, measure.QUICK if quick else full, apart=apart)
     print(write(results, options.out))
     print(f"Written to {options.out}/")
     return int(any(record["failed"] for record in [*results["cases"], *results["checks"]]))

@@ -7,18 +7,17 @@ _WIDTH = 20
 
 
 class Progress:
-    def __init__(self, suites: int) -> None:
-        self._suites, self._shown = suites, ""
+    def __init__(self, suite: int, suites: int) -> None:
+        self._prefix, self._shown = f"suite {suite + 1}/{suites}", ""
 
-    def show(self, suite: int, label: str, share: float) -> None:
+    def show(self, label: str, share: float) -> None:
         """`share` is how much of the case named `label` is done."""
-        prefix = f"suite {suite + 1}/{self._suites}"
         if sys.stderr.isatty():
             bar = ("#" * round(share * _WIDTH)).ljust(_WIDTH, ".")
-            line = f"{prefix} [{bar}] {label}"[: shutil.get_terminal_size().columns - 1]
+            line = f"{self._prefix} [{bar}] {label}"[: shutil.get_terminal_size().columns - 1]
             print(f"\r{line}\033[K", end="", file=sys.stderr, flush=True)
         elif label != self._shown:
-            print(f"{prefix}: {label}", file=sys.stderr, flush=True)
+            print(f"{self._prefix}: {label}", file=sys.stderr, flush=True)
         self._shown = label
 
     def close(self) -> None:

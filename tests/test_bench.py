@@ -7,7 +7,7 @@ import sys
 import pytest
 import torch
 
-from bench import measure, memory, report
+from bench import measure, memory, report, runner
 from bench.__main__ import main
 from bench.case import INDUCTOR, OURS, PLAIN, Case, Target
 from bench.suites import SUITES, Suite, layout, profile
@@ -66,6 +66,13 @@ def test_a_wrong_result_is_never_timed(tmp_path, monkeypatch, name, status, wron
     (record,) = json.loads((tmp_path / "results.json").read_text())["cases"]
     assert list(record["times"]) == [PLAIN]
     assert f"work: {name} failed" in (tmp_path / "results.md").read_text(encoding="utf-8")
+
+
+def test_a_suite_s_own_process_inherits_nothing(monkeypatch):
+    monkeypatch.setitem(SUITES, "unjitted", Suite("", lambda quick: iter([])))
+    assert not runner.run(["unjitted"], True, measure.QUICK, apart=False)["cases"]
+    cases = runner.run(["unjitted"], True, measure.QUICK, apart=True)["cases"]
+    assert cases and all(OURS in case["times"] and not case["failed"] for case in cases)
 
 
 def test_every_round_runs_every_contender():

@@ -24,7 +24,6 @@ class Suite(NamedTuple):
         return None
 
 
-# Small work comes first. Large work starts a second OpenMP team, which slows it for good.
 SUITES = {
     "call": Suite("One small operator in a compiled loop", calls.operator_cases),
     "mlp": Suite("A small MLP in a compiled loop", calls.mlp_cases),
@@ -44,6 +43,6 @@ SUITES = {
     "exchange": Suite("to_torch, to_jax and make_torch_function", exchange.cases),
     "layout": Suite("The layout kernels beside copy_", layout.cases, needs_cuda=True),
     "profile": Suite("Host copies and synchronisation", profile.cases, needs_cuda=True),
-    # Last, since importing torchax changes torch for the whole process.
+    # Last, since a quick run has one process, and importing torchax changes torch.
     "xla": Suite("The xla backend beside libtorch and torchax", xla.cases),
 }

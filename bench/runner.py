@@ -1,0 +1,58 @@
+"""Runs suites, each in a process of its own.
+
+Large work leaves OpenMP teams and a fragmented heap behind, and importing torchax changes torch.
+In one process, a suite's figures would depend on the suites before it.
+"""
+
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from functools import partial
+
+import torch
+
+from bench import machine, measure, report
+from bench.case import Check
+from bench.measure import Effort, Record
+from bench.progress import Progress
+from bench.suites import SUITES
+
+
+def run(names: list[str], quick: bool, effort: Effort, *, apart: bool) -> Record:
+    results = machine.describe() | {"quick": quick, "rounds": effort.rounds}
+    results |= {"cases": [], "checks": [], "notes": []}
+    for position, name in enumerate(names):
+        if missing := SUITES[name].missing():
+            results["notes"].append(f"The {name} suite was skipped: it needs {missing}.")
+            continue
+        progress = Progress(position, len(names))
+        for kind, records in (_apart if apart else _suite)(name, quick, effort, progress).items():
+            results[kind] += records
+    return results
+
+
+def _apart(name: str, quick: bool, effort: Effort, progress: Progress) -> Record:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        try:
+            return pool.submit(_suite, name, quick, effort, progress).result()
+        except BrokenProcessPool:
+            notes = ["its process died, perhaps for lack of memory"]
+            died = {"name": f"The {name} suite", "counts": {}, "notes": notes, "failed": True}
+            return {"checks": [died]}
+
+
+def _suite(name: str, quick: bool, effort: Effort, progress: Progress) -> Record:
+    cases: dict[str, Record] = {}
+    checks = []
+    torch.manual_seed(0)
+    for case in SUITES[name].cases(quick):
+        show = partial(progress.show, case.name)
+        show(0)
+        if isinstance(case, Check):
+            checks.append(measure.count(case))
+            continue
+        record = {"suite": name} | measure.measure(case, effort, show)
+        record["targets"] = [report.judge(target, record, cases) for target in case.targets]
+        cases[case.name] = record
+    progress.close()
+    return {"cases": list(cases.values()), "checks": checks}
