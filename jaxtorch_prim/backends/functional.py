@@ -12,6 +12,7 @@ from jaxtorch_prim._compat.torch_internals import OpOverload
 from jaxtorch_prim.backends.fx_tracer import Decompositions, Tracer
 from jaxtorch_prim.programs.graphs.graph import Graph, Node, Value, paired
 from jaxtorch_prim.programs.graphs.rows import restrided
+from jaxtorch_prim.programs.graphs.writes import written_values
 from jaxtorch_prim.programs.operators import leaves, map_leaves, operator, with_leaves
 
 aten = torch.ops.aten
@@ -60,7 +61,7 @@ class Opaque:
         self.node = node
         self.__name__ = "opaque"
         self.results = [value for value in node.results if value.storage not in node.writes]
-        self.written = _written(node)
+        self.written = written_values(node)
         self.outputs = [*self.results, *self.written]
 
     def __call__(self, *operands: torch.Tensor) -> tuple[torch.Tensor, ...]:
@@ -76,18 +77,6 @@ class Opaque:
 
     def __repr__(self) -> str:
         return str(self.node.op)
-
-
-def _written(node: Node) -> list[Value]:
-    candidates = list(dict.fromkeys(v for v in node.operands if v.storage in node.writes))
-    if not isinstance(node.op, OpOverload) or len(candidates) == len(node.writes):
-        return candidates
-    # It also reads other views of what it writes. Any tensors will do to ask the schema.
-    with internals.no_dispatch_modes():
-        stand_ins = {value: torch.empty(0, device="meta") for value in node.operands}
-    args, kwargs = map_leaves(stand_ins.__getitem__, (node.args, node.kwargs), Value)
-    written = set(map(id, operator(node.op).written(args, kwargs)))
-    return [value for value in candidates if id(stand_ins[value]) in written]
 
 
 class _Replay:
@@ -117,7 +106,7 @@ class _Replay:
         self._contents.setdefault(value.storage, {})[value] = tensor
 
     def _replay(self, node: Node) -> None:
-        sources = [*_written(node), *node.operands]
+        sources = [*written_values(node), *node.operands]
         results, written = self._call(node)
         for value, tensor in written:
             self._write(value, tensor)
@@ -156,7 +145,7 @@ class _Replay:
         op = _DECLARED.get(node.op, node.op)
         if op is node.op and not internals.schema(info.op).is_mutable:
             return None
-        targets = _written(node)
+        targets = written_values(node)
 
         def run(*operands: torch.Tensor) -> Any:
             # A copy for each use of a target, so that a use that only reads sees the old contents.

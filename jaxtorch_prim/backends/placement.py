@@ -149,15 +149,11 @@ class _Placer:
                 and out_variants.returns_own_memory(makers[0])
                 and storage not in self._returned
                 and storage not in self._irregular
-                and _layout(value) == _layout(result)
+                and value.layout == result.layout
                 and all(other is value for other in operands if other.storage is storage)
             ):
                 return value
         return None
-
-
-def _layout(value: Value) -> tuple[object, ...]:
-    return value.shape, value.strides, value.offset, value.dtype, value.device
 
 
 def _hides_aliasing(node: Node) -> bool:

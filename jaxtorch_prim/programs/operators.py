@@ -67,14 +67,16 @@ class Operator:
             args[position] if position < len(args) else kwargs.get(name, self._defaults.get(name))
         )
 
-    def written(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[torch.Tensor]:
+    def written(
+        self, args: Sequence[Any], kwargs: Mapping[str, Any], kind: type = torch.Tensor
+    ) -> list[Any]:
         """The arguments whose memory this call changes."""
         names: Sequence[str] = self._written
         if self._is_batch_norm and self.argument("training", args, kwargs) is not False:
             names = _RUNNING_STATISTICS
         if not names or (self.changes_only_layout and "resize" not in self.name):
             return []
-        return list(leaves([self.argument(name, args, kwargs) for name in names], torch.Tensor))
+        return list(leaves([self.argument(name, args, kwargs) for name in names], kind))
 
     def draws(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
         """Whether this call draws random numbers. Attention without dropout does not."""

@@ -14,6 +14,7 @@ from jax.interpreters import mlir
 from jaxtorch_prim.primitive.lowering import PLATFORMS, lowering_rule
 from jaxtorch_prim.programs.graphs.graph import Graph, Node, Value
 from jaxtorch_prim.programs.graphs.rows import restrided
+from jaxtorch_prim.programs.graphs.writes import written_positions
 from jaxtorch_prim.programs.guard import Guard
 from jaxtorch_prim.programs.operators import map_leaves, with_leaves
 from jaxtorch_prim.programs.program import Child, Program, Tensors
@@ -40,7 +41,7 @@ class _Alone:
 
     @functools.cached_property
     def _written(self) -> tuple[list[int], list[int]]:
-        return nodes.written(self.node), nodes.written_aside(self.node)
+        return written_positions(self.node), nodes.written_aside(self.node)
 
     def __call__(self, device: torch.device, *tensors: torch.Tensor) -> list[torch.Tensor]:
         node, (written, aside) = self.node, self._written

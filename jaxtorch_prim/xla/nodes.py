@@ -11,8 +11,8 @@ from jaxtorch_prim._compat import torch_decompositions
 from jaxtorch_prim._compat.torch_internals import OpOverload, schema
 from jaxtorch_prim.programs.graphs.graph import Node, Value
 from jaxtorch_prim.programs.graphs.rows import Rows
+from jaxtorch_prim.programs.graphs.writes import written_positions, written_values
 from jaxtorch_prim.programs.operators import map_leaves, operator, with_leaves
-from jaxtorch_prim.programs.randomness import Draw, SeededDraw
 
 
 def is_view(node: Node) -> bool:
@@ -24,28 +24,14 @@ def is_view(node: Node) -> bool:
 
 def aliases(node: Node) -> Iterator[tuple[Value, Value]]:
     """Each result that shares an operand's storage, with that operand."""
-    bases = {value.storage: value for value in reversed(node.operands)}
+    bases = {value.storage: value for value in reversed([*written_values(node), *node.operands])}
     return ((value, bases[value.storage]) for value in node.results if value.storage in bases)
 
 
-def written(node: Node) -> list[int]:
-    """The positions, among its operands, of those that it writes to."""
-    if not node.writes:
-        return []
-    op = node.op.op if isinstance(node.op, Rows) else node.op
-    stand_ins = [torch.empty(0, device="meta") for _ in node.operands]
-    args, kwargs = with_leaves((node.args, node.kwargs), stand_ins, Value)
-    if node.overload is None:
-        return [i for i, value in enumerate(node.operands) if value.storage in node.writes]
-    changed = operator(node.overload).written(args[isinstance(op, (Draw, SeededDraw)) :], kwargs)
-    changed += args[:1] if isinstance(op, SeededDraw) else ()
-    return [i for i, tensor in enumerate(stand_ins) if any(tensor is other for other in changed)]
-
-
 def written_aside(node: Node) -> list[int]:
-    """Those of them that it does not also return, such as running statistics."""
+    """The positions of operands that it writes to and does not return: running statistics, say."""
     returned = {value.storage for value in node.results}
-    return [i for i in written(node) if node.operands[i].storage not in returned]
+    return [i for i in written_positions(node) if node.operands[i].storage not in returned]
 
 
 def targets(node: Node) -> list[Value]:

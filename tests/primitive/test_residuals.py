@@ -1,12 +1,14 @@
 """On the graph backend, backward reads what forward saved."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import pytest
 import torch
 
 from jaxtorch_prim import make_primitive
-from support import assert_close, normal, tensor
+from support import DEVICE, assert_close, normal, tensor
 
 rows_seen = []
 
@@ -96,10 +98,27 @@ def multiplies_in_place(w, x):
     return y.add_(1).log_()
 
 
+def writes_beside_what_it_reads(w, x):
+    read, written = torch.stack([x, x]).detach().unbind()
+    return (x @ w) * torch.mul(read, 2, out=written)
+
+
+def resizes_its_out(w, x):
+    return (x @ w) * torch.exp(x.detach(), out=x.new_empty(0))
+
+
 @pytest.mark.parametrize("name", ["plain", "vmap", "checkpoint"])
 @pytest.mark.parametrize(
     "function",
-    [residual_block, writes_through_views, writes_to_argument, reuses_scratch, multiplies_in_place],
+    [
+        residual_block,
+        writes_through_views,
+        writes_to_argument,
+        reuses_scratch,
+        multiplies_in_place,
+        writes_beside_what_it_reads,
+        resizes_its_out,
+    ],
 )
 def test_gradient_where_forward_writes_in_place(function, name, backend):
     f = STRUCTURES[name][0](make_primitive(function, backend=backend))
@@ -115,3 +134,60 @@ def test_overwriting_a_saved_tensor_is_torch_s_own_error(backend):
     f = make_primitive(lambda x: x.exp().mul_(2).sum(), backend=backend)
     with pytest.raises(Exception, match="modified by an inplace operation"):
         jax.grad(f)(normal(3)).block_until_ready()
+
+
+def stack_of(activation):
+    layers = [(torch.nn.Conv2d(2, 2, 3), activation(inplace=True)) for _ in range(2)]
+    return torch.nn.Sequential(*(layer for pair in layers for layer in pair))
+
+
+class Applied(torch.nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function, self.weight = function, torch.nn.Parameter(3 * torch.eye(6))
+
+    def forward(self, x):
+        return self.function(x + self.weight)
+
+
+HEAVY = r"addmm|convolution\.|linalg_(solve_ex|svd|slogdet|inv_ex|qr)|with_indices\."
+ONE_PASS = {
+    "silu_": (lambda: stack_of(torch.nn.SiLU), (1, 2, 6, 6)),
+    "hardswish_": (lambda: stack_of(torch.nn.Hardswish), (1, 2, 6, 6)),
+    "gru": (lambda: torch.nn.GRUCell(4, 5), (2, 4)),
+    "solve": (lambda: Applied(lambda a: torch.linalg.solve(a, a.cos())), (6, 6)),
+    "inv": (lambda: Applied(torch.linalg.inv), (6, 6)),
+    "svd": (lambda: Applied(lambda a: torch.linalg.svd(a).S), (6, 6)),
+    "qr": (lambda: Applied(lambda a: torch.linalg.qr(a).R), (6, 6)),
+    "slogdet": (lambda: Applied(lambda a: torch.linalg.slogdet(a)[1]), (6, 6)),
+    "max_pool3d": (lambda: Applied(torch.nn.MaxPool3d(2)), (1, 2, 6, 6)),
+}
+
+
+@pytest.mark.parametrize("name", ONE_PASS)
+def test_backward_repeats_no_heavy_operator(name):
+    build, shape = ONE_PASS[name]
+    module, x = build().to(DEVICE), normal(*shape)
+    f = make_primitive(module, backend="graph")
+    step = jax.grad(lambda params: (f.apply(params, x) ** 2).sum())
+    module(tensor(x)).square().sum().backward()
+    assert_close(step(f.params()), {n: p.grad for n, p in module.named_parameters()}, 1e-4, 1e-5)
+    equations = jax.make_jaxpr(step)(f.params()).eqns
+    forward, backward = (
+        str(e.params["program"].graph(DEVICE.type)) for e in equations if "program" in e.params
+    )
+    if DEVICE.type == "cpu":  # A GPU has fused kernels of its own.
+        assert re.search(HEAVY, forward)
+        assert not re.search(HEAVY, backward)
+
+
+def test_scan_does_not_save_a_masked_weight_for_each_step():
+    def step(f):
+        def loss(w):
+            return jax.lax.scan(lambda x, _: (f(x, w), None), jnp.ones(64), length=100)[0].sum()
+
+        return jax.jit(jax.grad(loss))
+
+    ours, w = step(make_primitive(lambda x, w: (x @ w.tril()).tanh())), 0.2 * normal(64, 64)
+    assert_close(ours(w), step(lambda x, w: jnp.tanh(x @ jnp.tril(w)))(w), 1e-3, 1e-5)
+    assert ours.lower(w).compile().memory_analysis().temp_size_in_bytes < 30 * w.nbytes

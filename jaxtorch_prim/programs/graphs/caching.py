@@ -14,28 +14,12 @@ import torch
 
 from jaxtorch_prim._compat.torch_internals import storage_id
 from jaxtorch_prim.programs.graphs.graph import Graph, Node, Value, contents_digest, is_literal
-from jaxtorch_prim.programs.graphs.pruning import pruned
-from jaxtorch_prim.programs.operators import map_leaves, operator
+from jaxtorch_prim.programs.graphs.pruning import needed, pruned
+from jaxtorch_prim.programs.graphs.saving import worth_saving
+from jaxtorch_prim.programs.graphs.writes import resized_storages, returned_operand
+from jaxtorch_prim.programs.operators import map_leaves
 
 aten = torch.ops.aten
-
-# Other operators with several results return workspaces, whose real size no trace can tell.
-_PLAIN_RESULTS = {
-    "native_layer_norm",
-    "native_group_norm",
-    "native_batch_norm",
-    "_fused_rms_norm",
-    "native_dropout",
-    "max_pool2d_with_indices",
-    "nll_loss_forward",
-    "_scaled_dot_product_flash_attention_for_cpu",
-    "max",
-    "min",
-    "sort",
-    "topk",
-    "linalg_cholesky_ex",
-    "_linalg_eigh",
-}
 
 
 class Residual(NamedTuple):
@@ -48,19 +32,14 @@ class Residual(NamedTuple):
 def with_residuals(graph: Graph, result_count: int) -> tuple[Graph, list[Residual]]:
     """Replaces the outputs past `result_count` by the whole tensors that they are views of."""
     results, saved = graph.outputs[:result_count], graph.outputs[result_count:]
-    # Not what was computed on the way to nowhere, only to be saved.
-    wanted = {value.storage for value in saved} & {
-        v.storage for v in pruned(graph, results).values()
-    }
     digests = _final_digests(graph)
     nodes, residuals = list(graph.nodes), {}
-    for node in graph.nodes:
-        for base in node.allocations if _has_plain_results(node) else ():
-            if base.storage in wanted and base in digests and base.is_dense:
-                order = list(base.memory_order)
-                passed = _permuted(base, order)
-                nodes.append(Node(aten.permute.default, (base, order), {}, passed))
-                residuals[digests[base]] = Residual(digests[base], passed)
+    for base in worth_saving(graph, results, saved):
+        if base in digests:
+            order = list(base.memory_order)
+            passed = _permuted(base, order)
+            nodes.append(Node(aten.permute.default, (base, order), {}, passed))
+            residuals[digests[base]] = Residual(digests[base], passed)
     outputs = [*results, *(residual.passed for residual in residuals.values())]
     return pruned(dataclasses.replace(graph, nodes=nodes), outputs), list(residuals.values())
 
@@ -101,8 +80,7 @@ def _substituted(graph: Graph, given: dict[Value, Value]) -> tuple[Graph, set[ob
         only_updates = len(node.results) == 1 and node.writes == {node.results[0].storage}
         if only_updates and node.writes <= storages.keys():
             # The residual already holds what this wrote.
-            target = next(v for v in node.operands if v.storage is node.results[0].storage)
-            renamed[node.results[0]] = rename(target)
+            renamed[node.results[0]] = rename(returned_operand(node, node.results[0]))
             continue
         if node.is_check and position < max(last_write.values(), default=-1):
             continue
@@ -111,7 +89,7 @@ def _substituted(graph: Graph, given: dict[Value, Value]) -> tuple[Graph, set[ob
         is_view = not node.writes and not node.allocations and not node.is_check
         if not is_view:
             stale = {v.storage for v in node.operands if last_write.get(v.storage, -1) >= position}
-            early_reads[position] = replay, stale
+            early_reads[replay] = stale
         if replay.results or replay.writes or node.is_check:
             nodes.append(replay)
         for base in node.results:
@@ -119,11 +97,9 @@ def _substituted(graph: Graph, given: dict[Value, Value]) -> tuple[Graph, set[ob
                 order = list(base.memory_order)
                 inverse = sorted(range(len(order)), key=order.__getitem__)
                 nodes.append(Node(aten.permute.default, (given[base], inverse), {}, rename(base)))
-    shortened = pruned(dataclasses.replace(graph, nodes=nodes), [*map(rename, graph.outputs)])
-    # Pruning may rebuild a node, but keeps its keyword dictionary.
-    live = {id(node.kwargs) for node in shortened.nodes}
-    misread = {s for node, stale in early_reads.values() if id(node.kwargs) in live for s in stale}
-    return shortened, misread
+    outputs = [*map(rename, graph.outputs)]
+    misread = {s for node in needed(nodes, outputs) for s in early_reads.get(node, ())}
+    return pruned(dataclasses.replace(graph, nodes=nodes), outputs), misread
 
 
 def _final_digests(graph: Graph) -> dict[Value, bytes]:
@@ -143,10 +119,11 @@ def _final_digests(graph: Graph) -> dict[Value, bytes]:
                 contents[value.storage] = _digest(call, number)
         bases += node.allocations
     owners = collections.Counter(base.storage for base in bases)
+    resized = {storage for node in graph.nodes for storage in resized_storages(node)}
     return {
         base: _digest(views[base], contents.get(base.storage))
         for base in bases
-        if owners[base.storage] == 1
+        if owners[base.storage] == 1 and base.storage not in resized
     }
 
 
@@ -167,11 +144,6 @@ def _constant_digest(tensor: torch.Tensor) -> bytes:
     flags = tensor.is_conj(), tensor.is_neg()
     identity = contents_digest(tensor) if is_literal(tensor) else storage_id(tensor)
     return _digest(identity, layout, flags)
-
-
-def _has_plain_results(node: Node) -> bool:
-    is_listed = node.overload is not None and operator(node.overload).name in _PLAIN_RESULTS
-    return isinstance(node.result, Value) or is_listed
 
 
 def _permuted(value: Value, order: Sequence[int]) -> Value:

@@ -26,6 +26,11 @@ class Value:
     storage: object
 
     @property
+    def layout(self) -> tuple[object, ...]:
+        """All but its storage."""
+        return self.shape, self.strides, self.offset, self.dtype, self.device
+
+    @property
     def span(self) -> int:
         """How many elements of its storage lie from the start up to its last one."""
         if 0 in self.shape:

@@ -10,17 +10,24 @@ from jaxtorch_prim.programs.operators import operator
 
 def pruned(graph: Graph, outputs: Sequence[Value]) -> Graph:
     """The graph with these outputs, the checks, and only what those depend on."""
+    nodes = needed(graph.nodes, outputs)
+    used = {*outputs, *(value for node in nodes for value in node.operands)}
+    constants = {value: tensor for value, tensor in graph.constants.items() if value in used}
+    kept = [_without_unused_gradients(node, used) for node in nodes]
+    return Graph(graph.inputs, constants, kept, list(outputs))
+
+
+def needed(nodes: Sequence[Node], outputs: Sequence[Value]) -> list[Node]:
     used = set(outputs)
     read = {value.storage for value in outputs}
     kept = []
-    for node in reversed(graph.nodes):
+    for node in reversed(nodes):
         if node.is_check or not used.isdisjoint(node.results) or not read.isdisjoint(node.writes):
-            kept.append(_without_unused_gradients(node, used))
+            kept.append(node)
             operands = node.operands
             used.update(operands)
             read.update(value.storage for value in operands)
-    constants = {value: tensor for value, tensor in graph.constants.items() if value in used}
-    return Graph(graph.inputs, constants, kept[::-1], list(outputs))
+    return kept[::-1]
 
 
 def _without_unused_gradients(node: Node, used: set[Value]) -> Node:

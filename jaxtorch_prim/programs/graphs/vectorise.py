@@ -17,6 +17,7 @@ from jaxtorch_prim.programs.graphs import batch_rules
 from jaxtorch_prim.programs.graphs.graph import Graph, Node, Value, paired
 from jaxtorch_prim.programs.graphs.recorder import Recorder
 from jaxtorch_prim.programs.graphs.rows import Rows
+from jaxtorch_prim.programs.graphs.writes import returned_operand, written_positions, written_values
 from jaxtorch_prim.programs.guard import Require
 from jaxtorch_prim.programs.operators import map_leaves, operator, with_leaves
 
@@ -224,8 +225,8 @@ class Vectoriser:
                 raise Untraceable(f"{node.op} has no batching rule, and is written through")
         args, kwargs = map_leaves(self.__getitem__, (node.args, node.kwargs), Value)
         strides = tuple(v.strides if self.is_batched(v) else None for v in node.operands)
-        writes = tuple(value.storage in node.writes for value in node.operands)
-        loop = Rows(node.op, self.size, strides, writes)
+        written = written_positions(node)
+        loop = Rows(node.op, self.size, strides, tuple(i in written for i in range(len(strides))))
 
         def stacked(value: Value) -> torch.Tensor:
             shape = (self.size, *value.shape)
@@ -238,12 +239,14 @@ class Vectoriser:
         self, node: Node, op: Any, args: Any, kwargs: Any, allocate: Callable[[Value], torch.Tensor]
     ) -> Any:
         """Records a call that fake tensors cannot make, with results like the node's."""
-        written = {v.storage: self[v] for v in node.operands if v.storage in node.writes}
+        written = [self[value] for value in written_values(node)]
 
         def result(value: Value) -> torch.Tensor:
-            return written[value.storage] if value.storage in written else allocate(value)
+            if value.storage in node.writes:
+                return self[returned_operand(node, value)]
+            return allocate(value)
 
         def compute() -> Any:
             return map_leaves(result, node.result, Value)
 
-        return self._recorder.emit(op, args, kwargs, compute, written.values())
+        return self._recorder.emit(op, args, kwargs, compute, written)

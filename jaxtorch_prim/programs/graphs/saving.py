@@ -1,0 +1,61 @@
+"""Which of the tensors that autograd saved are worth passing to the backward call."""
+
+from collections.abc import Sequence
+
+from jaxtorch_prim.programs.graphs.graph import Graph, Node, Value
+from jaxtorch_prim.programs.graphs.pruning import pruned
+from jaxtorch_prim.programs.operators import operator
+
+# Other operators with several results return workspaces, whose real size no trace can tell.
+_PLAIN_RESULTS = {
+    *(f"native_{kind}_norm" for kind in ("layer", "group", "batch")),
+    *("_fused_rms_norm", "native_dropout", "_scaled_dot_product_flash_attention_for_cpu"),
+    *("max_pool2d_with_indices", "max_pool3d_with_indices"),
+    *("adaptive_max_pool2d", "adaptive_max_pool3d", "nll_loss_forward", "nll_loss2d_forward"),
+    *("max", "min", "sort", "topk", "kthvalue", "median", "cummax", "cummin"),
+    *("var_mean", "std_mean", "linalg_cholesky_ex", "linalg_inv_ex", "linalg_qr"),
+    *("_linalg_eigh", "_linalg_svd", "_linalg_solve_ex", "_linalg_det", "_linalg_slogdet"),
+}
+# Each costs about what writing a residual would.
+_CHEAP = {"_to_copy", "clone", "tril", "triu", "where", "masked_fill", "add", "sub", "mul", "neg"}
+_MOST_CHEAP_STEPS = 3
+
+
+def worth_saving(graph: Graph, results: Sequence[Value], saved: Sequence[Value]) -> list[Value]:
+    """The allocations that the saved values are views of, in the graph's order."""
+    # Not what was computed on the way to nowhere, only to be saved.
+    useful = {value.storage for value in pruned(graph, results).values()}
+    # Before an operator overwrites what its derivative needs, autograd takes a copy.
+    overwritten = useful & graph.written
+    useful.update(
+        node.result.storage
+        for node in graph.nodes
+        if _name(node) == "clone" and node.operands[0].storage in overwritten
+    )
+    # The backward graph has the same checks, and would compute all that they depend on.
+    checked = [value for node in graph.nodes if node.is_check for value in node.operands]
+    wanted = useful.intersection(v.storage for v in (*saved, *checked)) - _near_inputs(graph)
+    return [
+        base
+        for node in graph.nodes
+        if isinstance(node.result, Value) or _name(node) in _PLAIN_RESULTS
+        for base in node.allocations
+        if base.storage in wanted and base.is_dense
+    ]
+
+
+def _near_inputs(graph: Graph) -> set[object]:
+    """Such as a masked or cast weight, which a `scan` would otherwise save once for each step."""
+    steps = {value.storage: 0 for value in (*graph.inputs, *graph.constants)}
+    written = graph.written
+    for node in graph.nodes:
+        sources = {value.storage for value in node.operands}
+        if _name(node) in _CHEAP and sources <= steps.keys():
+            count = 1 + sum(map(steps.__getitem__, sources))
+            if count <= _MOST_CHEAP_STEPS and node.result.storage not in written:
+                steps[node.result.storage] = count
+    return set(steps)
+
+
+def _name(node: Node) -> str:
+    return "" if node.overload is None or node.is_foreign else operator(node.overload).name
