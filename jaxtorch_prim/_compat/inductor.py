@@ -68,6 +68,7 @@ def compile_library(
     from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
     _adjust_toolchain()
+    _use_accurate_functions()
     build, lower = codecache.AotCodeCompiler.compile, GraphLowering.call_function
 
     def lower_or_call(graph: Any, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -126,6 +127,25 @@ def _with_buffers(tree: Any) -> Any:
         return Buffer(node.codegen_reference(), shape, strides, node.get_dtype(), node.get_device())
 
     return tree_map_only(ir.IRNode, described, tree)
+
+
+@functools.cache
+def _use_accurate_functions() -> None:
+    """Inductor's vector code has `exp(x) - 1` for `expm1`, and more that cancels or overflows."""
+    from torch._inductor.codegen.cpp import CppOverrides, CppVecOverrides
+
+    def expm1(x: Any) -> str:
+        return f"{x}.expm1()"
+
+    def atanh(x: Any) -> str:
+        return f"{x}.atanh()"
+
+    vector: Any = CppVecOverrides
+    vector.expm1, vector.atanh = staticmethod(expm1), staticmethod(atanh)
+    for name in ("acosh", "asinh"):
+        lane_by_lane = vector._scalarize(getattr(CppOverrides, name))
+        lane_by_lane.__name__ = name
+        setattr(vector, name, staticmethod(lane_by_lane))
 
 
 @functools.cache

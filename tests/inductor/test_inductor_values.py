@@ -218,3 +218,19 @@ def test_floored_division_of_floats_and_uneven_upsampling_are_pytorchs():
     arguments = np.ones(3, np.float32), normal(1, 1, 4, 4)
     expected = code(*map(tensor, arguments))
     assert_close(make_primitive(code, backend="inductor")(*arguments), expected, 0, 0)
+
+
+@slow
+def test_elementary_functions_keep_their_relative_accuracy_at_the_extremes():
+    names = "expm1 log1p sin tan asin atan tanh asinh acosh atanh erf erfc erfinv sigmoid exp2"
+    functions = [getattr(torch, name) for name in names.split()]
+    functions += [F.elu, F.selu, F.celu, F.silu, F.mish, F.softplus, F.logsigmoid]
+
+    def code(x):
+        return {function.__name__: function(x) for function in functions}
+
+    sizes = np.float32([0, 1e-30, 1e-8, 1e-4, 0.03, 0.24, 0.26, 0.9, 1, 2.5, 7, 50, 1e10, 1e30])
+    x = np.concatenate([sizes, -sizes, np.float32([np.inf, -np.inf, np.nan, 3e38])])
+    found = compiled(code)(x)
+    for name, expected in code(tensor(x)).items():
+        np.testing.assert_allclose(found[name], expected.cpu(), 1e-5, 1e-37, err_msg=name)

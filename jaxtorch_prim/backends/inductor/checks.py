@@ -27,6 +27,7 @@ _NO_NEGATIVE_INDEX = {
     "multi_margin_loss": "target",
 }
 _DIVISIONS = ("div", "floor_divide", "remainder", "fmod")
+_APPROXIMATE_ERF = (torch.float16, torch.bfloat16, torch.float32)
 _PAST_ANY_END = 2**31 - 1
 
 
@@ -37,6 +38,8 @@ def checked(op: OpOverload, args: Any, kwargs: dict[str, Any], require: Require)
         return require(args[0] != 0)
     if info.name == "_linalg_check_errors":
         return require(args[0] == 0)
+    if info.name == "erf" and args[0].is_cpu and args[0].dtype in _APPROXIMATE_ERF:
+        return _erf(args[0].float()).to(args[0].dtype)
     if info.name in _NO_NEGATIVE_INDEX:
         args = _with_strict_index(op, args, kwargs, require)
     elif info.name == "mkldnn_rnn_layer_backward":
@@ -76,6 +79,13 @@ def is_compiled_wrongly(node: Node) -> bool:
     )
     is_even = all(max(pair) % min(pair) == 0 for pair in zip(before, after, strict=True))
     return not is_implied or ("nearest" in info.name and not is_even)
+
+
+def _erf(x: torch.Tensor) -> torch.Tensor:
+    """The vector version has a small absolute error, which near zero is the whole value."""
+    square = x * x
+    series = 1 + square * (-1 / 3 + square * (1 / 10 + square * (-1 / 42 + square / 216)))
+    return torch.where(x.abs() < 0.25, 2 / math.sqrt(math.pi) * x * series, x.erf())
 
 
 def _with_strict_index(op: OpOverload, args: Any, kwargs: dict[str, Any], require: Require) -> Any:
