@@ -10,6 +10,7 @@
 #include "registry.h"
 #include "scopes.h"
 #include "tensors.h"
+#include "threads.h"
 #include "torch_state.h"
 
 namespace jaxtorch {
@@ -128,6 +129,10 @@ XLA_FFI_Error* Execute(XLA_FFI_CallFrame* frame, DLDevice device, void* stream) 
                 "jax.jit again here.");
   }
   if (device.device_type != kDLCPU) return Call(*target, frame, device, stream);
+  if (target->on_one_thread) {
+    const OneThreadScope one_thread;
+    return Call(*target, frame, device, stream);
+  }
   XLA_FFI_Error* error = nullptr;
   target->pace.Run([&] { error = Call(*target, frame, device, stream); });
   return error;

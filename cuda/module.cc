@@ -8,6 +8,7 @@
 #include "registry.h"
 #include "scopes.h"
 #include "tensors.h"
+#include "threads.h"
 #include "torch_state.h"
 
 namespace jaxtorch {
@@ -40,12 +41,23 @@ PyObject* PyUseCudaShim(PyObject*, PyObject* args) {
   Py_RETURN_NONE;
 }
 
+PyObject* PyUseThreadControls(PyObject*, PyObject* args) {
+  unsigned long long get_torch, set_openmp, set_mkl;
+  if (!PyArg_ParseTuple(args, "KKK", &get_torch, &set_openmp, &set_mkl)) return nullptr;
+  if (!get_torch || !set_openmp) Py_RETURN_NONE;  // A torch that was built without OpenMP.
+  thread_controls = {reinterpret_cast<decltype(ThreadControls::get_torch_threads)>(get_torch),
+                     reinterpret_cast<decltype(ThreadControls::set_openmp_threads)>(set_openmp),
+                     reinterpret_cast<decltype(ThreadControls::set_mkl_threads)>(set_mkl)};
+  Py_RETURN_NONE;
+}
+
 PyObject* PyRegister(PyObject*, PyObject* args) {
   const char* key;
   PyObject *runs, *write;
-  int reuse = 0;
+  int reuse = 0, on_one_thread = 0;
   PyObject* positions = nullptr;
-  if (!PyArg_ParseTuple(args, "sOO|pO!", &key, &runs, &write, &reuse, &PyTuple_Type, &positions)) {
+  if (!PyArg_ParseTuple(args, "sOO|pO!p", &key, &runs, &write, &reuse, &PyTuple_Type, &positions,
+                        &on_one_thread)) {
     return nullptr;
   }
   std::vector<size_t> placed(positions ? PyTuple_Size(positions) : 0);
@@ -54,7 +66,7 @@ PyObject* PyRegister(PyObject*, PyObject* args) {
     if (PyErr_Occurred()) return nullptr;
   }
   DrainDecrefs();
-  Pin pin = Register(key, runs, write, reuse, std::move(placed));
+  Pin pin = Register(key, runs, write, reuse, std::move(placed), on_one_thread);
   return PyCapsule_New(new Pin(std::move(pin)), kPinName, [](PyObject* capsule) {
     delete static_cast<Pin*>(PyCapsule_GetPointer(capsule, kPinName));
   });
@@ -97,6 +109,7 @@ PyMethodDef methods[] = {
     {"use_revoke", PyUseRevoke, METH_O, nullptr},
     {"use_torch_state", PyUseTorchState, METH_VARARGS, nullptr},
     {"use_cuda_shim", PyUseCudaShim, METH_VARARGS, nullptr},
+    {"use_thread_controls", PyUseThreadControls, METH_VARARGS, nullptr},
     {"register", PyRegister, METH_VARARGS, nullptr},
     {"attach_compiled", PyAttachCompiled, METH_VARARGS, nullptr},
     {"load_compiled", PyLoadCompiled, METH_VARARGS, nullptr},

@@ -35,13 +35,18 @@ void Release(const Target* target) {
 }  // namespace
 
 Pin Register(std::string_view key, PyObject* runs, PyObject* write, bool reuses_operands,
-             std::vector<size_t> placed) {
+             std::vector<size_t> placed, bool on_one_thread) {
   std::lock_guard lock(Global().mutex);
   std::weak_ptr<const Target>& slot = Global().targets[std::string(key)];
   Pin pin = slot.lock();
   if (!pin) {
-    auto* target = new Target{std::string(key), NewRef(runs),      NewRef(write),
-                              reuses_operands,  std::move(placed), {}};
+    auto* target = new Target{std::string(key),
+                              NewRef(runs),
+                              NewRef(write),
+                              reuses_operands,
+                              std::move(placed),
+                              on_one_thread,
+                              {}};
     slot = pin = Pin(target, Release);
   }
   return pin;

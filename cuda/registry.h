@@ -25,7 +25,8 @@ struct Target {
   PyObject* write;  // write(results, {position: destination}), for what memcpy cannot do
   bool reuses_operands;
   std::vector<size_t> placed;  // the results that a run writes itself, in ascending order
-  mutable LastOperands last;   // guarded by the GIL
+  bool on_one_thread;
+  mutable LastOperands last;  // guarded by the GIL
   mutable CompiledSlot compiled{};
   mutable Pace pace{};
 };
@@ -35,7 +36,7 @@ using Pin = std::shared_ptr<const Target>;
 
 // Pins the target under `key`, registering these callables if there is none. Needs the GIL.
 Pin Register(std::string_view key, PyObject* runs, PyObject* write, bool reuses_operands,
-             std::vector<size_t> placed);
+             std::vector<size_t> placed, bool on_one_thread);
 
 // Null if there is no such target. Needs no GIL.
 Pin Find(std::string_view key);

@@ -17,6 +17,7 @@ inline std::atomic<bool> workers_paused{false};
 bool IsPythonThread();
 
 // Runs `work` on the most recently used idle worker, or on a new one, and waits for it.
+// It must not throw.
 void RunOnWorker(const std::function<void()>& work);
 
 // Learns whether one program's calls are long enough to be worth two thread switches.

@@ -22,12 +22,16 @@ def use_torch_state(
 def use_cuda_shim(get_stream: int, create_guard: int, delete_guard: int, /) -> None:
     """Gives the handler the addresses of libtorch's stream functions."""
 
+def use_thread_controls(get_torch: int, set_openmp: int, set_mkl: int, /) -> None:
+    """Gives the handler the addresses of the functions for a thread's team size, or zeros."""
+
 def register(
     key: str,
     runs: Mapping[int, Callable[..., Sequence[torch.Tensor]]],
     write: Callable[[Sequence[torch.Tensor], dict[int, torch.Tensor]], None],
     reuses_operands: bool = False,
     placed: tuple[int, ...] = (),
+    on_one_thread: bool = False,
     /,
 ) -> object:
     """Returns a pin. The key resolves while any pin, or any CPU executable that calls it, lives.

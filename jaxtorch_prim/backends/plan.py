@@ -12,6 +12,7 @@ from jaxtorch_prim.backends.inductor.compiler import CompilationFailed
 from jaxtorch_prim.backends.inductor.executable import executable_for
 from jaxtorch_prim.backends.inductor.layouts import placement_of
 from jaxtorch_prim.backends.placement import Placement, placed
+from jaxtorch_prim.backends.workload import is_small
 from jaxtorch_prim.programs.call import cannot_trace
 from jaxtorch_prim.programs.errors import Unbatchable, Untraceable
 from jaxtorch_prim.programs.graphs.graph import Graph
@@ -34,6 +35,10 @@ class Plan(NamedTuple):
     def runs_only_aten(self) -> bool:
         """Whether none of the user's code runs, which might keep a tensor or read its own."""
         return self.graph is not None and not any(node.is_foreign for node in self.graph.nodes)
+
+    @property
+    def is_small(self) -> bool:
+        return self.graph is not None and is_small(self.graph)
 
     @property
     def may_read_torch_memory(self) -> bool:

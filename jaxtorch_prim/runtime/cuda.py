@@ -1,15 +1,13 @@
 """What a call needs on CUDA, beyond the stream guard that the native handler sets."""
 
-import ctypes
 import functools
-import os
 from collections.abc import Callable
 
 import torch
 
 from jaxtorch_prim.programs.program import Tensors
 from jaxtorch_prim.programs.source import Source
-from jaxtorch_prim.runtime.handler import native
+from jaxtorch_prim.runtime.handler import addresses_in, native
 
 SHIM_FUNCTIONS = (
     "aoti_torch_get_current_cuda_stream",
@@ -19,9 +17,7 @@ SHIM_FUNCTIONS = (
 
 
 def shim_addresses() -> list[int]:
-    # Torch loads the library privately. This finds that copy, wherever it was installed.
-    library = ctypes.CDLL("libtorch_cuda.so", mode=os.RTLD_NOLOAD)
-    return [ctypes.cast(library[name], ctypes.c_void_p).value or 0 for name in SHIM_FUNCTIONS]
+    return addresses_in("libtorch_cuda.so", SHIM_FUNCTIONS)
 
 
 @functools.cache

@@ -2,8 +2,10 @@
 
 import atexit
 import contextlib
+import ctypes
 import functools
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Sequence
 
 import jax
 import torch
@@ -12,6 +14,7 @@ from jaxtorch_prim import _native as native
 from jaxtorch_prim._compat import torch_internals as internals
 
 TARGET_NAME = "jaxtorch_prim_call"
+_THREAD_CONTROLS = ("torch_get_num_threads", "omp_set_num_threads", "MKL_Set_Num_Threads_Local")
 
 _KEPT_OPERAND = (
     "This tensor was an operand of a call that has ended, and XLA has taken its memory back. "
@@ -24,9 +27,17 @@ def install() -> None:
     native.use_exchange_api(torch.Tensor.__dlpack_c_exchange_api__)
     native.use_revoke(_revoke)
     native.use_torch_state(internals.AMBIENT_PROBES, _call_cleanly)
+    native.use_thread_controls(*addresses_in("libtorch_cpu.so", _THREAD_CONTROLS))
     bundle = {"instantiate": native.cpu_instantiate, "execute": native.cpu_execute}
     jax.ffi.register_ffi_target(TARGET_NAME, bundle, platform="cpu")
     jax.ffi.register_ffi_target(TARGET_NAME, native.cuda_execute, platform="CUDA")
+
+
+def addresses_in(library: str, functions: Sequence[str]) -> list[int]:
+    """Of functions in one of torch's libraries or in those that it links. 0 for a missing one."""
+    # Torch loads the library privately. This finds that copy, wherever it was installed.
+    loaded = ctypes.CDLL(library, mode=os.RTLD_NOLOAD)
+    return [ctypes.cast(getattr(loaded, name, 0), ctypes.c_void_p).value or 0 for name in functions]
 
 
 def _call_cleanly(run: Callable[..., object], operands: tuple[torch.Tensor, ...]) -> object:

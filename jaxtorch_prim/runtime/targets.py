@@ -45,7 +45,10 @@ def publish(program: Program, device_type: str, *, for_export: bool) -> Publishe
         key = f"{key}-{_PROCESS_MARK}-{os.getpid()}"
     runs = profiling.Runs(functools.partial(_build, program, device_type, plan))
     write = _writer(program)
-    pin = handler.native.register(key, runs, write, plan.runs_only_aten, plan.placement.results)
+    on_one_thread = device_type == "cpu" and plan.is_small
+    pin = handler.native.register(
+        key, runs, write, plan.runs_only_aten, plan.placement.results, on_one_thread
+    )
     if plan.native is not None:
         handler.native.attach_compiled(pin, plan.native)
     return Published(key, pin, plan.placement)

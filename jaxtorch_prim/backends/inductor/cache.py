@@ -28,9 +28,13 @@ _NOTICE_SECONDS = 3
 _log = logging.getLogger("jaxtorch_prim")
 
 
-def library_for(recipe: Recipe, label: str) -> tuple[Path, Manifest]:
+def library_for(
+    recipe: Recipe, label: str, *, on_one_thread: bool = False
+) -> tuple[Path, Manifest]:
     """Compiles the recipe unless some process has, or waits for one that is doing so."""
     context = Context.current()
+    if on_one_thread:
+        context = context._replace(threads=1)
     entry = _folder() / key(recipe, context)
     if found := _read(entry):
         return found

@@ -15,6 +15,7 @@ from jaxtorch_prim.backends.inductor.compiler import CompilationFailed
 from jaxtorch_prim.backends.inductor.layouts import as_laid_out, in_memory_order
 from jaxtorch_prim.backends.inductor.recipe import prepare
 from jaxtorch_prim.backends.placement import Placement
+from jaxtorch_prim.backends.workload import is_small
 from jaxtorch_prim.programs.device_copies import on_device
 from jaxtorch_prim.programs.graphs.graph import Graph
 from jaxtorch_prim.programs.program import Tensors
@@ -52,7 +53,7 @@ class Executable:
     def __init__(self, graph: Graph, placement: Placement, device_type: str, label: str) -> None:
         graph, self._placement = in_memory_order(graph, placement), placement
         recipe, self._constants, self._opaques = prepare(graph, device_type)
-        self._path, self._manifest = library_for(recipe, label)
+        self._path, self._manifest = library_for(recipe, label, on_one_thread=is_small(graph))
         self._label, self._device_type = label, device_type
         self._operands = [*map(Spec.of, graph.inputs)]
         self._results = [(value.shape, value.dtype) for value in graph.outputs]
