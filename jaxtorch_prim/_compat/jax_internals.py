@@ -16,7 +16,7 @@ from jaxtorch_prim._compat.versions import release
 # Gives every operand the union of the operands' varying mesh axes, as JAX's own operators do.
 match_varying_axes = core.auto_insert_reshard
 
-_CONCRETE = {array.ArrayImpl}
+CONCRETE_TYPES = {array.ArrayImpl}
 _AVAL = operator.attrgetter("aval")
 
 
@@ -97,7 +97,7 @@ def device_count(context: mlir.LoweringRuleContext) -> int:
 
 def concrete_avals(arrays: Sequence[Any]) -> tuple[Any, ...] | None:
     """The arrays' types, which hash quickly. None under a transformation, or for other arrays."""
-    if core.trace_ctx.trace is core.eval_trace and _CONCRETE.issuperset(map(type, arrays)):
+    if core.trace_ctx.trace is core.eval_trace and CONCRETE_TYPES.issuperset(map(type, arrays)):
         return tuple(map(_AVAL, arrays))
     return None
 

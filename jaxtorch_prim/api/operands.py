@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import torch
 
+from jaxtorch_prim._compat.jax_internals import CONCRETE_TYPES
 from jaxtorch_prim.interop.dtypes import SHARED_DTYPES, shared_dtype_name
 from jaxtorch_prim.interop.exchange import to_jax
 from jaxtorch_prim.programs.spec import Spec
@@ -19,6 +20,8 @@ _DTYPE_NAMES = {jnp.dtype(name): name for name in SHARED_DTYPES}
 
 
 def is_array(value: Any) -> bool:
+    if type(value) in CONCRETE_TYPES:
+        return True
     if isinstance(value, np.generic):
         return not isinstance(value, (np.str_, np.bytes_))
     if isinstance(value, (int, float, complex)):

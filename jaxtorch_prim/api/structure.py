@@ -9,7 +9,7 @@ import dataclasses
 import itertools
 import pickle
 import types
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -115,7 +115,7 @@ def flatten(
     # A settings object keeps its identity, and whatever it holds beside its fields.
     if len(leaves) == count and build is _build_object and kind.__hash__ is object.__hash__:
         return Static(tree, path)
-    key_types = tuple(map(type, keys)) if isinstance(tree, Mapping) else ()
+    key_types = () if type(keys) is range else tuple(map(type, keys))
     return Branch(build, kind, tuple(keys), key_types, tuple(children))
 
 

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from jaxtorch_prim._compat.jax_internals import CONCRETE_TYPES
 from jaxtorch_prim._compat.torch_modules import buffer_table, parameter_table
 from jaxtorch_prim.api.operands import copy_to_host, is_array
 
@@ -58,6 +59,8 @@ def copies(module: nn.Module, kind: str) -> dict[str, jax.Array]:
 
 
 def check_mapping(values: Any, kind: str, function: str) -> None:
+    if type(values) is dict and CONCRETE_TYPES.issuperset(map(type, values.values())):
+        return
     if not isinstance(values, Mapping):
         source = "f.params()" if kind == PARAMETER else "f.buffers()"
         raise TypeError(
