@@ -234,3 +234,14 @@ def test_elementary_functions_keep_their_relative_accuracy_at_the_extremes():
     found = compiled(code)(x)
     for name, expected in code(tensor(x)).items():
         np.testing.assert_allclose(found[name], expected.cpu(), 1e-5, 1e-37, err_msg=name)
+
+
+@slow
+def test_gradient_of_average_pooling_whose_last_window_overhangs():
+    def code(x):
+        pools = F.avg_pool1d(x[0], 6, 3, 2, True), F.avg_pool2d(x, 3, 2, 0, True)
+        return sum(y.sin().sum() for y in (*pools, F.avg_pool3d(x[None], 3, 2, 0, True)))
+
+    x = normal(4, 4, 10)
+    leaf = tensor(x, requires_grad=True)
+    assert_close(jax.grad(compiled(code))(x), torch.autograd.grad(code(leaf), leaf)[0], 1e-4, 1e-5)
