@@ -19,7 +19,7 @@ from bench.suites import SUITES
 
 
 def run(names: list[str], quick: bool, effort: Effort, *, apart: bool) -> Record:
-    results = machine.describe() | {"quick": quick, "rounds": effort.rounds}
+    results: Record = machine.describe() | {"quick": quick, "rounds": effort.rounds}
     results |= {"cases": [], "checks": [], "notes": []}
     for position, name in enumerate(names):
         if missing := SUITES[name].missing():
