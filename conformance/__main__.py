@@ -10,6 +10,7 @@ from pathlib import Path
 from tqdm import tqdm
 
 from conformance import report
+from conformance.checks import CHECKS
 from conformance.judge import BACKENDS, DTYPES, WRONG, Verdict, judge_in_worker
 from conformance.subjects import entries
 
@@ -21,11 +22,16 @@ def main() -> int:
     parser.add_argument(
         "--backends", nargs="+", default=BACKENDS, choices=BACKENDS, help="auto needs the first two"
     )
+    parser.add_argument("--checks", nargs="+", default=list(CHECKS), choices=CHECKS)
     parser.add_argument("--jobs", type=int, default=min(8, multiprocessing.cpu_count()))
     parser.add_argument("--out", type=Path, default=Path("results/conformance"))
     options = parser.parse_args()
     names = [name for name in entries() if re.search(options.only, name)]
-    cases = [(name, dtype, options.backends) for dtype in options.dtypes for name in names]
+    cases = [
+        (name, dtype, options.backends, options.checks)
+        for dtype in options.dtypes
+        for name in names
+    ]
     options.out.mkdir(parents=True, exist_ok=True)
     verdicts: list[Verdict] = []
     with (

@@ -57,8 +57,9 @@ class _Differentiable:
         self.leaves, self.outputs = self.forward(self.wrt)
         self.cotangents = _random_like(self.outputs)
 
-    def forward(self, wrt: Sequence[int]) -> tuple[Tensors, Tensors]:
-        tensors = [t.clone().requires_grad_(i in wrt) for i, t in enumerate(self.subject.tensors)]
+    def forward(self, wrt: Sequence[int], at: Tensors = ()) -> tuple[Tensors, Tensors]:
+        at = at or self.subject.tensors
+        tensors = [t.clone().requires_grad_(i in wrt) for i, t in enumerate(at)]
         results = _run(self.subject, tensors)
         return [tensors[i] for i in wrt], [*filter(_is_inexact, results)]
 
@@ -176,4 +177,33 @@ def _mapped(f: Callable[..., Any], patterns: Sequence[range], *stacks: Any) -> l
     return results
 
 
-CHECKS = {check.__name__: check for check in (value, grad, vmap, jvp, second)}
+def jacobian(subject: Subject) -> Question:
+    """A pullback mapped over cotangents: alone, and inside a map over some or all arguments."""
+    d, count = _Differentiable(subject), len(subject.tensors)
+    patterns = [range(0), range(count), *([range(1), range(1, count)] if count > 1 else [])]
+    seeds = _random_like([torch.stack([u, u]) for u in d.cotangents])
+    stacks = [torch.stack([t, t * 0.75 if _is_inexact(t) else t, t]) for t in subject.tensors]
+    # Copies, since some backward formulas ignore a cotangent's offset in its storage.
+    cotangents = [_conj([seed[row].clone() for seed in seeds]) for row in range(2)]
+
+    def in_torch(mapped: range, row: int) -> list[torch.Tensor]:
+        tensors = [stack[row if i in mapped else 0] for i, stack in enumerate(stacks)]
+        leaves, outputs = d.forward(d.wrt, tensors)
+        found = (_grad(outputs, leaves, u, retain_graph=True) for u in cotangents)
+        return [torch.stack(_conj(gradients)) for gradients in zip(*found, strict=True)]
+
+    expected = in_torch(patterns[0], 0)
+    for mapped in patterns[1:]:
+        expected += map(torch.stack, zip(*(in_torch(mapped, row) for row in range(3)), strict=True))
+
+    def ask(f: Callable[..., Any], *arrays: Any) -> list[Any]:
+        def pulled(*primals: Any) -> Any:
+            return jax.vmap(jax.vjp(*d.partial(f, primals))[1])(list(arrays[count:]))[0]
+
+        alone = pulled(*(stack[0] for stack in arrays[:count]))
+        return [*alone, *_mapped(pulled, patterns[1:], *arrays[:count])]
+
+    return Question(lambda f: functools.partial(ask, f), [*stacks, *seeds], expected)
+
+
+CHECKS = {check.__name__: check for check in (value, grad, vmap, jvp, second, jacobian)}

@@ -36,7 +36,9 @@ class Verdict(NamedTuple):
     left: tuple[str, ...] = ()
 
 
-def judge(name: str, dtype: str, backends: Sequence[str] = BACKENDS) -> Iterator[Verdict]:
+def judge(
+    name: str, dtype: str, backends: Sequence[str] = BACKENDS, checks: Sequence[str] = tuple(CHECKS)
+) -> Iterator[Verdict]:
     device = "cuda" if jax.default_backend() == "gpu" else "cpu"
     with warnings.catch_warnings(), jax.enable_x64(dtype == "float64"):
         warnings.simplefilter("ignore")
@@ -47,14 +49,15 @@ def judge(name: str, dtype: str, backends: Sequence[str] = BACKENDS) -> Iterator
             return
         if subject is None:
             return
-        for check, pose in CHECKS.items():
+        for check in dict.fromkeys(["value", *checks]):
             try:
-                questions[check] = pose(subject)
+                questions[check] = CHECKS[check](subject)
             except Exception:  # PyTorch has no answer to compare with.
                 continue
         for backend in backends if "value" in questions else ():
             f = _wrapped(subject, backend, questions["value"])
-            for check, question in questions.items():
+            for check in filter(questions.__contains__, checks):
+                question = questions[check]
                 # One function for both uses, so that JAX traces and lowers it once.
                 asked = question.ask(f)
                 question = question._replace(ask=lambda _, asked=asked: asked)  # type: ignore[misc]
@@ -64,7 +67,7 @@ def judge(name: str, dtype: str, backends: Sequence[str] = BACKENDS) -> Iterator
                 yield verdict
 
 
-def judge_in_worker(case: tuple[str, str, Sequence[str]]) -> list[Verdict]:
+def judge_in_worker(case: tuple[str, str, Sequence[str], Sequence[str]]) -> list[Verdict]:
     torch.set_num_threads(1)
     return list(judge(*case))
 

@@ -28,6 +28,7 @@ ONCE_FAULTY = [
     ("nn.functional.rrelu", "float32"),
     ("module.LSTM", "float32"),
     ("linalg.det", "float32"),
+    ("trace", "float32"),
     ("linalg.solve", "float32"),
     ("polygamma.polygamma_n_2", "float32"),
     ("logcumsumexp", "complex64"),
