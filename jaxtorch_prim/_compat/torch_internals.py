@@ -66,6 +66,11 @@ def state_reader(tensors: Sequence[torch.Tensor]) -> Callable[[], list[int]]:
     return lambda: [*map(count, counted), *map(storage, stored)]
 
 
+def is_view(tensor: torch.Tensor) -> bool:
+    """As autograd sees it."""
+    return tensor._is_view()
+
+
 def is_batched(tensor: torch.Tensor) -> bool:
     return _C._functorch.is_batchedtensor(tensor)
 

@@ -10,7 +10,7 @@ _MOST_ELEMENTS = 1 << 16
 _MOST_MULTIPLICATIONS = 1 << 21
 _MATRIX_PRODUCTS = ("mm", "addmm", "bmm", "baddbmm", "addbmm")
 # Parts of the names of operators that may combine any element of one operand with any of another.
-_ALL_PAIRS = ("convolution", "attention", "dist", "rnn", "linear", "linalg", "_mm")
+_ALL_PAIRS = ("convolution", "attention", "dist", "rnn", "_trilinear", "linalg", "_mm")
 
 
 def is_small(graph: Graph) -> bool:

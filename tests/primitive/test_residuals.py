@@ -150,7 +150,7 @@ class Applied(torch.nn.Module):
         return self.function(x + self.weight)
 
 
-HEAVY = r"addmm|convolution\.|linalg_(solve_ex|svd|slogdet|inv_ex|qr)|with_indices\."
+HEAVY = r"addmm|convolution\.|linalg_(solve_ex|svd|inv_ex|qr)|with_indices\."
 ONE_PASS = {
     "silu_": (lambda: stack_of(torch.nn.SiLU), (1, 2, 6, 6)),
     "hardswish_": (lambda: stack_of(torch.nn.Hardswish), (1, 2, 6, 6)),
@@ -159,7 +159,6 @@ ONE_PASS = {
     "inv": (lambda: Applied(torch.linalg.inv), (6, 6)),
     "svd": (lambda: Applied(lambda a: torch.linalg.svd(a).S), (6, 6)),
     "qr": (lambda: Applied(lambda a: torch.linalg.qr(a).R), (6, 6)),
-    "slogdet": (lambda: Applied(lambda a: torch.linalg.slogdet(a)[1]), (6, 6)),
     "max_pool3d": (lambda: Applied(torch.nn.MaxPool3d(2)), (1, 2, 6, 6)),
 }
 

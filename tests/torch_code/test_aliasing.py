@@ -97,3 +97,24 @@ def test_values_and_gradients(number, backend):
     assert_close(jax.jit(step)(xs[1], w), expected, 1e-3, 1e-3)
     rows = jax.jit(jax.vmap(step, (0, None)))(xs, w)
     assert_close(jax.tree.map(lambda array: array[1], rows), expected, 1e-3, 1e-3)
+
+
+RELAYOUTS = [
+    "u = v[1]; v.t_(); v.mul_(x); y = u",
+    "u = v[1]; v.t_(); y = u * x",
+    "u = v[:]; u.t_(); u.mul_(x); y = v",
+    "u = v[:]; u.t_(); v.mul_(x); y = u",
+    "u = v[:]; u.t_(); u[1].mul_(x[0]); y = v",
+    "u = v[:]; u.t_(); z = u[1]; u.t_(); y = z * x",
+    "v.t_(); v[1].mul_(x[0]); y = v",
+]
+
+
+@pytest.mark.parametrize("lines", RELAYOUTS)
+def test_gradient_where_a_layout_changes_in_place(lines):
+    names = {}
+    exec(f"def function(w, x): v = w + w; {lines}; return (y * y * x).sum()", names)
+    function, w, x = names["function"], normal(3, 3), normal(3, 3, seed=1)
+    leaf = tensor(w, requires_grad=True)
+    expected = torch.autograd.grad(function(leaf, tensor(x)), leaf)[0]
+    assert_close(jax.grad(make_primitive(function))(w, x), expected, 1e-4, 1e-5)

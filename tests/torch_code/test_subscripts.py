@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 import torch
 
@@ -41,6 +42,7 @@ TRACED = {
     "ellipsis": lambda x, i: x[..., i, ::2],
     "beside_an_array": lambda x, i: x[i, :, torch.tensor([0, 2], device=x.device)],
     "between_arrays": lambda x, i: x[torch.stack([i, i]), i, torch.stack([i, -i])],
+    "beside_a_list": lambda x, i: x[np.int64(1), [0, 2], i],
     "argmax": lambda x, i: x[x[:, 0, 0].argmax()] * i,
     "constant": lambda x, i: torch.linspace(0, 1, 5, device=x.device)[i] * x,
     "int32": lambda x, i: x[i.int().detach()],
@@ -67,7 +69,15 @@ def writes_under_a_constant_s_view(x, i):
     return x + entry
 
 
+def assigns_where_the_table_overlaps(x, i):
+    y = x.sin()
+    y.unfold(2, 3, 1)[0, 0, 0, i] = 7.0
+    return y
+
+
 UNTRACED = {
+    "by_strides": lambda x, i: (x + 1)[i].as_strided((2, 2), (1, 2), 0),
+    "overlapping": assigns_where_the_table_overlaps,
     "list": lambda x, i: [x, x.sin(), x.cos()][i],
     "after_a_mask": lambda x, i: x[torch.eye(3, 4, device=x.device).bool(), i],
 } | {

@@ -67,6 +67,9 @@ def is_compiled_wrongly(node: Node) -> bool:
     if info.name.removesuffix("_") in ("floor_divide", "remainder") or rounding == "floor":
         # Inductor floors the rounded quotient, so that 1 // 0.1 is 10 and 1e8 % 3.3 is 0.
         return node.result.dtype.is_floating_point
+    if info.name == "linalg_lu_solve":
+        # Its kernel is misled by the stride of an axis of size 1, which Inductor takes as free.
+        return 1 in node.args[0].shape[:-2]
     if info.name in ("avg_pool2d_backward", "avg_pool3d_backward"):
         # It divides a window that overhangs the padding by its full size.
         return bool(info.argument("ceil_mode", node.args, node.kwargs))

@@ -45,6 +45,14 @@ def torch_rule_is_wrong(node: Node, is_batched: Callable[[Value], bool]) -> bool
     if name == "embedding":
         # It joins the tables, so an index that is out of range reads another row's table.
         return all(map(is_batched, operands))
+    if name.startswith("index_fill") and isinstance(value := node.args[-1], Value):
+        # It fills one tensor once for each row.
+        return is_batched(value)
+    if name == "roll":
+        # It rolls the batch of scalars.
+        return not operands[0].shape
+    if name in ("_cdist_backward", "linalg_lu_solve"):
+        return True  # `batched` has the reasons, and rules of its own.
     # A 0-d operand promotes as a scalar does, and stops doing so once it has a batch axis.
     is_mixed = len({value.dtype for value in operands} - {torch.bool}) > 1
     has_scalars = any(is_batched(value) and not value.shape for value in operands)
@@ -66,7 +74,29 @@ def batched(graph: "Vectoriser", node: Node) -> Any:
             return product.view(graph.size, *node.result.shape)
     if isinstance(node.op, OpOverload) and "flash_attention_for_cpu" in operator(node.op).name:
         return _batched_attention(graph, node)
+    if node.op is aten.linalg_lu_solve.default:
+        return _batched_lu_solve(graph, node)
+    if node.op is aten._cdist_backward.default:
+        # Torch's rule reads a cotangent as if the points had a batch axis too.
+        rank = len(node.args[0].shape)
+        args = map_leaves(lambda value: _aligned(graph, value, rank).contiguous(), node.args, Value)
+        return node.op(*args)
     return None
+
+
+def _aligned(graph: "Vectoriser", value: Value, rank: int) -> torch.Tensor:
+    """Its rows, with axes of size 1 in front of each row's own, up to that rank."""
+    return graph.rows(value).reshape(graph.size, *(1,) * (rank - len(value.shape)), *value.shape)
+
+
+def _batched_lu_solve(graph: "Vectoriser", node: Node) -> torch.Tensor:
+    """The kernel steps between factors by the stride of their last batch axis, even of size 1."""
+    factors, pivots, right = node.args
+    rank, given = len(node.result.shape), (graph[factors], graph[pivots])
+    if graph.is_batched(factors) or graph.is_batched(pivots):
+        columns = _aligned(graph, factors, rank).mT.clone(memory_format=torch.contiguous_format)
+        given = columns.mT, _aligned(graph, pivots, rank - 1).contiguous()
+    return node.op(*given, _aligned(graph, right, rank), **node.kwargs)
 
 
 def _batched_attention(graph: "Vectoriser", node: Node) -> Any:

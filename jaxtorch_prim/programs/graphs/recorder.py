@@ -15,9 +15,9 @@ import torch
 from jaxtorch_prim._compat import torch_internals as internals
 from jaxtorch_prim._compat.torch_internals import FakeTensor, OpOverload, storage_id
 from jaxtorch_prim.programs.errors import Refusal, Retry, Untraceable
+from jaxtorch_prim.programs.graphs import relayouts, subscripts
 from jaxtorch_prim.programs.graphs.graph import Graph, Node, Value, contents_digest, mark_literal
 from jaxtorch_prim.programs.graphs.one_hot import OneHotSpotter
-from jaxtorch_prim.programs.graphs.subscripts import Subscripts, is_position
 from jaxtorch_prim.programs.guard import CAPTURED_WRITE, Guard, Require
 from jaxtorch_prim.programs.operators import leaves, map_leaves, operator
 from jaxtorch_prim.programs.randomness import Draw, SeededDraw
@@ -29,6 +29,7 @@ aten = torch.ops.aten
 _IDENTITIES = (aten.detach.default, aten.alias.default, aten.detach_.default)
 # Made to be written to, so never worth folding.
 _UNINITIALISED = (aten.empty.memory_format, aten.empty_strided.default, aten.empty_like.default)
+_DETERMINANTS = (aten._linalg_det.default, aten._linalg_slogdet.default)
 # The folders of code that is not the user's.
 LIBRARIES = (str(Path(torch.__file__).parent), str(Path(__file__).parents[2]))
 
@@ -47,7 +48,8 @@ class Recorder(Guard):
         # Once the code has seeded torch: the real generator's state, and the graph's.
         self._own_seed: tuple[torch.Tensor, torch.Tensor] | None = None
         self._one_hot = OneHotSpotter()
-        self._subscripts = Subscripts() if source.reads_positions else None
+        self._subscripts = subscripts.Subscripts() if source.reads_positions else None
+        self._relayouts = relayouts.Relayouts()
         self._fake_mode = internals.new_fake_mode()
         self._inputs: list[Value] = []
         self._constants: dict[Value, torch.Tensor] = {}
@@ -77,7 +79,8 @@ class Recorder(Guard):
 
     def finish(self, outputs: Sequence[torch.Tensor]) -> Graph:
         """The whole recording, unpruned. An input that the code wrote to is copied first."""
-        self._check_subscripts(outputs, ())
+        if self._subscripts and self._subscripts.would_differ(outputs, ()):
+            raise self.stop(Untraceable(subscripts.REASON))
         values = [self.value(self.symbolic(tensor)) for tensor in outputs]
         written = {storage for node in self.nodes for storage in node.writes}
         if any(value.storage in written for value in self._constants):
@@ -146,12 +149,8 @@ class Recorder(Guard):
         if not isinstance(base, OpOverload):
             raise self.stop(Untraceable(f"it calls the higher-order operator {op}"))
         info = operator(base)
-        if self._subscripts:
-            operands = leaves((args, kwargs), torch.Tensor)
-            self._check_subscripts(operands, info.written(args[is_draw:], kwargs))
-        elif base is aten._local_scalar_dense.default and is_position(args[0]):
-            self.source.reads_positions = True
-            raise self.stop(Retry())
+        written = info.written(args[is_draw:], kwargs)
+        self._check_views(base, args, kwargs, written)
         if (classes := self._one_hot.classes_compared(base, args)) is not None:
             self._check_classes(args[0], classes)
         if base.namespace == "profiler" or (not is_draw and self._is_foldable(base, args, kwargs)):
@@ -161,7 +160,7 @@ class Recorder(Guard):
         if base is aten._local_scalar_dense.default and self._is_validation(args[0]):
             self.require(args[0], _failed_validation())
             return True
-        changed = [args[0]] if info.changes_only_layout else info.written(args[is_draw:], kwargs)
+        changed = [args[0]] if info.changes_only_layout else written
         changed += [args[0]] if isinstance(op, SeededDraw) else []
         if not all(isinstance(tensor, FakeTensor) for tensor in changed):
             raise self._cannot_change_real_tensor()
@@ -182,7 +181,19 @@ class Recorder(Guard):
         if info.changes_only_layout and "resize" not in info.name:
             # As the plain view, since a Value has one layout for good.
             return self.emit(self._as_view(base), args, kwargs, compute)
-        return self.emit(op, args, kwargs, compute, changed)
+        result = self.emit(op, args, kwargs, compute, changed)
+        if base in _DETERMINANTS:
+            return *result[:-2], *self._factors(args[0])
+        return result
+
+    def _factors(self, matrix: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """A determinant's kernel factors the transpose if the matrix is contiguous.
+
+        Its derivative counts on that, but batching or compiling the graph can change the layout.
+        """
+        if matrix.is_contiguous() and not matrix.is_complex():
+            matrix = self.execute(aten.transpose.int, (matrix, -2, -1), {})
+        return self.execute(aten.linalg_lu_factor_ex.default, (matrix,), {})[:2]
 
     def symbolic(self, tensor: torch.Tensor) -> torch.Tensor:
         """The tensor if it is fake, else a fake that stands for it as a constant."""
@@ -219,16 +230,19 @@ class Recorder(Guard):
         message = f"one_hot got a class value outside 0 to {count - 1}. Clamp or mask the labels."
         self.require(run(aten.logical_and.default, *bounds), message)
 
-    def _check_subscripts(
-        self, read: Iterable[torch.Tensor], written: Iterable[torch.Tensor]
-    ) -> None:
-        if self._subscripts and self._subscripts.would_differ(read, written):
-            raise self.stop(
-                Untraceable(
-                    "it takes a view with a 0-d tensor as index, and then writes to that memory "
-                    "(clone the view, or assign with table[i] = ...)"
-                )
-            )
+    def _check_views(self, op: OpOverload, args: Any, kwargs: Any, written: Any) -> None:
+        first = args[0] if args else None
+        if op not in _IDENTITIES and self._relayouts.would_mislead(op, first, written):
+            raise self.stop(Untraceable(relayouts.REASON))
+        if self._subscripts:
+            read = list(leaves((args, kwargs), torch.Tensor))
+            # Explicit strides reach beyond a view, as a write does.
+            exposed = [*written, *(read if "as_strided" in op.name() else ())]
+            if self._subscripts.would_differ(read, exposed):
+                raise self.stop(Untraceable(subscripts.REASON))
+        elif op is aten._local_scalar_dense.default and subscripts.is_position(first):
+            self.source.reads_positions = True
+            raise self.stop(Retry())
 
     def _is_validation(self, flag: torch.Tensor) -> bool:
         """Torch reads `_is_all_true` only to raise an error, which a graph can do when it runs."""

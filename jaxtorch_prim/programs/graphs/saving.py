@@ -15,6 +15,7 @@ _PLAIN_RESULTS = {
     *("max", "min", "sort", "topk", "kthvalue", "median", "cummax", "cummin"),
     *("var_mean", "std_mean", "linalg_cholesky_ex", "linalg_inv_ex", "linalg_qr"),
     *("_linalg_eigh", "_linalg_svd", "_linalg_solve_ex", "_linalg_det", "_linalg_slogdet"),
+    *("linalg_lu_factor_ex", "linalg_lu"),
 }
 # Each costs about what writing a residual would.
 _CHEAP = {"_to_copy", "clone", "tril", "triu", "where", "masked_fill", "add", "sub", "mul", "neg"}
@@ -45,7 +46,7 @@ def worth_saving(graph: Graph, results: Sequence[Value], saved: Sequence[Value])
 
 
 def _near_inputs(graph: Graph) -> set[object]:
-    """Such as a masked or cast weight, which a `scan` would otherwise save once for each step."""
+    """As cheap to compute again as to save. A `scan` would save a masked weight each step."""
     steps = {value.storage: 0 for value in (*graph.inputs, *graph.constants)}
     written = graph.written
     for node in graph.nodes:

@@ -1,17 +1,22 @@
 """Traces `table[i]` and `table[i] = row`, where `i` is a 0-d tensor.
 
 Torch reads `i` and takes a view. A graph cannot, so it gathers a copy. That is the same until one
-of the two is written to.
+of the two is written to, or read by explicit strides.
 """
 
 from collections.abc import Callable, Iterable
 from typing import Any
 
+import numpy as np
 import torch
 
 from jaxtorch_prim._compat import torch_internals as internals
 from jaxtorch_prim._compat.torch_internals import FakeTensor, storage_id
 
+REASON = (
+    "it takes a view with a 0-d tensor as index, and then writes to that memory or reads it by "
+    "strides (clone the view, or write table[i] = table[i] + row for table[i] += row)"
+)
 _MASKS = (torch.bool, torch.uint8)
 
 
@@ -66,13 +71,23 @@ class Subscripts:
 
 
 def _set(table: torch.Tensor, index: Any, value: Any) -> None:
-    if found := _first_position(table, index):
+    # Writing a part back would undo the assignment where the table overlaps itself.
+    if not _may_overlap(table) and (found := _first_position(table, index)):
         gathering, index = found
         part = table[gathering]
         _set(part, index, value)
         table[gathering] = part
     else:
         table[index] = value
+
+
+def _may_overlap(tensor: torch.Tensor) -> bool:
+    reach = 0
+    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+        if size > 1 and stride <= reach:
+            return True
+        reach += (size - 1) * stride
+    return False
 
 
 def _first_position(table: torch.Tensor, index: Any) -> tuple[Any, Any] | None:
@@ -94,4 +109,6 @@ def _is_plain(item: object) -> bool:
     """Whether it takes one axis, unless it is None or an ellipsis."""
     if isinstance(item, torch.Tensor):
         return _holds_integers(item)
-    return item is None or item is ... or type(item) in (int, slice)
+    if isinstance(item, list):
+        return all(type(entry) is int for entry in item)
+    return item is None or item is ... or type(item) in (int, slice) or isinstance(item, np.integer)
