@@ -87,7 +87,7 @@ class _Differentiable:
         return Question(ask, [*self.subject.tensors, *vectors], expected)
 
 
-def _conj(tensors: Tensors) -> Tensors:
+def _conj(tensors: Tensors) -> list[torch.Tensor]:
     """JAX's cotangents are the conjugates of torch's."""
     return [tensor.conj() for tensor in tensors]
 
