@@ -7,7 +7,7 @@ import torch
 
 from jaxtorch_prim.programs.program import Tensors
 from jaxtorch_prim.programs.source import Source
-from jaxtorch_prim.runtime.handler import addresses_in, native
+from jaxtorch_prim.runtime.handler import address_in, native
 
 SHIM_FUNCTIONS = (
     "aoti_torch_get_current_cuda_stream",
@@ -17,7 +17,7 @@ SHIM_FUNCTIONS = (
 
 
 def shim_addresses() -> list[int]:
-    return addresses_in("libtorch_cuda.so", SHIM_FUNCTIONS)
+    return [address_in("libtorch_cuda.so", name) for name in SHIM_FUNCTIONS]
 
 
 @functools.cache

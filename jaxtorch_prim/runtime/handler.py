@@ -5,7 +5,7 @@ import contextlib
 import ctypes
 import functools
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import jax
 import torch
@@ -27,17 +27,24 @@ def install() -> None:
     native.use_exchange_api(torch.Tensor.__dlpack_c_exchange_api__)
     native.use_revoke(_revoke)
     native.use_torch_state(internals.AMBIENT_PROBES, _call_cleanly)
-    native.use_thread_controls(*addresses_in("libtorch_cpu.so", _THREAD_CONTROLS))
+    native.use_thread_controls(*map(_thread_control, _THREAD_CONTROLS))
     bundle = {"instantiate": native.cpu_instantiate, "execute": native.cpu_execute}
     jax.ffi.register_ffi_target(TARGET_NAME, bundle, platform="cpu")
     jax.ffi.register_ffi_target(TARGET_NAME, native.cuda_execute, platform="CUDA")
 
 
-def addresses_in(library: str, functions: Sequence[str]) -> list[int]:
-    """Of functions in one of torch's libraries or in those that it links. 0 for a missing one."""
+def address_in(library: str, function: str) -> int:
+    """In one of torch's libraries or in those that it links. Raises AttributeError."""
     # Torch loads the library privately. This finds that copy, wherever it was installed.
     loaded = ctypes.CDLL(library, mode=os.RTLD_NOLOAD)
-    return [ctypes.cast(getattr(loaded, name, 0), ctypes.c_void_p).value or 0 for name in functions]
+    return ctypes.cast(loaded[function], ctypes.c_void_p).value or 0
+
+
+def _thread_control(function: str) -> int:
+    try:
+        return address_in("libtorch_cpu.so", function)
+    except AttributeError:  # Torch can be built without OpenMP or MKL.
+        return 0
 
 
 def _call_cleanly(run: Callable[..., object], operands: tuple[torch.Tensor, ...]) -> object:

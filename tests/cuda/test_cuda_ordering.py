@@ -146,3 +146,8 @@ def test_cuda_is_started_before_the_handler_gets_the_shim(monkeypatch):
     monkeypatch.setattr(cuda.native, "use_cuda_shim", lambda *addresses: steps.append(addresses))
     cuda.prepare.__wrapped__()
     assert steps == ["init", (1, 2, 3)]
+
+
+def test_a_missing_shim_function_is_an_error_and_no_null_address():
+    with pytest.raises(AttributeError, match="aoti_torch_no_such_function"):
+        cuda.address_in("libtorch_cpu.so", "aoti_torch_no_such_function")
