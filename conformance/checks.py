@@ -151,10 +151,10 @@ def vmap(subject: Subject) -> Question:
     count = len(subject.tensors)
     if not count:
         raise NotImplementedError("there is nothing to map over")
-    patterns = [range(count), *([range(1), range(1, count)] if count > 1 else [])]
+    patterns = _patterns(count)
 
     def question(scale: float) -> Question:
-        stacks = [torch.stack([t, t * scale if _is_inexact(t) else t, t]) for t in subject.tensors]
+        stacks = _three_rows(subject, scale)
         expected: list[torch.Tensor] = []
         for mapped in patterns:
             rows = [
@@ -169,6 +169,14 @@ def vmap(subject: Subject) -> Question:
         return question(1)
 
 
+def _patterns(count: int) -> list[range]:
+    return [range(count), *([range(1), range(1, count)] if count > 1 else [])]
+
+
+def _three_rows(subject: Subject, scale: float) -> list[torch.Tensor]:
+    return [torch.stack([t, t * scale if _is_inexact(t) else t, t]) for t in subject.tensors]
+
+
 def _mapped(f: Callable[..., Any], patterns: Sequence[range], *stacks: Any) -> list[Any]:
     results = []
     for mapped in patterns:
@@ -180,9 +188,9 @@ def _mapped(f: Callable[..., Any], patterns: Sequence[range], *stacks: Any) -> l
 def jacobian(subject: Subject) -> Question:
     """A pullback mapped over cotangents: alone, and inside a map over some or all arguments."""
     d, count = _Differentiable(subject), len(subject.tensors)
-    patterns = [range(0), range(count), *([range(1), range(1, count)] if count > 1 else [])]
+    patterns = _patterns(count)
     seeds = _random_like([torch.stack([u, u]) for u in d.cotangents])
-    stacks = [torch.stack([t, t * 0.75 if _is_inexact(t) else t, t]) for t in subject.tensors]
+    stacks = _three_rows(subject, 0.75)
     # Copies, since some backward formulas ignore a cotangent's offset in its storage.
     cotangents = [_conj([seed[row].clone() for seed in seeds]) for row in range(2)]
 
@@ -192,8 +200,8 @@ def jacobian(subject: Subject) -> Question:
         found = (_grad(outputs, leaves, u, retain_graph=True) for u in cotangents)
         return [torch.stack(_conj(gradients)) for gradients in zip(*found, strict=True)]
 
-    expected = in_torch(patterns[0], 0)
-    for mapped in patterns[1:]:
+    expected = in_torch(range(0), 0)
+    for mapped in patterns:
         expected += map(torch.stack, zip(*(in_torch(mapped, row) for row in range(3)), strict=True))
 
     def ask(f: Callable[..., Any], *arrays: Any) -> list[Any]:
@@ -201,7 +209,7 @@ def jacobian(subject: Subject) -> Question:
             return jax.vmap(jax.vjp(*d.partial(f, primals))[1])(list(arrays[count:]))[0]
 
         alone = pulled(*(stack[0] for stack in arrays[:count]))
-        return [*alone, *_mapped(pulled, patterns[1:], *arrays[:count])]
+        return [*alone, *_mapped(pulled, patterns, *arrays[:count])]
 
     return Question(lambda f: functools.partial(ask, f), [*stacks, *seeds], expected)
 
