@@ -14,6 +14,7 @@ namespace {
 
 std::atomic<bool> closed{false};
 std::atomic<int> active_calls{0};
+thread_local bool state_is_ours = false;
 
 // A forked child has none of the parent's threads, so none of its calls to wait for.
 [[maybe_unused]] const int kForkHook = pthread_atfork(nullptr, nullptr, [] { active_calls = 0; });
@@ -53,13 +54,17 @@ PythonScope::PythonScope() {
   if (!entered()) return;
   const bool new_thread = PyGILState_GetThisThreadState() == nullptr;
   state_ = PyGILState_Ensure();
+  if (!new_thread) return;
   // One unmatched Ensure keeps the thread's state, which costs more to rebuild than a call takes.
-  if (new_thread) PyGILState_Ensure();
+  PyGILState_Ensure();
+  state_is_ours = true;
 }
 
 PythonScope::~PythonScope() {
   if (entered()) PyGILState_Release(state_);
 }
+
+bool IsPythonThread() { return !state_is_ours && PyGILState_GetThisThreadState() != nullptr; }
 
 void ClosePython() {
   {

@@ -42,6 +42,9 @@ class PythonScope : public CallScope {
   PyGILState_STATE state_{};
 };
 
+// Whether this thread has a Python state other than one that a PythonScope gave it.
+bool IsPythonThread();
+
 // Refuses new calls and waits for those under way. A thread that asked for the GIL after the
 // interpreter began to finalise would hang or be killed. Call this without the GIL.
 void ClosePython();

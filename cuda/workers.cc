@@ -1,5 +1,3 @@
-#include "python_scope.h"
-
 #include "workers.h"
 
 #include <pthread.h>
@@ -64,12 +62,6 @@ Worker* TakeWorker() {
 }
 
 }  // namespace
-
-bool IsPythonThread() {
-  // Settled before the thread's first call, which gives it a Python state for good.
-  thread_local const bool had_state = PyGILState_GetThisThreadState() != nullptr;
-  return had_state;
-}
 
 void RunOnWorker(const std::function<void()>& work) {
   Worker* worker;

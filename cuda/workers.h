@@ -4,6 +4,8 @@
 // starts another OpenMP team, and malloc another arena whose pages have to be faulted in.
 #pragma once
 
+#include "python_scope.h"
+
 #include <atomic>
 #include <chrono>
 #include <functional>
@@ -12,9 +14,6 @@ namespace jaxtorch {
 
 // While set, every call stays on XLA's thread, where a profile shows it.
 inline std::atomic<bool> workers_paused{false};
-
-// Whether Python started this thread. It may then hold the GIL, and has its own team already.
-bool IsPythonThread();
 
 // Runs `work` on the most recently used idle worker, or on a new one, and waits for it.
 // It must not throw.
@@ -25,7 +24,6 @@ class Pace {
  public:
   template <typename Work>
   void Run(const Work& work) {
-    const bool may_move = !IsPythonThread();
     // Threads may lose each other's counts, which only shifts the calls that are timed.
     const unsigned count = calls_.load(std::memory_order_relaxed);
     calls_.store(count + 1, std::memory_order_relaxed);
@@ -36,7 +34,8 @@ class Pace {
       work();
       is_long_.store(std::chrono::steady_clock::now() - start > kLong, std::memory_order_relaxed);
     };
-    is_long && may_move && !workers_paused ? RunOnWorker(timed) : timed();
+    // A thread of Python's may hold the GIL, and has its own team already.
+    is_long && !workers_paused && !IsPythonThread() ? RunOnWorker(timed) : timed();
   }
 
  private:

@@ -231,8 +231,15 @@ def test_calling_jax_from_torch_code_is_a_prompt_error(backend, callee):
 
 
 @pytest.mark.skipif(DEVICE.type != "cpu", reason="CUDA calls stay on the thread that XLA chose")
-def test_long_calls_that_follow_each_other_share_one_thread():
+@pytest.mark.parametrize("small_calls_before", [0, 100])
+@isolated
+def test_long_calls_that_follow_each_other_share_one_thread(small_calls_before):
     threads = set()
+    # These stay on XLA's threads and give them Python states, which must not hold later calls.
+    small = make_primitive(torch.sin)
+    small_step = jax.jit(lambda x: small((x @ x)[0, :4]))
+    for _ in range(small_calls_before):
+        finish(small_step, np.zeros((512, 512), np.float32))
 
     def slow(x):
         threads.add(threading.get_native_id())
