@@ -41,19 +41,13 @@ def into(node: Node, memory: Value) -> Node | None:
 
 
 def may_overwrite_an_operand(node: Node) -> bool:
-    return _name(node) in _ONE_PASS
+    return isinstance(node.op, OpOverload) and node.name in _ONE_PASS
 
 
 def returns_own_memory(node: Node) -> bool:
     """Some kernels hand an operand back, although their schemas and fakes say otherwise."""
-    return _name(node).removesuffix("_backward") in _FRESH or _name(node) in (
-        _ONE_PASS | _WHOLE_ARRAY
-    )
-
-
-def _name(node: Node) -> str:
-    is_aten = isinstance(node.op, OpOverload) and node.op.namespace == "aten"
-    return operator(node.op).name if is_aten else ""
+    is_fresh = node.name.removesuffix("_backward") in _FRESH
+    return isinstance(node.op, OpOverload) and (is_fresh or node.name in _ONE_PASS | _WHOLE_ARRAY)
 
 
 @functools.cache

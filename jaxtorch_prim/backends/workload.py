@@ -3,7 +3,6 @@
 import math
 
 from jaxtorch_prim.programs.graphs.graph import Graph, Node
-from jaxtorch_prim.programs.operators import operator
 
 # Around these sizes, one thread is as quick as two that are awake.
 _MOST_ELEMENTS = 1 << 16
@@ -22,7 +21,7 @@ def _is_small(node: Node) -> bool:
     sizes = sorted(math.prod(value.shape) for value in (*node.operands, *node.results))
     if node.is_foreign or max(sizes, default=0) > _MOST_ELEMENTS:
         return False
-    name = operator(node.overload).name.removesuffix("_") if node.overload else ""
+    name = node.name.removesuffix("_")
     if name in _MATRIX_PRODUCTS:
         left, right = node.args[-2:]
         return math.prod(left.shape) * right.shape[-1] <= _MOST_MULTIPLICATIONS

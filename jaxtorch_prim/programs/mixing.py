@@ -51,15 +51,11 @@ def mixing_operator(whole: Graph, shard: Graph, batched: Iterable[int]) -> Node 
 
     for node in whole.nodes:
         found = inherited([*node.operands, *(value.storage for value in node.operands)])
-        if found and not _name(node).endswith("_like") and not _name(node).startswith("new_"):
+        if found and not node.name.endswith("_like") and not node.name.startswith("new_"):
             origin = next(filter(None, found), node if node in suspects else None)
             origins.update(dict.fromkeys([*node.results, *node.writes], origin))
     outputs = [*whole.outputs, *(value.storage for value in whole.outputs)]
     return next(filter(None, inherited(outputs)), None)
-
-
-def _name(node: Node) -> str:
-    return "" if node.overload is None else operator(node.overload).name
 
 
 def _counterparts(whole: Graph, shard: Graph) -> Iterator[tuple[Node, Node]]:
@@ -78,12 +74,12 @@ def _joining_single_rows(whole: Graph, shard: Graph) -> Iterator[Node]:
     """In a loop over rows, the nodes that compute with two of them, as a recurrent layer does."""
     rows: dict[Value, int] = {}
     for ours, theirs in _counterparts(whole, shard):
-        if _name(ours) == "unbind" and len(ours.results) != len(theirs.results):
+        if ours.name == "unbind" and len(ours.results) != len(theirs.results):
             rows.update((value, row) for row, value in enumerate(ours.results))
     for node in whole.nodes:
         found = {rows[value] for value in node.operands if value in rows}
         # These put rows side by side again.
-        if not found or _name(node) in ("stack", "cat") or "scatter" in _name(node):
+        if not found or node.name in ("stack", "cat") or "scatter" in node.name:
             continue
         if len(found) > 1:
             yield node

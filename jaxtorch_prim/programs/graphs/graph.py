@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from jaxtorch_prim._compat.torch_internals import OpOverload
-from jaxtorch_prim.programs.operators import leaves, map_leaves
+from jaxtorch_prim.programs.operators import leaves, map_leaves, operator
 from jaxtorch_prim.programs.spec import Spec
 
 aten = torch.ops.aten
@@ -97,6 +97,12 @@ class Node:
         while op is not None and not isinstance(op, OpOverload):
             op = getattr(op, "op", None)
         return op
+
+    @property
+    def name(self) -> str:
+        """That operator's name, if it is one of ATen's. Otherwise empty."""
+        op = self.overload
+        return operator(op).name if op is not None and op.namespace == "aten" else ""
 
     @property
     def addresses_by_stride(self) -> bool:

@@ -2,9 +2,8 @@
 
 from collections.abc import Sequence
 
-from jaxtorch_prim.programs.graphs.graph import Graph, Node, Value
+from jaxtorch_prim.programs.graphs.graph import Graph, Value
 from jaxtorch_prim.programs.graphs.pruning import pruned
-from jaxtorch_prim.programs.operators import operator
 
 # Other operators with several results return workspaces, whose real size no trace can tell.
 _PLAIN_RESULTS = {
@@ -31,7 +30,7 @@ def worth_saving(graph: Graph, results: Sequence[Value], saved: Sequence[Value])
     useful.update(
         node.result.storage
         for node in graph.nodes
-        if _name(node) == "clone" and node.operands[0].storage in overwritten
+        if node.name == "clone" and node.operands[0].storage in overwritten
     )
     # The backward graph has the same checks, and would compute all that they depend on.
     checked = [value for node in graph.nodes if node.is_check for value in node.operands]
@@ -39,7 +38,7 @@ def worth_saving(graph: Graph, results: Sequence[Value], saved: Sequence[Value])
     return [
         base
         for node in graph.nodes
-        if isinstance(node.result, Value) or _name(node) in _PLAIN_RESULTS
+        if isinstance(node.result, Value) or node.name in _PLAIN_RESULTS
         for base in node.allocations
         if base.storage in wanted and base.is_dense
     ]
@@ -51,12 +50,8 @@ def _near_inputs(graph: Graph) -> set[object]:
     written = graph.written
     for node in graph.nodes:
         sources = {value.storage for value in node.operands}
-        if _name(node) in _CHEAP and sources <= steps.keys():
+        if node.name in _CHEAP and sources <= steps.keys():
             count = 1 + sum(map(steps.__getitem__, sources))
             if count <= _MOST_CHEAP_STEPS and node.result.storage not in written:
                 steps[node.result.storage] = count
     return set(steps)
-
-
-def _name(node: Node) -> str:
-    return "" if node.overload is None or node.is_foreign else operator(node.overload).name
