@@ -72,6 +72,36 @@ def test_a_damaged_entry_is_compiled_again(jobs, pattern):
     assert cache.library_for(recipe, "sin")[0].read_text() == "library 2"
 
 
+def make_older(paths, days):
+    for path in paths:
+        os.utime(path, (time.time() - days * 86400,) * 2)
+
+
+@pytest.mark.parametrize(("megabytes", "kept"), [("9", "abcd"), ("3", "acd"), ("0", "ad")])
+def test_the_entries_used_longest_ago_go_first(jobs, monkeypatch, megabytes, kept):
+    codes = {"a": torch.sin, "b": torch.cos, "c": torch.exp, "d": torch.tanh}
+    libraries = {name: cache.library_for(recipe_of(codes[name]), name)[0] for name in "abc"}
+    folder = libraries["a"].parent
+    for days, library in zip((9, 8, 7), libraries.values(), strict=True):
+        key = library.name.partition(".")[0]
+        (folder / f"{key}.log").write_bytes(bytes(10**6))
+        make_older(folder.glob(f"{key}.*"), days)
+    for name in "building-killed", "building-now", "notes":
+        (folder / name).mkdir()
+    make_older([folder / "building-killed", folder / "notes"], 9)
+    monkeypatch.setenv("JAXTORCH_PRIM_CACHE_MB", megabytes)
+    libraries |= {name: cache.library_for(recipe_of(codes[name]), name)[0] for name in "ad"}
+    assert "".join(name for name, library in libraries.items() if library.exists()) == kept
+    assert {path.name for path in folder.iterdir() if path.is_dir()} == {"building-now", "notes"}
+    assert len(jobs) == 4
+
+
+def test_a_cache_size_that_is_no_number_is_named(jobs, monkeypatch):
+    monkeypatch.setenv("JAXTORCH_PRIM_CACHE_MB", "2GB")
+    with pytest.raises(ValueError, match="JAXTORCH_PRIM_CACHE_MB is '2GB'"):
+        cache.library_for(recipe_of(torch.sin), "sin")
+
+
 def test_a_long_compilation_says_so(jobs, monkeypatch, caplog):
     monkeypatch.setattr(cache, "_NOTICE_SECONDS", 0)
     cache.library_for(recipe_of(torch.sin), "sin")

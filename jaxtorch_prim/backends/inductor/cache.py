@@ -16,6 +16,7 @@ from pathlib import Path
 import torch
 
 from jaxtorch_prim._compat import inductor as compat
+from jaxtorch_prim.backends.inductor import eviction
 from jaxtorch_prim.backends.inductor.compiler import (
     CompilationFailed,
     Context,
@@ -38,6 +39,7 @@ def library_for(
     entry = _folder() / key(recipe, context)
     if found := _read(entry):
         return found
+    eviction.evict(entry.parent, eviction.size_limit())
     with _announced(label, entry.parent), entry.with_suffix(".lock").open("w") as lock:
         # The system drops the lock of a process that dies.
         fcntl.flock(lock, fcntl.LOCK_EX)
@@ -55,6 +57,7 @@ def _read(entry: Path) -> tuple[Path, Manifest] | None:
     try:
         digest, manifest = pickle.loads(entry.with_suffix(".manifest").read_bytes())
         library = _library(entry, digest)
+        eviction.mark_as_used(library)
         return (library, manifest) if _digest(library.read_bytes()) == digest else None
     except Exception:  # Unpickling damaged bytes can raise anything.
         return None

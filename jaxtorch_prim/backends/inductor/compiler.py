@@ -62,7 +62,7 @@ def _compiler() -> str:
     if (path := shutil.which(name)) is None:
         raise RuntimeError(
             f"backend='inductor' needs a C++ compiler, and {name!r} was not found. Install g++ or "
-            "set CXX to a compiler, or use backend='graph', which needs none."
+            "set CXX to one program, with no arguments, or use backend='graph', which needs none."
         )
     return path
 
