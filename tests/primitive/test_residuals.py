@@ -8,6 +8,10 @@ import pytest
 import torch
 
 from jaxtorch_prim import make_primitive
+from jaxtorch_prim.programs import tracing
+from jaxtorch_prim.programs.graphs.saving import worth_saving
+from jaxtorch_prim.programs.source import Options, Source
+from jaxtorch_prim.programs.spec import Spec
 from support import DEVICE, assert_close, normal, tensor
 
 rows_seen = []
@@ -190,3 +194,20 @@ def test_scan_does_not_save_a_masked_weight_for_each_step():
     ours, w = step(make_primitive(lambda x, w: (x @ w.tril()).tanh())), 0.2 * normal(64, 64)
     assert_close(ours(w), step(lambda x, w: jnp.tanh(x @ jnp.tril(w)))(w), 1e-3, 1e-5)
     assert ours.lower(w).compile().memory_analysis().temp_size_in_bytes < 30 * w.nbytes
+
+
+def test_code_that_visits_the_host_has_its_gradient():
+    f, x = make_primitive(lambda x: x.cpu().exp().sin().to(x.device).tanh()), normal(3)
+    expected = jax.grad(lambda x: jnp.tanh(jnp.sin(jnp.exp(x))).sum())(x)
+    assert_close(jax.grad(lambda x: f(x).sum())(x), expected)
+
+
+def test_a_value_on_another_type_of_device_is_no_residual():
+    def run(_, xs):
+        here = xs[0].exp()
+        elsewhere = here.to("meta").exp()
+        return [elsewhere.sin(), here, elsewhere]
+
+    source = Source(Options("case", "graph", "auto", False, False), "cpu")
+    graph = tracing.record(source, "cpu", [Spec((3,), "float32")], run)
+    assert worth_saving(graph, graph.outputs[:1], graph.outputs[1:]) == [graph.outputs[1]]

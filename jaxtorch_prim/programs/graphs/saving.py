@@ -35,12 +35,14 @@ def worth_saving(graph: Graph, results: Sequence[Value], saved: Sequence[Value])
     # The backward graph has the same checks, and would compute all that they depend on.
     checked = [value for node in graph.nodes if node.is_check for value in node.operands]
     wanted = useful.intersection(v.storage for v in (*saved, *checked)) - _near_inputs(graph)
+    # XLA hands every residual back on the call's own device.
+    device_types = {value.device.type for value in graph.inputs}
     return [
         base
         for node in graph.nodes
         if isinstance(node.result, Value) or node.name in _PLAIN_RESULTS
         for base in node.allocations
-        if base.storage in wanted and base.is_dense
+        if base.storage in wanted and base.is_dense and base.device.type in device_types
     ]
 
 
