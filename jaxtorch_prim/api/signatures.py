@@ -60,13 +60,15 @@ class Programs:
             structure.flatten(args, is_array, ("args",), leaves),
             structure.flatten(kwargs, is_array, ("kwargs",), leaves) if kwargs else _NO_KEYWORDS,
         )
-        arrays = [*parameters.values(), *(buffers or {}).values(), *leaves.values()]
+        # Sorted as JAX sorts a dict, so that calls inside and outside jit share a program.
+        names = _sorted(parameters), None if buffers is None else _sorted(buffers)
+        state = () if buffers is None else map(buffers.__getitem__, names[1] or ())
+        arrays = [*map(parameters.__getitem__, names[0]), *state, *leaves.values()]
         avals = concrete_avals(arrays)
-        names = tuple(parameters), None if buffers is None else tuple(buffers)
         key = names, rng is not None, jax.enable_x64.value, avals, skeletons
         entry = self._checked.get(key) if avals is not None else None
         if entry is None or entry[0].source.watch.changed():
-            paths = [*(("params", n) for n in parameters), *(("buffers", n) for n in buffers or ())]
+            paths = [*(("params", n) for n in names[0]), *(("buffers", n) for n in names[1] or ())]
             by_path = dict(zip([*paths, *leaves], arrays, strict=True))
             entry, arrays = self._find(names, rng is not None, skeletons, by_path)
             if avals is not None:
@@ -158,6 +160,10 @@ class Programs:
             "pad arrays to a few fixed shapes.",
             stacklevel=7,
         )
+
+
+def _sorted(weights: Mapping[str, Any]) -> tuple[str, ...]:
+    return tuple(sorted(weights, key=str))
 
 
 def _is_weak(array: Any) -> bool:

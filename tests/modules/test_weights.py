@@ -253,3 +253,15 @@ def test_methods_other_than_forward(wrap, backend):
     assert f.primitive.name == "torch_Coder.encode"
     grads = jax.grad(f.apply)(f.params(), x, scale=3)
     assert_close(grads, {"weight": 3 * jnp.stack([x, x]), "bias": np.full(2, 3)})
+
+
+def test_the_order_of_the_names_makes_no_new_program():
+    module, runs = nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3)).to(DEVICE), []
+    module.register_forward_hook(lambda *_: runs.append(None))
+    f, x = make_primitive(module, backend="graph"), normal(4, 3)
+    direct = f.apply_stateful(f.params(), f.buffers(), x)
+    traces = len(runs)
+    assert_close(jax.jit(f.apply_stateful)(f.params(), f.buffers(), x), direct)
+    assert len(runs) == traces
+    assert_close(direct[0], module(tensor(x)))
+    assert_close(direct[1], dict(module.named_buffers()))
