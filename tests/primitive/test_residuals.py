@@ -60,6 +60,33 @@ def test_gradient_runs_no_more_forward_passes_than_jax_asks_for(name, jit):
     assert 4 <= sum(rows_seen) <= 4 * passes
 
 
+@torch.library.custom_op("residual_tests::counted_sincos", mutates_args=())
+def counted_sincos(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    rows_seen.append(x.numel() // 3)
+    return x.sin(), x.cos()
+
+
+counted_sincos.register_fake(lambda x: (torch.empty_like(x), torch.empty_like(x)))
+counted_sincos.register_autograd(
+    lambda ctx, u, v: u * ctx.saved_tensors[1] - v * ctx.saved_tensors[0],
+    setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*output),
+)
+
+
+@pytest.mark.parametrize("backend", ["graph", "xla"])
+@pytest.mark.parametrize("name", ["plain", "vmap", "scan"])
+def test_a_custom_operator_with_several_results_runs_once(name, backend):
+    def step(f):
+        return jax.value_and_grad(lambda w, xs: STRUCTURES[name][0](f)(w, xs).sum(), (0, 1))
+
+    f = make_primitive(lambda w, x: counted_sincos(x @ w)[0].exp(), backend=backend)
+    w, xs = 0.3 * normal(3, 3), normal(4, 3)
+    rows_seen.clear()
+    expected = step(lambda w, x: jnp.exp(jnp.sin(x @ w)))(w, xs)
+    assert_close(jax.jit(step(f))(w, xs), expected, 1e-4, 1e-5)
+    assert sum(rows_seen) == 4
+
+
 def test_pullback_can_run_twice_and_be_mapped():
     f, x = make_primitive(lambda x: counted_exp(x).sin(), backend="graph"), normal(3)
     rows_seen.clear()

@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-from jaxtorch_prim.programs.graphs.graph import Graph, Value
+from jaxtorch_prim.programs.graphs.graph import Graph, Node, Value
 from jaxtorch_prim.programs.graphs.pruning import pruned
 
-# Other operators with several results return workspaces, whose real size no trace can tell.
+# ATen's other operators with several results return workspaces, whose real size no trace can tell.
 _PLAIN_RESULTS = {
     *(f"native_{kind}_norm" for kind in ("layer", "group", "batch")),
     *("_fused_rms_norm", "native_dropout", "_scaled_dot_product_flash_attention_for_cpu"),
@@ -40,10 +40,15 @@ def worth_saving(graph: Graph, results: Sequence[Value], saved: Sequence[Value])
     return [
         base
         for node in graph.nodes
-        if isinstance(node.result, Value) or node.name in _PLAIN_RESULTS
+        if _has_known_results(node)
         for base in node.allocations
         if base.storage in wanted and base.is_dense and base.device.type in device_types
     ]
+
+
+def _has_known_results(node: Node) -> bool:
+    # A custom operator's fake kernel is its author's promise, as it is to torch.compile.
+    return isinstance(node.result, Value) or node.is_foreign or node.name in _PLAIN_RESULTS
 
 
 def _near_inputs(graph: Graph) -> set[object]:
