@@ -44,3 +44,19 @@ def run_python(source, *args, timeout=180, check=True, **options):
     done = subprocess.run(command, capture_output=True, text=True, timeout=timeout, **options)
     assert not check or done.returncode == 0, done.stdout + done.stderr
     return done
+
+
+class Experts(torch.nn.Module):
+    """Sorts rows by their expert, and multiplies all the groups in one operator."""
+
+    def __init__(self):
+        super().__init__()
+        self.router = torch.nn.Linear(8, 3)
+        self.experts = torch.nn.Parameter(torch.randn(3, 4, 8))
+
+    def forward(self, x):
+        weight, choice = self.router(x).softmax(-1).max(-1)
+        order = choice.argsort(stable=True)
+        ends = (choice <= torch.arange(3, device=x.device)[:, None]).sum(1, dtype=torch.int32)
+        products = torch.nn.functional.grouped_mm(x[order], self.experts.mT, offs=ends)
+        return products[order.argsort()] * weight[:, None]

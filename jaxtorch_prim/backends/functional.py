@@ -11,6 +11,7 @@ from jaxtorch_prim._compat import torch_internals as internals
 from jaxtorch_prim._compat.torch_internals import OpOverload
 from jaxtorch_prim.backends.fx_tracer import Decompositions, Tracer
 from jaxtorch_prim.programs.graphs.graph import Graph, Node, Value, paired
+from jaxtorch_prim.programs.graphs.probing import lacks_fake
 from jaxtorch_prim.programs.graphs.rows import restrided
 from jaxtorch_prim.programs.graphs.writes import written_values
 from jaxtorch_prim.programs.operators import leaves, map_leaves, operator, with_leaves
@@ -126,7 +127,8 @@ class _Replay:
         operands = [self._read(value) for value in node.operands]
         args, kwargs = with_leaves((node.args, node.kwargs), operands, Value)
         args, kwargs = map_leaves(self._tracer.local, (args, kwargs), torch.device)
-        if isinstance(node.op, OpOverload) and not node.is_foreign and not self._keeps_opaque(node):
+        is_plain = not (node.is_foreign or lacks_fake(node.op, args) or self._keeps_opaque(node))
+        if isinstance(node.op, OpOverload) and is_plain:
             if not node.writes:
                 return paired(node.result, _pure(node.op, args, kwargs)), []
             if (done := self._out_of_place(node, args, kwargs)) is not None:

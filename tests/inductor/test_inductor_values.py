@@ -13,7 +13,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from jaxtorch_prim import _native, make_primitive
-from support import DEVICE, assert_close, normal, tensor
+from support import DEVICE, Experts, assert_close, normal, tensor
 
 slow = pytest.mark.slow_compile
 
@@ -57,6 +57,12 @@ def test_pytorchs_kernels_can_take_over_a_step_with_channels_last_residuals(monk
     test_training_step_matches_pytorch()
     assert "so they ran the call again" in caplog.text
     caplog.clear()
+
+
+@slow
+def test_an_operator_that_torch_cannot_fake_is_left_to_its_kernel():
+    model, x = Experts().to(DEVICE), normal(6, 8)
+    assert_close(compiled(model)(x), model(tensor(x)))
 
 
 @slow

@@ -4,7 +4,7 @@ from agreement import assert_agrees
 from torch import nn
 from torch.nn.utils import parametrizations
 
-from support import normal
+from support import Experts, normal
 
 
 def first(module, x):
@@ -21,6 +21,11 @@ def first(module, x):
 )
 def test_recurrent_layers(make, backend):
     assert_agrees(make(), normal(2, 2, 4), backend, method=first)
+
+
+@pytest.mark.parametrize("backend", ["eager", "graph", "xla"])
+def test_mixture_of_experts_in_float32(backend):
+    assert_agrees(Experts(), normal(6, 8), backend)
 
 
 def test_packed_sequences(backend):

@@ -15,7 +15,7 @@ import torch
 from jaxtorch_prim._compat import torch_internals as internals
 from jaxtorch_prim._compat.torch_internals import FakeTensor, OpOverload, storage_id
 from jaxtorch_prim.programs.errors import Refusal, Retry, Untraceable
-from jaxtorch_prim.programs.graphs import relayouts, subscripts
+from jaxtorch_prim.programs.graphs import probing, relayouts, subscripts
 from jaxtorch_prim.programs.graphs.graph import Graph, Node, Value, contents_digest, mark_literal
 from jaxtorch_prim.programs.graphs.one_hot import OneHotSpotter
 from jaxtorch_prim.programs.guard import CAPTURED_WRITE, Guard, Require
@@ -167,6 +167,10 @@ class Recorder(Guard):
         args, kwargs = map_leaves(self.symbolic, (args, kwargs), torch.Tensor)
 
         def compute() -> Any:
+            if probing.lacks_fake(base, args):
+                real = probing.probed(base, args, kwargs)
+                with self._fake_mode:
+                    return args[0].new_empty_strided(real.shape, real.stride(), dtype=real.dtype)
             try:
                 with self._fake_mode:
                     return base(*args[is_draw:], **kwargs)
