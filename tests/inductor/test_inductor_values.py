@@ -60,6 +60,25 @@ def test_pytorchs_kernels_can_take_over_a_step_with_channels_last_residuals(monk
 
 
 @slow
+def test_mapped_updates_of_one_tensor_keep_their_rows_apart():
+    index = torch.tensor([0, 1, 2, 2, 0], device=DEVICE)
+
+    def code(x):
+        return [
+            x.new_zeros(3).index_put((index,), x, accumulate=True),
+            x.new_zeros(4).index_put((index[:3],), x[:3]),
+            x.new_zeros(5).index_add(0, index, x),
+            x.new_zeros(6).expand(2, 6).index_add(1, index, x.expand(2, 5).cumsum(0)),
+            x.new_zeros(7).unfold(0, 3, 1).index_add(0, index, x[:, None].expand(5, 3)),
+        ]
+
+    rows = normal(2, 5)
+    assert_close(jax.vmap(compiled(code))(rows), torch.vmap(code)(tensor(rows)))
+    gradients = jax.vmap(jax.grad(compiled(lambda x: (x[index] ** 2).sum())))(rows)
+    assert_close(gradients, 2 * rows * np.array([2, 1, 2, 0, 0]))
+
+
+@slow
 def test_an_operator_that_torch_cannot_fake_is_left_to_its_kernel():
     model, x = Experts().to(DEVICE), normal(6, 8)
     assert_close(compiled(model)(x), model(tensor(x)))

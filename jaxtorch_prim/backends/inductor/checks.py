@@ -12,6 +12,7 @@ import torch
 from jaxtorch_prim._compat.torch_internals import OpOverload
 from jaxtorch_prim.programs.graphs.graph import Node
 from jaxtorch_prim.programs.operators import operator
+from jaxtorch_prim.programs.overlap import overlaps_itself
 
 Require = Callable[[torch.Tensor], None]
 
@@ -40,6 +41,9 @@ def checked(op: OpOverload, args: Any, kwargs: dict[str, Any], require: Require)
         return require(args[0] == 0)
     if info.name == "erf" and args[0].is_cpu and args[0].dtype in _APPROXIMATE_ERF:
         return _erf(args[0].float()).to(args[0].dtype)
+    if _updates_a_copy(op) and overlaps_itself(args[0]):
+        # Inductor would skip the copy, and write all rows of a broadcast to one place.
+        args = args[0].clone(memory_format=torch.contiguous_format), *args[1:]
     if info.name in _NO_NEGATIVE_INDEX:
         args = _with_strict_index(op, args, kwargs, require)
     elif info.name == "mkldnn_rnn_layer_backward":
@@ -85,6 +89,15 @@ def is_compiled_wrongly(node: Node) -> bool:
     )
     is_even = all(max(pair) % min(pair) == 0 for pair in zip(before, after, strict=True))
     return not is_implied or ("nearest" in info.name and not is_even)
+
+
+def _updates_a_copy(op: OpOverload) -> bool:
+    """Whether its result is its first argument, with some elements replaced."""
+    info = operator(op)
+    if op.is_view or torch.Tag.pointwise in op.tags or info.positions.get("self") != 0:
+        return False
+    has_twin = info.overload_of(f"{info.name}_") is not None
+    return has_twin or info.name.endswith("_scatter") or "index_put" in info.name
 
 
 def _erf(x: torch.Tensor) -> torch.Tensor:

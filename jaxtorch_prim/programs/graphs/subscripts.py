@@ -12,6 +12,7 @@ import torch
 
 from jaxtorch_prim._compat import torch_internals as internals
 from jaxtorch_prim._compat.torch_internals import FakeTensor, storage_id
+from jaxtorch_prim.programs.overlap import overlaps_itself
 
 REASON = (
     "it takes a view with a 0-d tensor as index, and then writes to that memory or reads it by "
@@ -72,22 +73,13 @@ class Subscripts:
 
 def _set(table: torch.Tensor, index: Any, value: Any) -> None:
     # Writing a part back would undo the assignment where the table overlaps itself.
-    if not _may_overlap(table) and (found := _first_position(table, index)):
+    if not overlaps_itself(table) and (found := _first_position(table, index)):
         gathering, index = found
         part = table[gathering]
         _set(part, index, value)
         table[gathering] = part
     else:
         table[index] = value
-
-
-def _may_overlap(tensor: torch.Tensor) -> bool:
-    reach = 0
-    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
-        if size > 1 and stride <= reach:
-            return True
-        reach += (size - 1) * stride
-    return False
 
 
 def _first_position(table: torch.Tensor, index: Any) -> tuple[Any, Any] | None:
