@@ -16,6 +16,7 @@ from jaxtorch_prim.api.module_watch import captured_buffers_fixed
 from jaxtorch_prim.api.replica import replicate
 from jaxtorch_prim.api.results import ResultLayout
 from jaxtorch_prim.api.weak_types import weakly_typed
+from jaxtorch_prim.programs.errors import Refusal
 from jaxtorch_prim.programs.graphs.recorder import Recorder
 from jaxtorch_prim.programs.guard import Guard
 from jaxtorch_prim.programs.program import Tensors
@@ -108,8 +109,18 @@ class Body:
         state = bound.new_state()
         for name in self.state_names:
             narrow = self.results.narrowed(state[name], f"The buffer '{name}'", guard)
-            results.append(narrow.to(given[name].dtype))
+            results.append(_widened(narrow, given[name].dtype, name))
         return results
+
+
+def _widened(buffer: torch.Tensor, dtype: torch.dtype, name: str) -> torch.Tensor:
+    """In the dtype that it came in with, since a loop's state keeps its type."""
+    if buffer.dtype != dtype and torch.promote_types(buffer.dtype, dtype) != dtype:
+        raise Refusal(
+            f"The buffer '{name}' goes from {dtype} to {buffer.dtype}, and JAX state cannot. "
+            f"Register and pass it as {buffer.dtype}, or cast its new value in the torch code."
+        )
+    return buffer.to(dtype)
 
 
 @contextlib.contextmanager

@@ -1,7 +1,8 @@
 """One call's private copy of a module, with that call's weights in it."""
 
+import collections
 import weakref
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 
 import torch
 from torch import nn
@@ -13,6 +14,7 @@ from jaxtorch_prim.api.weights import PARAMETER, Slot
 from jaxtorch_prim.programs.device_copies import on_device
 from jaxtorch_prim.programs.errors import Refusal
 from jaxtorch_prim.programs.guard import Guard
+from jaxtorch_prim.programs.overlap import overlap
 from jaxtorch_prim.programs.pullback import autograd_nodes
 from jaxtorch_prim.programs.source import Source
 from jaxtorch_prim.programs.tracing import Trial
@@ -36,6 +38,8 @@ class BoundModule:
         self._writable = () if self._is_parallel else state_names
         originals = {slot.name: slot for slot in weights.slots(module)}
         bound = {name: self._bind(slot, given.get(name)) for name, slot in originals.items()}
+        for name, other in _overlapping(originals, self._writable):
+            guard.protect(bound[name], _shares_memory(name, other))
         kept = {internals.storage_id(s.tensor) for n, s in originals.items() if n not in given}
         for name in given:
             if internals.storage_id(originals[name].tensor) not in kept:
@@ -111,8 +115,11 @@ class BoundModule:
                         f"The buffer '{slot.name}' changes shape or is removed, and JAX state "
                         "cannot. Allocate it at its full size and write into it."
                     )
-                if slot.name not in state or now is not slot.tensor:
-                    state[slot.name] = now
+                if state.setdefault(slot.name, now) is not now:
+                    raise Refusal(
+                        f"The buffer '{slot.name}' is registered twice, so it is one array in JAX, "
+                        "but the code gives the two different values. Register a clone of it."
+                    )
             elif self._is_pure and (now is None or _storage(now) != storage or self._differs(slot)):
                 raise Refusal(_writes_to(slot, self._is_parallel))
             elif slot.name in self._state_names:
@@ -128,6 +135,26 @@ class BoundModule:
 
 def _storage(tensor: torch.Tensor) -> int:
     return internals.storage_id(internals.unbatched(tensor))
+
+
+def _overlapping(slots: Mapping[str, Slot], names: Collection[str]) -> Iterator[tuple[str, str]]:
+    """Each of these weights that shares elements with another, and that other."""
+    by_storage: dict[int, list[Slot]] = collections.defaultdict(list)
+    for slot in slots.values() if names else ():
+        by_storage[_storage(slot.tensor)].append(slot)
+    by_storage.pop(0, None)
+    for name in names:
+        tensor = slots[name].tensor
+        for other in by_storage[_storage(tensor)]:
+            if other.name != name and overlap(tensor, other.tensor):
+                yield name, other.name
+
+
+def _shares_memory(name: str, other: str) -> str:
+    return (
+        f"The torch code writes to the buffer '{name}', which shares memory with '{other}'. In JAX "
+        "they are two arrays. Register one buffer, and take views of it inside forward."
+    )
 
 
 def _computed_earlier(name: str) -> str:

@@ -57,7 +57,7 @@ class Layer:
         self._modes: dict[tuple[Mode, Mode], _LayerPrimitive] = {}
         is_plain = self._flags == self._flags_in(not first.training)
         self.first_mode: Mode = not first.training if is_plain else MIXED
-        # Sorted, as a pytree would leave them, so that a transformation causes no second trace.
+        # Sorted, as a pytree would leave them.
         parameters = sorted(weights.named(first, PARAMETER).items())
         self.trainable = tuple(name for name, tensor in parameters if tensor.requires_grad)
         self.frozen = tuple(name for name, tensor in parameters if not tensor.requires_grad)
@@ -159,7 +159,7 @@ class _LayerPrimitive(TorchPrimitive):
             graph = self._graph_of(program)
             self._constant[program] = _kept(graph, len(params), len(buffers)) if graph else set()
         constant = self._constant[program]
-        return result, {name: new[name] for i, name in enumerate(buffers) if i not in constant}
+        return result, {name: new[name] for i, name in enumerate(new) if i not in constant}
 
     def _graph_of(self, program: Call) -> Graph | None:
         """None if the Python runs on every call, and so may do what no trace shows."""

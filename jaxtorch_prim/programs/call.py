@@ -12,9 +12,9 @@ from jaxtorch_prim.programs.graphs.graph import Graph
 from jaxtorch_prim.programs.guard import Guard
 from jaxtorch_prim.programs.mixing import mixing_operator
 from jaxtorch_prim.programs.program import Derived, Indices, Program, Tensors, Widened
-from jaxtorch_prim.programs.pullback import tracked
 from jaxtorch_prim.programs.source import Source
 from jaxtorch_prim.programs.spec import Spec
+from jaxtorch_prim.programs.state import Buffer, without_derivative
 from jaxtorch_prim.programs.vmap import Vmap
 
 
@@ -25,6 +25,7 @@ class Body(Protocol):
     has_key: bool
     # How many outputs, at the end, are new values of buffers.
     state_count: int
+    state_names: tuple[str, ...]
 
     def __call__(self, guard: Guard, tensors: Tensors) -> Tensors: ...
 
@@ -125,28 +126,18 @@ class Call(Program):
             )
 
     def responsive(self, wrt: Indices) -> Indices:
-        inexact = super().responsive(wrt)
-        if not self.body.state_count:
+        inexact, body = super().responsive(wrt), self.body
+        if not body.state_count:
             return inexact
-        # A tangent on running statistics would come back in a loop's next step, and be refused.
         if wrt not in self._responsive:
-            first_state = len(self.outputs) - self.body.state_count
-            connected = self._connected_outputs(wrt)
-            self._responsive[wrt] = tuple(i for i in inexact if i < first_state or connected[i])
+            buffers = [
+                Buffer(name, body.weight_count + i, len(self.outputs) + i)
+                for i, name in enumerate(body.state_names, -body.state_count)
+                if self.outputs[i].is_inexact
+            ]
+            constant = {buffer.output for buffer in without_derivative(self, wrt, buffers)}
+            self._responsive[wrt] = tuple(i for i in inexact if i not in constant)
         return self._responsive[wrt]
-
-    def _connected_outputs(self, wrt: Indices) -> list[bool]:
-        connected: list[bool] = []
-
-        def run(guard: Guard, tensors: Tensors) -> Tensors:
-            connected[:] = [r.requires_grad for r in self(guard, tracked(guard, tensors, wrt))]
-            return []
-
-        try:
-            tracing.record(self.source, self.source.device_type, self.inputs, run)
-        except Untraceable:
-            tracing.try_out(self.source, self.inputs, run)
-        return connected
 
     def linearize(self, wrt: Indices, of: Indices) -> tuple[Program, Derived]:
         return residuals.linearize(self, wrt, of) or super().linearize(wrt, of)
