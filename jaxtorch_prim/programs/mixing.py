@@ -7,7 +7,8 @@ or compute with its size.
 
 import collections
 import math
-from collections.abc import Iterable, Iterator
+import re
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -31,6 +32,7 @@ _ALONG_FIXED = {
     "baddbmm": (1, -1),
     "mkldnn_rnn_layer": (0, 0),
 }
+_POOL = re.compile(r"(?:avg|max)_pool(\d)d(?:_with_indices)?")
 
 
 def mixing_operator(whole: Graph, shard: Graph, batched: Iterable[int]) -> Node | None:
@@ -115,6 +117,10 @@ def _numbers(node: Node, graph: Graph) -> str:
     return repr((numbers, ranges))
 
 
+def _where_over(least: int, sizes: Sequence[int], widths: Sequence[int]) -> tuple[int, ...]:
+    return tuple(size for size, width in zip(sizes, widths, strict=False) if abs(width) > least)
+
+
 def _extents(node: Node) -> tuple[int, ...]:
     """The sizes of the dimensions that it works along."""
     assert node.overload is not None
@@ -129,7 +135,19 @@ def _extents(node: Node) -> tuple[int, ...]:
     if info.name.startswith("_scaled_dot_product") and "backward" not in info.name:
         return (argument("key").shape[-2],)
     if "batch_norm" in info.name and argument("training"):
-        return node.args[0].shape[:1]
+        return node.args[0].shape[:1] + node.args[0].shape[2:]
+    if info.name == "native_group_norm":
+        return argument("C") // argument("group"), argument("HxW")
+    if info.name in ("tril", "triu") and _is_inexact(node):
+        return node.args[0].shape[-2:]
+    if info.name == "constant_pad_nd" and _is_inexact(node):
+        # Rows added at the end move none of the others.
+        return _where_over(0, node.args[0].shape[::-1], argument("pad")[::2])
+    if info.name == "convolution":
+        return _where_over(1, node.args[0].shape[2:], node.args[1].shape[2:])
+    if (pool := _POOL.fullmatch(info.name)) is not None:
+        shape, window = node.args[0].shape[-int(pool[1]) :], list(argument("kernel_size"))
+        return _where_over(1, shape, window * len(shape))
     if "normalized_shape" in info.positions:
         return tuple(argument("normalized_shape"))
     if info.name not in _ALONG_DIM and torch.Tag.reduction not in node.overload.tags:

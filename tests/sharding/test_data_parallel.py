@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 from jax.sharding import NamedSharding
 from meshes import (
     collectives,
@@ -297,20 +298,30 @@ def first_result(module):
     return lambda x: module(x)[0]
 
 
+def along_rows(function):
+    return lambda x: function(x.movedim(0, -1)).movedim(-1, 0)
+
+
 MIXERS = {
     "mean": lambda: lambda x: x - x.mean(0),
     "merged softmax": lambda: lambda x: x.flatten(0, 1).softmax(0).view_as(x),
     "first row": lambda: lambda x: x - x[0],
     "flip": lambda: lambda x: x.flip(0),
-    "fused loss": lambda: lambda x: x * torch.nn.functional.mse_loss(x, x.sin()),
+    "fused loss": lambda: lambda x: x * F.mse_loss(x, x.sin()),
     "quantile": lambda: lambda x: x / x.abs().quantile(0.9),
-    "layer norm": lambda: lambda x: torch.nn.functional.layer_norm(x, x.shape),
+    "layer norm": lambda: lambda x: F.layer_norm(x, x.shape),
     "row count": lambda: lambda x: x.exp() / len(x),
     "row numbers": lambda: lambda x: x + torch.arange(len(x), device=x.device)[:, None, None],
     "transform": lambda: lambda x: torch.fft.fft(x, dim=0).real,
     "beside a loop": lambda: lambda x: torch.stack([row.sum() * row for row in x]) - x.mean(0),
     "time-major GRU": lambda: first_result(torch.nn.GRU(4, 2, device=DEVICE)),
     "in place": lambda: in_place,
+    "shift": lambda: lambda x: F.pad(x, (0, 0, 0, 0, 1, 0))[:-1],
+    "triangle": lambda: along_rows(torch.tril),
+    "pooling": lambda: along_rows(lambda x: F.avg_pool1d(x, 3, 1, 1)),
+    "convolution": lambda: along_rows(torch.nn.Conv1d(4, 4, 3, padding=1, device=DEVICE)),
+    "group norm": lambda: along_rows(lambda x: F.group_norm(x, 2)),
+    "instance norm": lambda: along_rows(F.instance_norm),
     "gram": lambda: lambda x: x[:, 0] @ (x[:, 0].T @ x[:, 0]),
     "batch norm": lambda: torch.nn.BatchNorm1d(3, track_running_stats=False, device=DEVICE),
     "time-major attention": lambda: torch.nn.TransformerEncoderLayer(4, 2, 4, 0.0, device=DEVICE),
@@ -340,7 +351,11 @@ def forces(x):
     "function",
     [
         forces,
-        torch.nn.functional.instance_norm,
+        torch.tril,
+        lambda x: F.pad(x, (1, 0, 0, 0, 0, 1))[:-1],
+        lambda x: F.max_pool1d(F.group_norm(x, 3), 2),
+        along_rows(lambda x: F.conv1d(x, x.new_ones(2, 4, 1))),
+        F.instance_norm,
         lambda x: x - x.movedim(0, 2).mean(0, keepdim=True).movedim(2, 0),
         lambda x: x * torch.ones_like(x).mean(),
         lambda x: x.flatten(0, 1)[torch.arange(len(x), device=x.device) * 3 + x[..., 0].argmax(1)],
