@@ -1,5 +1,6 @@
 """Several modules that run the same code, and differ only in their weights."""
 
+import functools
 from collections.abc import Iterable
 from typing import Any
 
@@ -42,15 +43,25 @@ def _settings(module: nn.Module) -> dict[str, Any]:
             if _is_plain(value) or isinstance(value, torch.Tensor):
                 found[f"{prefix}.{name}"] = value
             elif callable(value):
-                found[f"{prefix}.{name}"] = getattr(value, "__qualname__", type(value))
+                found[f"{prefix}.{name}"] = _described(value)
     for slot in weights.slots(module):
         tensor = slot.tensor
         found[slot.name] = slot.kind, tuple(tensor.shape), tensor.dtype, tensor.requires_grad
     return found
 
 
+def _described(function: Any) -> Any:
+    if not isinstance(function, functools.partial):
+        return getattr(function, "__qualname__", type(function))
+    bound = dict(enumerate(function.args)) | function.keywords
+    return _described(function.func), {key: x for key, x in bound.items() if _is_plain(x)}
+
+
 def _is_plain(value: Any) -> bool:
-    if isinstance(value, (tuple, list)):
+    # Not an OrderedDict: torch keeps its hooks in those, under numbers that are never equal.
+    if type(value) is dict:
+        return all(map(_is_plain, value.items()))
+    if isinstance(value, (tuple, list, set, frozenset)):
         return all(map(_is_plain, value))
     return isinstance(value, _PLAIN)
 

@@ -1,6 +1,7 @@
 """`jaxtorch_prim.equinox.TorchModule` against plain PyTorch."""
 
 import copy
+import functools
 
 import equinox as eqx
 import jax
@@ -124,6 +125,16 @@ def test_vmap_over_a_stack_is_an_ensemble():
     assert_close(y, torch.stack([net(tensor(tokens)) for net in nets]))
     with pytest.raises(ValueError, match="Write back the whole stack"):
         jax.tree.map(lambda x: x[0] if eqx.is_array(x) else x, layers).write_back()
+
+
+@pytest.mark.parametrize("make", [lambda k: {"k": k}, lambda k: functools.partial(pow, exp=k)])
+def test_stacked_modules_must_have_the_same_settings(make):
+    nets = [nn.Linear(2, 2, device=DEVICE) for _ in range(3)]
+    for net, k in zip(nets, (1, 1, 2), strict=True):
+        net.setting = make(k)
+    assert TorchModule.stack(nets[:2]).parameters["bias"].shape == (2, 2)
+    with pytest.raises(ValueError, match=r"'setting' is .* in module 0 and .* in module 2"):
+        TorchModule.stack(nets)
 
 
 def test_serialised_leaves_restore_into_a_new_module(tmp_path):
