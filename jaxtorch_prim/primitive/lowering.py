@@ -29,13 +29,16 @@ def lowering_rule(
         context.module_context.add_keepalive(pin)
     layouts = (placement.layouts.get(i) for i in range(len(program.outputs)))
     operand_layouts = (placement.operand_layouts.get(i) for i in range(len(operands)))
+    source, is_alone = program.source, device_count(context) == 1
+    # XLA would merge the calls of code that draws from NumPy, or move one out of its loop.
+    is_impure = source.impurity is not None and is_alone
     lower = jax.ffi.ffi_lowering(
         TARGET_NAME,
-        has_side_effect=program.source.options.has_side_effect,
+        has_side_effect=source.options.has_side_effect or is_impure,
         operand_layouts=[axes and axes[::-1] for axes in operand_layouts],
         result_layouts=[axes and axes[::-1] for axes in layouts],
         operand_output_aliases=dict(placement.aliases) or None,
     )
-    devices = {"devices": "many"} if device_count(context) > 1 else {}
+    devices = {} if is_alone else {"devices": "many"}
     with named_after(program):
         return lower(context, *operands, name=program.label, key=key, **devices)

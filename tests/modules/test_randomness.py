@@ -90,6 +90,8 @@ def test_global_python_generators_make_the_call_eager(draw):
     f = make_primitive(lambda x: x * draw())
     assert f.explain(ONES).startswith("Backend: eager")
     assert float(f(ONES)[0]) != float(f(ONES)[0])
+    steps = jax.lax.scan(lambda _, __: (None, (f(ONES)[0], f(ONES)[0])), None, length=3)[1]
+    assert len(np.unique(steps)) == 6
     with pytest.raises(Exception, match="rng="):
         jax.grad(lambda x: f(x).sum())(ONES)
 
