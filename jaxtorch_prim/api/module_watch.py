@@ -2,7 +2,7 @@
 
 import contextlib
 import threading
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -10,24 +10,49 @@ from torch import nn
 from torch.nn.modules.module import register_module_buffer_registration_hook
 
 from jaxtorch_prim._compat.torch_modules import buffer_table, parameter_table, submodule_table
+from jaxtorch_prim.api import weights
 from jaxtorch_prim.programs.errors import Refusal
 from jaxtorch_prim.programs.guard import Guard
-from jaxtorch_prim.programs.source import Watch
+from jaxtorch_prim.programs.watch import Watch
+
+_LAYER_LISTS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
 
 
 class ModuleWatch(Watch):
     """Also notices a changed layer, a filled empty slot, and a replaced tensor attribute."""
 
-    def __init__(self, module: nn.Module) -> None:
+    def __init__(self, within_reach: Iterable[nn.Module]) -> None:
+        """A module within the code's reach is watched once the code has read a weight of it."""
         super().__init__()
-        tables = (submodule_table(part) for part in module.modules())
-        self._layers = [(table, tuple(table.values())) for table in tables if len(table)]
+        self._unread = list({id(module): module for module in within_reach}.values())
+        self._layers: list[tuple[Any, tuple[nn.Module, ...]]] = []
+        self._sizes: list[tuple[Any, int]] = []
         self._entries: list[tuple[Any, str, torch.Tensor | None]] = []
+
+    def add_wrapped(self, module: nn.Module) -> None:
         for part in module.modules():
+            self._add_structure(part)
             for table in (parameter_table(part), buffer_table(part)):
                 self._entries += [(table, n, None) for n, x in table.items() if x is None]
             state = vars(part)
             self._entries += [(state, n, x) for n, x in state.items() if torch.is_tensor(x)]
+
+    def add_captured(self, tensors: Collection[torch.Tensor]) -> None:
+        super().add_captured(tensors)
+        read = set(map(id, tensors))
+        for module in self._unread:
+            if slots := [slot for slot in weights.slots(module) if id(slot.tensor) in read]:
+                self._unread = [other for other in self._unread if other is not module]
+                self.add_slots((slot.table, slot.attribute, slot.tensor) for slot in slots)
+                for part in module.modules():
+                    self._add_structure(part)
+
+    def _add_structure(self, part: nn.Module) -> None:
+        table = submodule_table(part)
+        if len(table) or isinstance(part, _LAYER_LISTS):
+            self._layers.append((table, tuple(table.values())))
+        if isinstance(part, (nn.ParameterList, nn.ParameterDict)):
+            self._sizes.append((part, len(part)))
 
     def changed(self) -> bool:
         if super().changed():
@@ -35,6 +60,9 @@ class ModuleWatch(Watch):
         # Plain loops, since this runs on every call.
         for table, layers in self._layers:
             if tuple(table.values()) != layers:
+                return True
+        for container, size in self._sizes:
+            if len(container) != size:
                 return True
         for table, name, seen in self._entries:
             is_replaced = name not in table or table[name] is not seen

@@ -33,7 +33,7 @@ class ResultLayout:
     def declare(self, out_shapes: Any) -> list[Spec]:
         structs: dict[Path, Any] = {}
         skeleton = structure.flatten(out_shapes, _has_shape_and_dtype, _ROOT, structs)
-        for path, value in _statics(skeleton, _ROOT):
+        for path, value in structure.statics(skeleton, _ROOT):
             raise TypeError(
                 f"out_shapes has a {type(value).__name__} at {show(path)}. Give a "
                 "jax.ShapeDtypeStruct for each result, or () for no result."
@@ -51,7 +51,7 @@ class ResultLayout:
     def flatten(self, result: Any, guard: Guard) -> list[torch.Tensor]:
         tensors: dict[Path, Any] = {}
         skeleton = structure.flatten(result, _is_tensor_or_opaque, _ROOT, tensors)
-        for path, value in [*tensors.items(), *_statics(skeleton, _ROOT)]:
+        for path, value in [*tensors.items(), *structure.statics(skeleton, _ROOT)]:
             _check_is_tensor(path, value)
         if self.paths is None:
             self._learn(skeleton, tensors)
@@ -88,14 +88,6 @@ def _has_shape_and_dtype(value: Any) -> bool:
 
 def _is_tensor_or_opaque(value: Any) -> bool:
     return value is not None and not structure.is_container(value)
-
-
-def _statics(skeleton: Branch | Static | None, path: Path) -> Iterator[tuple[Path, Any]]:
-    if isinstance(skeleton, Static) and skeleton.value is not None:
-        yield path, skeleton.value
-    elif isinstance(skeleton, Branch):
-        for key, child in zip(skeleton.keys, skeleton.children, strict=True):
-            yield from _statics(child, (*path, key))
 
 
 def _check_is_tensor(path: Path, value: Any) -> None:

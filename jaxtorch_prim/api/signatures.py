@@ -11,6 +11,7 @@ import torch
 from jaxtorch_prim._compat.jax_internals import concrete_avals, raise_if_jax_is_forbidden
 from jaxtorch_prim.api import structure, weights
 from jaxtorch_prim.api.body import Body, Code, Signature
+from jaxtorch_prim.api.captured_modules import captured_modules
 from jaxtorch_prim.api.module_watch import ModuleWatch
 from jaxtorch_prim.api.operands import is_array, key_words, operand
 from jaxtorch_prim.api.weights import BUFFER, PARAMETER
@@ -121,12 +122,16 @@ class Programs:
             for kind, names in ((PARAMETER, signature.parameter_names), (BUFFER, body.state_names)):
                 weights.check_against(module, kind, {n: given[n] for n in names}, name)
             own = [slot for slot in weights.slots(module) if slot.name not in given]
+        skeletons = signature.args, signature.kwargs
+        statics = [value for part in skeletons for _, value in structure.statics(part, ())]
+        within_reach = list(captured_modules([self._code.function, *statics]))
         errors = []
         for device_type in _likely_device_types([slot.tensor for slot in own]):
-            source = Source(self._options, device_type)
+            watch = ModuleWatch(within_reach)
+            source = Source(self._options, device_type, watch)
             if module is not None and not self._options.has_side_effect:
-                source.watch = ModuleWatch(module)
-                source.watch.add_slots((slot.table, slot.attribute, slot.tensor) for slot in own)
+                watch.add_wrapped(module)
+                watch.add_slots((slot.table, slot.attribute, slot.tensor) for slot in own)
             try:
                 return Call(source, body, signature.inputs, self._declared(body, signature)), body
             except Refusal as error:

@@ -128,6 +128,14 @@ def unflatten(skeleton: Branch | Static | None, leaves: Iterator[Any]) -> Any:
     return skeleton.build(skeleton.kind, skeleton.keys, items)
 
 
+def statics(skeleton: Branch | Static | None, path: Path) -> Iterator[tuple[Path, Any]]:
+    if isinstance(skeleton, Static) and skeleton.value is not None:
+        yield path, skeleton.value
+    elif isinstance(skeleton, Branch):
+        for key, child in zip(skeleton.keys, skeleton.children, strict=True):
+            yield from statics(child, (*path, key))
+
+
 def register_with_jax(skeleton: Branch | Static | None) -> None:
     """Lets the containers in a result pass through `jax.jit`."""
     if not isinstance(skeleton, Branch):

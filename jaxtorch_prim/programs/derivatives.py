@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 import torch
 
-from jaxtorch_prim.programs import pullback
+from jaxtorch_prim.programs import drift, pullback
 from jaxtorch_prim.programs.errors import Untraceable
 from jaxtorch_prim.programs.graphs.graph import Graph
 from jaxtorch_prim.programs.guard import Guard
@@ -47,6 +47,8 @@ class _Derivative(Child):
 
     def _build_graph(self, device_type: str) -> Graph:
         self.root.graph(device_type)  # Spares the attempt, and gives the plainer reason.
+        if self.source.options.backend != "eager":
+            drift.check_unchanged(self.root, device_type)
         return super()._build_graph(device_type)
 
     def check_differentiable(self) -> None:

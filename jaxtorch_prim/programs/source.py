@@ -1,14 +1,8 @@
 """What all the programs derived from one call of a wrapped function share."""
 
 import dataclasses
-import operator
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any
 
-import torch
-
-from jaxtorch_prim._compat.torch_internals import state_reader
-from jaxtorch_prim.programs.errors import Refusal
+from jaxtorch_prim.programs.watch import Watch
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -26,50 +20,6 @@ class Options:
     def needs_graph(self) -> bool:
         """Whether code that does not trace is an error."""
         return self.backend not in ("auto", "eager")
-
-
-class Watch:
-    """Tensors that a program reads but torch owns, and whether they have changed since."""
-
-    def __init__(self) -> None:
-        # These are replaced, not updated: another thread may be reading them.
-        self._tensors: dict[int, torch.Tensor] = {}
-        self._states: tuple[tuple[Callable[[], list[int]], list[int]], ...] = ()
-        self._slots: tuple[Sequence[Any], ...] = (), (), ()
-
-    def add(self, tensors: Iterable[torch.Tensor]) -> None:
-        if new := {id(tensor): tensor for tensor in tensors if id(tensor) not in self._tensors}:
-            read = state_reader(list(new.values()))
-            self._states += ((read, read()),)
-            self._tensors = self._tensors | new
-
-    def add_slots(self, slots: Iterable[tuple[Any, str, torch.Tensor]]) -> None:
-        """Also notices when `table[name]` is no longer this tensor."""
-        if rows := [*zip(*self._slots, strict=True), *slots]:
-            self._slots = tuple(zip(*rows, strict=True))
-            self.add(self._slots[2])
-
-    @property
-    def tensors(self) -> list[torch.Tensor]:
-        return list(self._tensors.values())
-
-    def changed(self) -> bool:
-        for read, seen in self._states:
-            if read() != seen:
-                return True
-        tables, names, tensors = self._slots
-        try:
-            return any(map(operator.is_not, map(operator.getitem, tables, names), tensors))
-        except (KeyError, AttributeError):  # The second is TorchScript's.
-            return True
-
-    def check(self) -> None:
-        if self.changed():
-            raise Refusal(
-                "A weight or captured tensor changed after this call was traced, and the call is "
-                "compiled, queued or a pullback. Pass weights that change as arguments, with "
-                "f.apply(params, ...), or trace the caller again after jax.clear_caches()."
-            )
 
 
 @dataclasses.dataclass(eq=False)

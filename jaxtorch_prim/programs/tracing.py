@@ -86,7 +86,7 @@ def record(
         isinstance(node.op, Draw) and node.args[0] is None for node in recorded.nodes
     )
     if is_users_code:
-        source.watch.add(recorder.captured.values())
+        source.watch.add_captured(recorder.captured.values())
     return graph
 
 
@@ -105,7 +105,7 @@ def _explained(error: Exception) -> Untraceable:
 def try_out(source: Source, inputs: Sequence[Spec], run: Run) -> Sequence[torch.Tensor]:
     """The results of `run` on made-up values, for code that cannot run on fake tensors."""
     errors = []
-    for make in (_fractions, _identity):
+    for make in (fractions, _identity):
         try:
             return _run_trial(source, inputs, run, make)
         except Refusal:
@@ -145,11 +145,11 @@ def _run_trial(
                 source.impurity = "it draws from a torch.Generator that outlives the call"
             for generator, state in first.generators.items():
                 generator.set_state(state)
-    source.watch.add(first.captured.values())
+    source.watch.add_captured(first.captured.values())
     return results
 
 
-def _fractions(spec: Spec) -> torch.Tensor:
+def fractions(spec: Spec) -> torch.Tensor:
     """Distinct values that are valid for logarithms and probabilities, and index 0."""
     if not spec.is_inexact:
         return torch.full(spec.shape, int(spec.dtype == "bool"))

@@ -58,7 +58,7 @@ def streams(monkeypatch):
 
 def ordered(run, *, weights=False, unwatched=False, sync=False):
     source = Source(Options("f", "auto", "auto", False, sync_default_stream=sync), "cuda")
-    source.watch.add([torch.ones(1)] if weights else [])
+    source.watch.add_captured([torch.ones(1)] if weights else [])
     return cuda.ordered(run, source, GPU, unwatched)
 
 

@@ -105,7 +105,7 @@ def _substituted(graph: Graph, given: dict[Value, Value]) -> tuple[Graph, set[ob
 def _final_digests(graph: Graph) -> dict[Value, bytes]:
     """For each newly allocated value, a digest of what it holds once the last write is done."""
     views: dict[Value, bytes] = {value: _digest("input", i) for i, value in enumerate(graph.inputs)}
-    views |= {value: _constant_digest(tensor) for value, tensor in graph.constants.items()}
+    views |= {value: constant_digest(tensor) for value, tensor in graph.constants.items()}
     contents: dict[object, bytes] = {}
     bases = []
     for node in graph.nodes:
@@ -139,7 +139,7 @@ def _digest(*parts: Any) -> bytes:
     return hashlib.blake2b(repr(parts).encode(), digest_size=16).digest()
 
 
-def _constant_digest(tensor: torch.Tensor) -> bytes:
+def constant_digest(tensor: torch.Tensor) -> bytes:
     layout = tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.dtype
     flags = tensor.is_conj(), tensor.is_neg()
     identity = contents_digest(tensor) if is_literal(tensor) else storage_id(tensor)
