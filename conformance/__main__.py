@@ -11,16 +11,29 @@ from tqdm import tqdm
 
 from conformance import report
 from conformance.checks import CHECKS
-from conformance.judge import BACKENDS, DTYPES, WRONG, Verdict, judge_in_worker
+from conformance.judge import (
+    ALL_BACKENDS,
+    BACKENDS,
+    DTYPES,
+    EXACT_DTYPES,
+    WRONG,
+    Verdict,
+    judge_in_worker,
+)
 from conformance.subjects import entries
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", default="", help="a regular expression for the entries' names")
-    parser.add_argument("--dtypes", nargs="+", default=DTYPES, choices=DTYPES)
+    parser.add_argument("--dtypes", nargs="+", default=DTYPES, choices=DTYPES + EXACT_DTYPES)
+    parser.add_argument("--seed", type=int, help="takes another sample of each entry")
     parser.add_argument(
-        "--backends", nargs="+", default=BACKENDS, choices=BACKENDS, help="auto needs the first two"
+        "--backends",
+        nargs="+",
+        default=BACKENDS,
+        choices=ALL_BACKENDS,
+        help="auto needs the first two",
     )
     parser.add_argument("--checks", nargs="+", default=list(CHECKS), choices=CHECKS)
     parser.add_argument("--jobs", type=int, default=min(8, multiprocessing.cpu_count()))
@@ -28,7 +41,7 @@ def main() -> int:
     options = parser.parse_args()
     names = [name for name in entries() if re.search(options.only, name)]
     cases = [
-        (name, dtype, options.backends, options.checks)
+        (name, dtype, options.backends, options.checks, options.seed)
         for dtype in options.dtypes
         for name in names
     ]

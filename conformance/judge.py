@@ -16,12 +16,15 @@ from jaxtorch_prim.runtime.handler import TARGET_NAME
 
 BACKENDS = ("eager", "graph", "xla")
 DTYPES = ("float32", "float64", "complex64")
+# The rest run only when asked for.
+ALL_BACKENDS = (*BACKENDS, "inductor")
+EXACT_DTYPES = ("int64", "int16", "uint8", "bool")
 RIGHT, REFUSED, WRONG = "right", "refused", "wrong"
 # The checks for which custom calls are counted.
 INLINED_CHECKS = ("value", "grad")
 
 # Relative to each element, and again to the largest one.
-_TOLERANCES = {"float32": (1e-3, 1e-4), "complex64": (1e-3, 1e-4), "float64": (1e-7, 1e-9)}
+_TOLERANCES = {"single": (1e-3, 1e-4), "double": (1e-7, 1e-9)}
 _entries = functools.cache(entries)
 
 
@@ -37,14 +40,18 @@ class Verdict(NamedTuple):
 
 
 def judge(
-    name: str, dtype: str, backends: Sequence[str] = BACKENDS, checks: Sequence[str] = tuple(CHECKS)
+    name: str,
+    dtype: str,
+    backends: Sequence[str] = BACKENDS,
+    checks: Sequence[str] = tuple(CHECKS),
+    seed: int | None = None,
 ) -> Iterator[Verdict]:
     device = "cuda" if jax.default_backend() == "gpu" else "cpu"
     with warnings.catch_warnings(), jax.enable_x64(dtype == "float64"):
         warnings.simplefilter("ignore")
         questions = {}
         try:
-            subject = _entries()[name](getattr(torch, dtype), device)
+            subject = _entries()[name](getattr(torch, dtype), device, seed)
         except Exception:  # PyTorch cannot build or run this sample in this dtype.
             return
         if subject is None:
@@ -67,7 +74,7 @@ def judge(
                 yield verdict
 
 
-def judge_in_worker(case: tuple[str, str, Sequence[str], Sequence[str]]) -> list[Verdict]:
+def judge_in_worker(case: tuple[Any, ...]) -> list[Verdict]:
     torch.set_num_threads(1)
     return list(judge(*case))
 
@@ -92,7 +99,7 @@ def _wrapped(subject: Subject, backend: str, value: Question) -> Callable[..., A
         return lambda *xs: f.apply(dict(zip(names, xs, strict=False)), *xs[len(names) :])
 
     plain = wrap()
-    if backend == "xla":  # It takes only code that traces, and each compilation counts.
+    if backend in ("xla", "inductor"):  # They take only code that traces, and compiling is slow.
         return plain
     try:
         jax.block_until_ready(plain(*map(_host, value.inputs)))
@@ -126,7 +133,7 @@ def outcome(f: Callable[..., Any], question: Question, dtype: str) -> tuple[str,
         return REFUSED, (lines[-1 if is_traceback else 0] if lines else repr(error))[:400]
     if len(actual) != len(question.expected):
         return WRONG, f"{len(actual)} results for {len(question.expected)}"
-    relative, overall = _TOLERANCES[dtype]
+    relative, overall = _TOLERANCES["double" if dtype == "float64" else "single"]
     for number, (got, expected) in enumerate(
         zip(actual, map(_host, question.expected), strict=True)
     ):

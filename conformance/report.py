@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 
 from conformance.checks import CHECKS
-from conformance.judge import BACKENDS, INLINED_CHECKS, REFUSED, RIGHT, WRONG, Verdict
+from conformance.judge import ALL_BACKENDS, INLINED_CHECKS, REFUSED, RIGHT, WRONG, Verdict
 
 _UNTRACEABLE = "backend='graph' cannot trace"
 
@@ -25,7 +25,7 @@ def table(verdicts: Sequence[Verdict]) -> str:
     counts = collections.Counter((v.check, v.backend, v.outcome) for v in with_auto(verdicts))
     lines = ["| Check | Backend | Cases | Right | Refused | Wrong |", "|---|---|--:|--:|--:|--:|"]
     for check in CHECKS:
-        for backend in ("auto", *BACKENDS):
+        for backend in ("auto", *ALL_BACKENDS):
             right, refused, wrong = (counts[check, backend, o] for o in (RIGHT, REFUSED, WRONG))
             if total := right + refused + wrong:
                 cells = check, backend, total, f"{right / total:.1%}", refused, wrong

@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import functools
+import random
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -36,8 +37,12 @@ class Subject:
     method: Callable[..., list[torch.Tensor]] | None = None
 
 
-def entries() -> dict[str, Callable[[torch.dtype, str], Subject | None]]:
-    found: dict[str, Callable[[torch.dtype, str], Subject | None]] = {}
+# From a dtype, a device, and the seed that picks the sample.
+Entry = Callable[[torch.dtype, str, int | None], Subject | None]
+
+
+def entries() -> dict[str, Entry]:
+    found: dict[str, Entry] = {}
     for op in op_db:
         name = ".".join(filter(None, (op.name, op.variant_test_name)))
         found[name] = functools.partial(_operator, op, op.op)
@@ -70,8 +75,13 @@ def _without_phase(u: torch.Tensor, s: torch.Tensor, v: torch.Tensor) -> list[to
     return [s, u[..., :, None, :] * v[..., None, :, :].conj()]
 
 
-def _richest(samples: Iterator[Any], arguments: Callable[[Any], Any]) -> Any:
-    """The first samples are often empty or 0-d, so takes the first with several elements."""
+def _pick(samples: Iterator[Any], seed: int | None, arguments: Callable[[Any], Any]) -> Any:
+    """With no seed, the first that has several elements: the very first are often empty or 0-d."""
+    if seed is not None:
+        # One order for all seeds, so that consecutive ones repeat no sample before they must.
+        shuffled = list(samples)
+        random.Random(len(shuffled)).shuffle(shuffled)
+        return shuffled[seed % len(shuffled)] if shuffled else None
     first = None
     for sample in samples:
         sizes = [tensor.numel() for tensor in _tensors_in(arguments(sample))]
@@ -85,11 +95,14 @@ def _dense(tree: Any) -> list[torch.Tensor]:
     return [t.detach().resolve_conj().contiguous().clone() for t in _tensors_in(tree)]
 
 
-def _operator(op: Any, function: Any, dtype: torch.dtype, device: str) -> Subject | None:
+def _operator(
+    op: Any, function: Any, dtype: torch.dtype, device: str, seed: int | None
+) -> Subject | None:
     if dtype not in op.supported_dtypes(device):
         return None
     torch.manual_seed(0)
-    sample = _richest(iter(op.sample_inputs(device, dtype)), lambda s: (s.input, s.args, s.kwargs))
+    samples = iter(op.sample_inputs(device, dtype))
+    sample = _pick(samples, seed, lambda s: (s.input, s.args, s.kwargs))
     if sample is None:
         return None
     arguments = (sample.input, sample.args, sample.kwargs)
@@ -111,14 +124,14 @@ def _operator(op: Any, function: Any, dtype: torch.dtype, device: str) -> Subjec
     return Subject(seeded if draws else reference, _dense(arguments))
 
 
-def _module(info: Any, dtype: torch.dtype, device: str) -> Subject | None:
+def _module(info: Any, dtype: torch.dtype, device: str, seed: int | None) -> Subject | None:
     if dtype not in info.supported_dtypes(device):
         return None
     torch.manual_seed(0)
     samples = info.module_inputs_func(
         info, device=device, dtype=dtype, requires_grad=False, training=False
     )
-    sample = _richest(iter(samples), lambda s: (s.forward_input.args, s.forward_input.kwargs))
+    sample = _pick(iter(samples), seed, lambda s: (s.forward_input.args, s.forward_input.kwargs))
     made = info.module_cls(*sample.constructor_input.args, **sample.constructor_input.kwargs)
     module = made.to(device, dtype).eval()
     arguments = (sample.forward_input.args, sample.forward_input.kwargs)

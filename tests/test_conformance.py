@@ -54,6 +54,14 @@ def test_every_answer_is_right(name, dtype):
     assert not_right(v for v in verdicts if v.backend != "graph") == []
 
 
+def test_seeds_take_other_samples_that_are_judged_too():
+    samples = [entries()["index_add"](torch.int64, "cpu", seed).tensors for seed in range(4)]
+    assert len({tuple(tensor.shape for tensor in sample) for sample in samples}) > 1
+    verdicts = list(judge.judge("index_add", "int64", seed=3))
+    assert {v.check for v in verdicts} == {"value", "vmap"}
+    assert not_right(verdicts) == []
+
+
 def test_the_custom_calls_left_on_xla_are_counted():
     names = "diagonal", "linalg.svdvals", "argmax", "uniform.inplace"
     verdicts = [v for name in names for v in judge.judge(name, "float32", ["xla"])]
