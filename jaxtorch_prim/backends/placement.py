@@ -20,6 +20,8 @@ aten = torch.ops.aten
 
 # Smaller results cost less when the handler copies them all at the end.
 _EARLY_COPY_BYTES = 256 << 10
+# What they show is not what their memory holds.
+_LAZY_VIEWS = (aten._conj.default, aten._neg_view.default)
 
 
 class Placement(NamedTuple):
@@ -40,8 +42,8 @@ def placed(graph: Graph, buffers_on: str | None) -> tuple[Graph, Placement]:
 
     `buffers_on` is the device type of XLA's result buffers, or None if there are none to use.
     """
-    # A custom operator could keep a buffer, and memory does not show a lazy conjugation.
-    if graph.has_lazy_values or any(node.is_foreign for node in graph.nodes):
+    # A custom operator could keep a buffer. Results computed from lazy zeros may have no memory.
+    if any(node.is_foreign or node.op is aten._efficientzerotensor.default for node in graph.nodes):
         return graph, Placement()
     placer = _Placer(graph, buffers_on)
     nodes = [new for number, node in enumerate(graph.nodes) for new in placer.rewrite(number, node)]
@@ -68,7 +70,7 @@ class _Placer:
                 self._makers[value.storage].append(node)
             for value in node.operands:
                 self._readers[value.storage].append(number)
-                if _hides_aliasing(node):
+                if node.op in _LAZY_VIEWS or _hides_aliasing(node):
                     self._irregular.add(value.storage)
         self._positions = {
             value.storage: position

@@ -61,6 +61,9 @@ CODE = {
     "linear": lambda x, y: (nn.functional.linear(x, y, x[0]).flip(0), y.t()),
     "operands": lambda x, y: (x, y.T),
     "conjugate": lambda x, y: (torch.complex(x, y) * 2).conj().T,
+    "lazy parts": lambda x, y: (lambda z: (z.conj().imag, z.mH + 1, z.abs()))(torch.complex(x, y)),
+    "spectral": lambda x, y: (lambda z: (z, torch.fft.irfft(z * 2) + y))(torch.fft.rfft(x)),
+    "conjugate factor": lambda x, y: tuple(torch.linalg.svd(torch.complex(x, y)[:4, :4])),
     **{
         code.__name__: code
         for code in (read_after_overwriting_would_differ, operands_overlap, unsafe_views)
@@ -98,9 +101,10 @@ def test_a_permuted_result_is_declared_and_not_copied():
     assert "result_layouts = [dense<[1, 0, 2]>" in text
 
 
-def test_a_donated_operand_is_updated_in_place():
+@pytest.mark.parametrize("dtype", [np.float32, np.complex64])
+def test_a_donated_operand_is_updated_in_place(dtype):
     f = make_primitive(updated)
-    x, row = normal(300, 300), normal(300)
+    x, row = normal(300, 300, dtype=dtype), normal(300, dtype=dtype)
     expected = updated(tensor(x).clone(), tensor(row))
     compiled = jax.jit(f, donate_argnums=0).lower(x, row).compile()
     assert not re.search(r"\bcopy\(", compiled.as_text())
@@ -145,12 +149,20 @@ STEPS = [
 ]
 
 
+COMPLEX_STEPS = [
+    *(step for step in STEPS if {"relu", "relu_", "where"}.isdisjoint(step.__code__.co_names)),
+    *(lambda a, b: a.conj(), lambda a, b: a.mH, lambda a, b: a.conj().resolve_conj()),
+    *(lambda a, b: a * b.conj().imag, lambda a, b: (a.imag.neg_(), a)[1], lambda a, b: a + b.abs()),
+]
+
+
+@pytest.mark.parametrize("is_complex", [False, True])
 @pytest.mark.parametrize("seed", range(40))
-def test_random_programs_of_views_and_writes_match_pytorch(seed, monkeypatch):
+def test_random_programs_of_views_and_writes_match_pytorch(seed, is_complex, monkeypatch):
     monkeypatch.setattr(placement, "_EARLY_COPY_BYTES", 1000 * (seed % 2))
-    choices = random.Random(seed)
+    choices, steps = random.Random(seed), COMPLEX_STEPS if is_complex else STEPS
     program = [
-        (choices.choice(STEPS), *(max(0, count - 1 - choices.randrange(4)) for _ in "ab"))
+        (choices.choice(steps), *(max(0, count - 1 - choices.randrange(4)) for _ in "ab"))
         for count in range(2, 14)
     ]
     returned = choices.sample(range(14), 3)
@@ -161,7 +173,7 @@ def test_random_programs_of_views_and_writes_match_pytorch(seed, monkeypatch):
             values.append(step(values[a], values[b]))
         return [values[i] for i in (*returned, -1)]
 
-    x, y = map(jnp.array, normal(2, 5, 5))
+    x, y = map(jnp.array, normal(2, 5, 5) + (1j * normal(2, 5, 5, seed=1) if is_complex else 0))
     before = np.array(x), np.array(y)
     results = jax.jit(make_primitive(code, backend="graph"))(x, y)
     assert_close(results, code(*(tensor(array).clone() for array in before)))
