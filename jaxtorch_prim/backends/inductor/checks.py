@@ -41,7 +41,7 @@ def checked(op: OpOverload, args: Any, kwargs: dict[str, Any], require: Require)
         return require(args[0] == 0)
     if info.name == "erf" and args[0].is_cpu and args[0].dtype in _APPROXIMATE_ERF:
         return _erf(args[0].float()).to(args[0].dtype)
-    if _updates_a_copy(op) and overlaps_itself(args[0]):
+    if _updates_a_copy(op) and torch.is_tensor(args[0]) and overlaps_itself(args[0]):
         # Inductor would skip the copy, and write all rows of a broadcast to one place.
         args = args[0].clone(memory_format=torch.contiguous_format), *args[1:]
     if info.name in _NO_NEGATIVE_INDEX:
