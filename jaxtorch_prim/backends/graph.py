@@ -119,6 +119,9 @@ class _Writer:
         arguments += [f"{name}={self._literal(item)}" for name, item in node.kwargs.items()]
         if node.op in _VIEWS and node.args[0].storage not in self._written:
             call = f"{arguments[0]}.reshape({arguments[1]})"
+        elif node.op is aten.view_as_real.default and node.args[0].storage not in self._written:
+            # Unlike its fake, a kernel may return a lazy conjugate, as `linalg.solve` does.
+            call = f"{self._global(torch.view_as_real)}({arguments[0]}.resolve_conj())"
         else:
             call = f"{self._global(_callable(node))}({', '.join(arguments)})"
         lines = [f"{self._target(node.result)} = {call}" if node.results else call]

@@ -63,6 +63,11 @@ CODE = {
     "conjugate": lambda x, y: (torch.complex(x, y) * 2).conj().T,
     "lazy parts": lambda x, y: (lambda z: (z.conj().imag, z.mH + 1, z.abs()))(torch.complex(x, y)),
     "spectral": lambda x, y: (lambda z: (z, torch.fft.irfft(z * 2) + y))(torch.fft.rfft(x)),
+    "conjugate solution": lambda x, y: (
+        torch.linalg.solve(
+            torch.complex(x, y)[:4, :4], torch.complex(y, x)[:4, :4], left=False
+        ).imag
+    ),
     "conjugate factor": lambda x, y: tuple(torch.linalg.svd(torch.complex(x, y)[:4, :4])),
     **{
         code.__name__: code
