@@ -104,8 +104,9 @@ def _writer(program: Program) -> Callable[[Tensors, dict[int, torch.Tensor]], No
             if (result.shape, result.dtype) != (destination.shape, destination.dtype):
                 raise Refusal(
                     f"{program.describe_output(position)} is {Spec.of(result)}, but tracing gave "
-                    f"{Spec.of(destination)}. Pass out_shapes= and backend='eager' to "
-                    "make_primitive, and keep torch's default dtype fixed."
+                    f"{Spec.of(destination)}. If a custom operator made it, correct its fake "
+                    "kernel. Or pass out_shapes= and backend='eager' to make_primitive, and keep "
+                    "torch's default dtype fixed."
                 )
         sources = [results[i].to(destination.device) for i, destination in destinations.items()]
         if has_ambient_state():

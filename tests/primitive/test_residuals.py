@@ -87,6 +87,25 @@ def test_a_custom_operator_with_several_results_runs_once(name, backend):
     assert sum(rows_seen) == 4
 
 
+def test_a_workspace_that_the_fake_kernel_leaves_empty_is_computed_again():
+    @torch.library.custom_op("residual_tests::sin_with_workspace", mutates_args=())
+    def sin(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        return x.sin(), x.cos().flatten()
+
+    @torch.library.custom_op("residual_tests::sin_backward", mutates_args=())
+    def sin_backward(u: torch.Tensor, workspace: torch.Tensor) -> torch.Tensor:
+        return u * workspace.view_as(u)
+
+    sin.register_fake(lambda x: (torch.empty_like(x), x.new_empty(0)))
+    sin_backward.register_fake(lambda u, workspace: torch.empty_like(u))
+    sin.register_autograd(
+        lambda ctx, u, _: sin_backward(u, *ctx.saved_tensors),
+        setup_context=lambda ctx, inputs, output: ctx.save_for_backward(output[1]),
+    )
+    f, x = make_primitive(lambda x: sin(x)[0].exp().sum(), backend="graph"), normal(2, 3)
+    assert_close(jax.grad(f)(x), jnp.exp(jnp.sin(x)) * jnp.cos(x))
+
+
 def test_pullback_can_run_twice_and_be_mapped():
     f, x = make_primitive(lambda x: counted_exp(x).sin(), backend="graph"), normal(3)
     rows_seen.clear()

@@ -43,6 +43,8 @@ def worth_saving(graph: Graph, results: Sequence[Value], saved: Sequence[Value])
         if _has_known_results(node)
         for base in node.allocations
         if base.storage in wanted and base.is_dense and base.device.type in device_types
+        # A fake kernel gives an empty tensor for a workspace whose size it cannot tell.
+        if base.span or not node.is_foreign
     ]
 
 
