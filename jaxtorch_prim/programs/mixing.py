@@ -32,6 +32,8 @@ _ALONG_FIXED = {
     "baddbmm": (1, -1),
     "mkldnn_rnn_layer": (0, 0),
 }
+# Their first argument is a matrix to factor or to solve with.
+_LINEAR_ALGEBRA = re.compile(r"_?linalg_(?!vector_norm|cross).*|cholesky|cholesky_inverse|geqrf")
 _POOL = re.compile(r"(?:avg|max)_pool(\d)d(?:_with_indices)?")
 
 
@@ -138,8 +140,13 @@ def _extents(node: Node) -> tuple[int, ...]:
         return node.args[0].shape[:1] + node.args[0].shape[2:]
     if info.name == "native_group_norm":
         return argument("C") // argument("group"), argument("HxW")
-    if info.name in ("tril", "triu") and _is_inexact(node):
+    if _LINEAR_ALGEBRA.fullmatch(info.name) or (
+        info.name in ("tril", "triu") and _is_inexact(node)
+    ):
         return node.args[0].shape[-2:]
+    if info.name == "renorm":
+        shape = node.args[0].shape
+        return tuple(size for i, size in enumerate(shape) if i != argument("dim") % len(shape))
     if info.name == "constant_pad_nd" and _is_inexact(node):
         # Rows added at the end move none of the others.
         return _where_over(0, node.args[0].shape[::-1], argument("pad")[::2])

@@ -306,6 +306,8 @@ MIXERS = {
     "mean": lambda: lambda x: x - x.mean(0),
     "merged softmax": lambda: lambda x: x.flatten(0, 1).softmax(0).view_as(x),
     "first row": lambda: lambda x: x - x[0],
+    "QR": lambda: lambda x: torch.linalg.qr(x[:, 0, :1])[0],
+    "renorm": lambda: lambda x: x.renorm(2, 1, 0.1),
     "flip": lambda: lambda x: x.flip(0),
     "fused loss": lambda: lambda x: x * F.mse_loss(x, x.sin()),
     "quantile": lambda: lambda x: x / x.abs().quantile(0.9),
