@@ -76,7 +76,8 @@ class TorchPrimitive:
         self._module("apply_stateful")
         weights.check_mapping(params, PARAMETER, self.__name__)
         weights.check_mapping(buffers, BUFFER, self.__name__)
-        return self._call(params, buffers, rng, args, kwargs)
+        result, state = self._call(params, buffers, rng, args, kwargs)
+        return result, {name: state[name] for name in buffers}
 
     def params(self) -> dict[str, jax.Array]:
         """Copies of the module's parameters, under torch's names. A tied weight appears once."""

@@ -122,3 +122,8 @@ def test_a_loop_differentiates_through_some_buffers_of_code_that_does_not_trace(
     twin, leaf = types.SimpleNamespace(**own), tensor(xs, requires_grad=True)
     sum(step(twin, x) for x in leaf).backward()
     assert_close(gradient, leaf.grad, 1e-4, 1e-5)
+
+
+def test_new_buffers_keep_the_order_that_they_came_in():
+    f = make_primitive(nn.BatchNorm1d(3, device=DEVICE))
+    assert list(f.apply_stateful({}, f.buffers(), normal(4, 3))[1]) == list(f.buffers())
