@@ -185,7 +185,7 @@ def _writes_to(slot: Slot, is_parallel: bool) -> str:
 
 def _reaches_original(name: str) -> str:
     return (
-        f"The torch code reaches the module's own '{name}' through a closure, a global or a "
-        "helper object, so it would ignore the value that was passed for it. Reach it through "
-        "self, or through the module that method= is given."
+        f"The torch code reaches the module's own '{name}' through a closure, a global, a helper "
+        "object or a stored view, so it would ignore the value that was passed for it. Reach it "
+        "through self, or through the module that method= is given, and take views inside forward."
     )

@@ -68,7 +68,7 @@ class Programs:
         avals = concrete_avals(arrays)
         key = names, rng is not None, jax.enable_x64.value, avals, skeletons
         entry = self._checked.get(key) if avals is not None else None
-        if entry is None or entry[0].source.watch.changed():
+        if entry is None or entry[0].source.watch.change():
             paths = [*(("params", n) for n in names[0]), *(("buffers", n) for n in names[1] or ())]
             by_path = dict(zip([*paths, *leaves], arrays, strict=True))
             entry, arrays = self._find(names, rng is not None, skeletons, by_path)
@@ -104,7 +104,7 @@ class Programs:
             *skeletons,
         )
         entry = self._cache.get(signature)
-        if entry is None or entry[0].source.watch.changed():
+        if entry is None or entry[0].source.watch.change():
             entry = self._trace(signature)
             cache = self._cache | {signature: entry}
             if len(cache) > _CACHE_LIMIT:
@@ -124,7 +124,7 @@ class Programs:
             own = [slot for slot in weights.slots(module) if slot.name not in given]
         skeletons = signature.args, signature.kwargs
         statics = [value for part in skeletons for _, value in structure.statics(part, ())]
-        within_reach = list(captured_modules([self._code.function, *statics]))
+        within_reach = list(captured_modules([self._code.function, *statics], module))
         errors = []
         for device_type in _likely_device_types([slot.tensor for slot in own]):
             watch = ModuleWatch(within_reach)

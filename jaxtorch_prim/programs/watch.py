@@ -9,9 +9,10 @@ from typing import Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from jaxtorch_prim._compat.torch_internals import state_reader
+from jaxtorch_prim._compat.torch_internals import state_reader, storage_id
 from jaxtorch_prim.programs.errors import Refusal
 
+_CHANGED = "A weight or captured tensor changed"
 # By id, since copying a WeakSet is not safe while another thread adds to it.
 _watches: "weakref.WeakValueDictionary[int, Watch]" = weakref.WeakValueDictionary()
 
@@ -22,6 +23,7 @@ class Watch:
     def __init__(self) -> None:
         # These are replaced, not updated: another thread may be reading them.
         self._tensors: dict[int, torch.Tensor] = {}
+        self._storages: frozenset[int] = frozenset()
         self._states: tuple[tuple[Callable[[], list[int]], list[int]], ...] = ()
         self._slots: tuple[Sequence[Any], ...] = (), (), ()
         self._was_written = False
@@ -35,11 +37,12 @@ class Watch:
             read = state_reader(list(new.values()))
             self._states += ((read, read()),)
             self._tensors = self._tensors | new
+            self._storages |= set(map(storage_id, new.values())) - {0}
             _watches[id(self)] = self
             _follow_fused_optimisers()
 
-    def note_writes(self, ids: Iterable[int]) -> None:
-        self._was_written |= not self._tensors.keys().isdisjoint(ids)
+    def note_writes(self, storages: Iterable[int]) -> None:
+        self._was_written |= not self._storages.isdisjoint(storages)
 
     def add_slots(self, slots: Iterable[tuple[Any, str, torch.Tensor]]) -> None:
         """Also notices when `table[name]` is no longer this tensor."""
@@ -51,24 +54,26 @@ class Watch:
     def tensors(self) -> list[torch.Tensor]:
         return list(self._tensors.values())
 
-    def changed(self) -> bool:
+    def change(self) -> str | None:
+        """What has changed, as the start of a sentence."""
         if self._was_written:
-            return True
+            return _CHANGED
         for read, seen in self._states:
             if read() != seen:
-                return True
+                return _CHANGED
         tables, names, tensors = self._slots
         try:
-            return any(map(operator.is_not, map(operator.getitem, tables, names), tensors))
+            is_replaced = any(map(operator.is_not, map(operator.getitem, tables, names), tensors))
         except (KeyError, AttributeError):  # The second is TorchScript's.
-            return True
+            is_replaced = True
+        return _CHANGED if is_replaced else None
 
     def check(self) -> None:
-        if self.changed():
+        if change := self.change():
             raise Refusal(
-                "A weight or captured tensor changed after this call was traced, and the call is "
-                "compiled, queued or a pullback. Pass weights that change as arguments, with "
-                "f.apply(params, ...), or trace the caller again after jax.clear_caches()."
+                f"{change} after this call was traced, and the call is compiled, queued or a "
+                "pullback. Pass weights that change as arguments, with f.apply(params, ...), or "
+                "trace the caller again after jax.clear_caches()."
             )
 
 
@@ -78,7 +83,7 @@ def _follow_fused_optimisers() -> None:
 
     def after_step(optimiser: torch.optim.Optimizer, *_: Any) -> None:
         groups = [group for group in optimiser.param_groups if group.get("fused")]
-        stepped = [id(p) for group in groups for p in group["params"] if p.grad is not None]
+        stepped = [storage_id(p) for g in groups for p in g["params"] if p.grad is not None]
         for reference in _watches.valuerefs() if stepped else ():
             if (watch := reference()) is not None:
                 watch.note_writes(stepped)
