@@ -1,14 +1,18 @@
 """From a Python call to a program and its operands, tracing once for each signature."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import torch
 
-from jaxtorch_prim._compat.jax_internals import concrete_avals, raise_if_jax_is_forbidden
+from jaxtorch_prim._compat.jax_internals import (
+    CONCRETE_TYPES,
+    concrete_avals,
+    raise_if_jax_is_forbidden,
+)
 from jaxtorch_prim.api import structure, weights
 from jaxtorch_prim.api.body import Body, Code, Signature
 from jaxtorch_prim.api.captured_modules import captured_modules
@@ -34,6 +38,13 @@ class Found(NamedTuple):
     is_concrete: bool
 
 
+class _Checked(NamedTuple):
+    program: Call
+    body: Body
+    # Where each operand is among the arrays as they were passed.
+    order: list[int]
+
+
 class Programs:
     """The root programs of one wrapper."""
 
@@ -42,7 +53,7 @@ class Programs:
         # Replaced, never changed: keys compare in Python, so other threads run mid-lookup.
         self._cache: dict[Signature, tuple[Call, Body]] = {}
         # The same entries by the types of concrete arrays, which need no second check.
-        self._checked: dict[Any, tuple[Call, Body]] = {}
+        self._checked: dict[Any, _Checked] = {}
         self._has_warned = False
 
     def lookup(
@@ -53,7 +64,37 @@ class Programs:
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
     ) -> Found:
+        has_key, arguments, skeletons = rng is not None, args, None
+        # A call with positional arrays alone, the usual kind, needs no taking apart.
+        if has_key or kwargs or not CONCRETE_TYPES.issuperset(map(type, args)):
+            skeletons, leaves = self._flatten(rng, args, kwargs)
+            arguments = (*leaves.values(),)
+        arrays = [*parameters.values(), *(buffers.values() if buffers else ()), *arguments]
+        avals = concrete_avals(arrays)
+        state_names = None if buffers is None else (*buffers,)
+        key = (*parameters,), state_names, has_key, jax.enable_x64.value, avals, skeletons
+        known = None if avals is None else self._checked.get(key)
+        if known is not None and not known.program.source.watch.change():
+            return Found(known.program, known.body, [arrays[i] for i in known.order], True)
+
         raise_if_jax_is_forbidden()
+        if skeletons is None:
+            skeletons, leaves = self._flatten(rng, args, kwargs)
+        # Sorted as JAX sorts a dict, so that calls inside and outside jit share a program.
+        names = _sorted(parameters), None if buffers is None else _sorted(buffers)
+        given = [*_paths(parameters, buffers), *leaves]
+        positions = {path: position for position, path in enumerate(given)}
+        paths = [*_paths(*names), *leaves]
+        by_path = {path: arrays[positions[path]] for path in paths}
+        entry, operands = self._find(names, has_key, skeletons, by_path)
+        if avals is not None:
+            kept = self._checked if len(self._checked) < _CACHE_LIMIT else {}
+            self._checked = kept | {key: _Checked(*entry, [positions[path] for path in paths])}
+        return Found(*entry, operands, avals is not None)
+
+    def _flatten(
+        self, rng: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[tuple[Any, Any], dict[structure.Path, Any]]:
         leaves: dict[structure.Path, Any] = {}
         if rng is not None:
             leaves["rng",] = key_words(rng, self._options.name)
@@ -61,21 +102,7 @@ class Programs:
             structure.flatten(args, is_array, ("args",), leaves),
             structure.flatten(kwargs, is_array, ("kwargs",), leaves) if kwargs else _NO_KEYWORDS,
         )
-        # Sorted as JAX sorts a dict, so that calls inside and outside jit share a program.
-        names = _sorted(parameters), None if buffers is None else _sorted(buffers)
-        state = () if buffers is None else map(buffers.__getitem__, names[1] or ())
-        arrays = [*map(parameters.__getitem__, names[0]), *state, *leaves.values()]
-        avals = concrete_avals(arrays)
-        key = names, rng is not None, jax.enable_x64.value, avals, skeletons
-        entry = self._checked.get(key) if avals is not None else None
-        if entry is None or entry[0].source.watch.change():
-            paths = [*(("params", n) for n in names[0]), *(("buffers", n) for n in names[1] or ())]
-            by_path = dict(zip([*paths, *leaves], arrays, strict=True))
-            entry, arrays = self._find(names, rng is not None, skeletons, by_path)
-            if avals is not None:
-                known = self._checked if len(self._checked) < _CACHE_LIMIT else {}
-                self._checked = known | {key: entry}
-        return Found(*entry, arrays, avals is not None)
+        return skeletons, leaves
 
     def _find(
         self,
@@ -169,6 +196,10 @@ class Programs:
 
 def _sorted(weights: Mapping[str, Any]) -> tuple[str, ...]:
     return tuple(sorted(weights, key=str))
+
+
+def _paths(parameters: Iterable[str], buffers: Iterable[str] | None) -> list[structure.Path]:
+    return [*(("params", n) for n in parameters), *(("buffers", n) for n in buffers or ())]
 
 
 def _is_weak(array: Any) -> bool:

@@ -255,6 +255,17 @@ def test_methods_other_than_forward(wrap, backend):
     assert_close(grads, {"weight": 3 * jnp.stack([x, x]), "bias": np.full(2, 3)})
 
 
+def test_repeated_calls_match_weights_of_one_shape_by_name_in_any_order():
+    module = nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3), nn.Linear(3, 3)).to(DEVICE)
+    f, x = make_primitive(module), normal(3, 3)
+    params, buffers = f.params(), f.buffers()
+    expected = module(tensor(x)), dict(module.named_buffers())
+    for step in (1, -1, 1, -1):
+        given = [dict([*weights.items()][::step]) for weights in (params, buffers)]
+        assert_close(f.apply_stateful(*given, x), expected)
+        assert_close(f.apply_stateful(*given, input=x), expected)
+
+
 def test_the_order_of_the_names_makes_no_new_program():
     module, runs = nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3)).to(DEVICE), []
     module.register_forward_hook(lambda *_: runs.append(None))
