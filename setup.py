@@ -31,6 +31,10 @@ def include_dir(header: str) -> Path:
 class BuildHandler(build_ext):
     """Looks for headers only when compiling, so that an sdist needs none."""
 
+    def get_ext_filename(self, fullname: str) -> str:
+        # Python 3.15 would add the platform to the name, and older ones would not find the file.
+        return f"{Path(*fullname.split('.'))}.abi3.so"
+
     def build_extension(self, ext: Extension) -> None:
         for header in HEADERS:
             # Searched last, so that nothing in these folders hides a system header.

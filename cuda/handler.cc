@@ -87,7 +87,7 @@ bool Store(const Target& target, PyObject* results, const XLA_FFI_Rets& buffers,
 bool Run(const Target& target, PyObject* arguments, const XLA_FFI_Rets& buffers, DLDevice device) {
   const Ref index(PyLong_FromLong(device.device_id));
   const Ref run(index ? PyObject_GetItem(target.runs, index.get()) : nullptr);
-  const Ref returned(run ? CallInCleanState(run.get(), arguments) : nullptr);
+  const Ref returned(run ? PyObject_Call(run.get(), arguments, nullptr) : nullptr);
   const Ref results(returned ? PySequence_Tuple(returned.get()) : nullptr);
   return results && Store(target, results.get(), buffers, device);
 }
@@ -106,6 +106,8 @@ XLA_FFI_Error* Call(const Target& target, XLA_FFI_CallFrame* frame, DLDevice dev
       return Fail(frame, XLA_FFI_Error_Code_FAILED_PRECONDITION, problem);
     }
   }
+  const CleanStateScope clean;
+  if (!clean.entered()) return Fail(frame, XLA_FFI_Error_Code_UNKNOWN, TakeErrorText());
   Operands operands(target, *frame, device);
   XLA_FFI_Error* error = nullptr;
   if (!operands.tuple() || !Run(target, operands.tuple(), frame->rets, device)) {

@@ -26,9 +26,9 @@ PyObject* PyUseRevoke(PyObject*, PyObject* function) {
 }
 
 PyObject* PyUseTorchState(PyObject*, PyObject* args) {
-  PyObject *probes, *call_cleanly;
-  if (!PyArg_ParseTuple(args, "O!O", &PyTuple_Type, &probes, &call_cleanly)) return nullptr;
-  UseTorchState(probes, call_cleanly);
+  PyObject *probes, *clean_state;
+  if (!PyArg_ParseTuple(args, "O!O", &PyTuple_Type, &probes, &clean_state)) return nullptr;
+  UseTorchState(probes, clean_state);
   Py_RETURN_NONE;
 }
 

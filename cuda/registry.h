@@ -1,13 +1,14 @@
 // Finds the Python callables behind the program key that a custom call carries.
 #pragma once
 
+#include "python_scope.h"
+
 #include <memory>
 #include <string>
 #include <string_view>
 #include <vector>
 
 #include "compiled_object.h"
-#include "python_scope.h"
 #include "workers.h"
 
 namespace jaxtorch {

@@ -10,6 +10,7 @@ if importlib.util.find_spec("jaxtorch_prim._native") is None:
         "checkout. If it is installed, leave the checkout's folder, whose sources hide it."
     )
 
+from jaxtorch_prim import errors
 from jaxtorch_prim.api.make_primitive import make_primitive
 from jaxtorch_prim.api.wrapper import TorchPrimitive
 from jaxtorch_prim.interop.exchange import to_jax, to_torch
@@ -19,6 +20,7 @@ from jaxtorch_prim.runtime.profiling import profile_operators
 __version__ = "0.1.0"
 __all__ = [
     "TorchPrimitive",
+    "errors",
     "make_primitive",
     "make_torch_function",
     "profile_operators",

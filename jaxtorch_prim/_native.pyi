@@ -15,9 +15,9 @@ def use_revoke(revoke: Callable[[torch.Tensor], None], /) -> None:
     """Gives the handler a function to call on each operand that is still held after its call."""
 
 def use_torch_state(
-    probes: tuple[Callable[[], object], ...], call_cleanly: Callable[..., object], /
+    probes: tuple[Callable[[], object], ...], clean_state: Callable[[], object], /
 ) -> None:
-    """Where any probe returns true, the handler calls `call_cleanly(run, operands)` instead."""
+    """Where any probe returns true, the handler makes the call inside `with clean_state()`."""
 
 def use_cuda_shim(get_stream: int, create_guard: int, delete_guard: int, /) -> None:
     """Gives the handler the addresses of libtorch's stream functions."""

@@ -10,7 +10,12 @@ from torch import nn
 from jaxtorch_prim.api.layer import Layer, Mode
 from jaxtorch_prim.api.stacking import Stack
 from jaxtorch_prim.api.weights import BUFFER, PARAMETER
-from jaxtorch_prim.programs.errors import Refusal
+from jaxtorch_prim.errors import (
+    BufferUpdateError,
+    InvalidTypeError,
+    InvalidValueError,
+    MissingKeyError,
+)
 
 try:
     import equinox as eqx
@@ -102,12 +107,12 @@ class TorchModule(eqx.nn.StatefulLayer):
         if state is None and args and isinstance(args[-1], eqx.nn.State):
             args, state = args[:-1], args[-1]
         if state is None and self._only_in_state:
-            raise ValueError(
+            raise InvalidValueError(
                 f"'{self._only_in_state[0]}' differs between the stacked modules, so it has to be "
                 f"in the state. {_HOW_TO_GET_STATE}"
             )
         if isinstance(self.inference, jax.core.Tracer):
-            raise TypeError(
+            raise InvalidTypeError(
                 "The `inference` flag of a TorchModule was traced. Use eqx.filter_jit and the "
                 "other filtered transformations, or eqx.partition(model, eqx.is_array)."
             )
@@ -117,11 +122,11 @@ class TorchModule(eqx.nn.StatefulLayer):
             result, changed = run.step(
                 self.parameters | held["frozen"], held["buffers"], key, args, kwargs
             )
-        except Refusal as error:
-            if key is None and "rng=" in str(error):
-                error.add_note("For an Equinox TorchModule: pass key=, or use inference_mode.")
-            if state is None and "apply_stateful" in str(error):
-                error.add_note(f"For an Equinox TorchModule: {_HOW_TO_GET_STATE}")
+        except MissingKeyError as error:
+            error.add_note("For an Equinox TorchModule: pass key=, or use inference_mode.")
+            raise
+        except BufferUpdateError as error:
+            error.add_note(f"For an Equinox TorchModule: {_HOW_TO_GET_STATE}")
             raise
         if state is None:
             return result
@@ -136,12 +141,12 @@ class TorchModule(eqx.nn.StatefulLayer):
 
     def _held(self, state: eqx.nn.State | None) -> dict[str, dict[str, jax.Array]]:
         if state is not None and not isinstance(state, eqx.nn.State):
-            raise TypeError(
+            raise InvalidTypeError(
                 f"state must be an eqx.nn.State, and is a {type(state).__name__}. If the torch "
                 "code has an argument of that name, pass it by position."
             )
         if state is None and self.is_stateful():
-            raise ValueError(
+            raise InvalidValueError(
                 f"This TorchModule ({self._layer}) was made with eqx.nn.make_with_state, so its "
                 "buffers and frozen parameters are in the state. Pass that state."
             )

@@ -9,7 +9,7 @@ from torch import nn
 from jaxtorch_prim.api.layer import MIXED, Layer
 from jaxtorch_prim.api.stacking import Stack
 from jaxtorch_prim.api.weights import BUFFER, PARAMETER
-from jaxtorch_prim.programs.errors import Refusal
+from jaxtorch_prim.errors import InvalidTypeError, MissingKeyError
 
 try:
     from flax import nnx
@@ -18,6 +18,11 @@ except ModuleNotFoundError as error:
         "jaxtorch_prim.nnx needs Flax. Run `pip install flax`, or install jaxtorch_prim with its "
         "`flax` extra.",
         name=error.name,
+    ) from error
+except ImportError as error:
+    raise ImportError(
+        f"Flax NNX itself does not import under jax {jax.__version__} ({error}). Run `pip install "
+        f"--upgrade flax`, or if that is the newest, `pip install 'jax<{jax.__version__}'`."
     ) from error
 
 __all__ = ["FrozenParam", "TorchModule"]
@@ -83,13 +88,12 @@ class TorchModule(nnx.Module):
             result, changed = run.step(
                 _values(self.parameters), _values(self.buffers), key, args, kwargs
             )
-        except Refusal as error:
-            if key is None and "rng=" in str(error):
-                error.add_note(
-                    "For an nnx TorchModule: pass rngs= to the call, or to the constructor if it "
-                    "draws only in training mode, or call .eval() on the model. An nnx.Rngs needs "
-                    f"a default stream, or one named {self.rng_collection!r}."
-                )
+        except MissingKeyError as error:
+            error.add_note(
+                "For an nnx TorchModule: pass rngs= to the call, or to the constructor if it "
+                "draws only in training mode, or call .eval() on the model. An nnx.Rngs needs "
+                f"a default stream, or one named {self.rng_collection!r}."
+            )
             raise
         for name, value in changed.items():
             self.buffers[name].set_value(value)
@@ -119,7 +123,7 @@ class TorchModule(nnx.Module):
             has_stream = self.rng_collection in rngs or "default" in rngs
             return rngs[self.rng_collection] if has_stream else None
         if rngs is not None and not isinstance(rngs, nnx.RngStream):
-            raise TypeError(f"rngs must be an nnx.Rngs or an nnx.RngStream, not {rngs!r}.")
+            raise InvalidTypeError(f"rngs must be an nnx.Rngs or an nnx.RngStream, not {rngs!r}.")
         return rngs
 
 

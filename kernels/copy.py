@@ -7,6 +7,7 @@ import torch
 from .planner import Plan, Request, plan
 from .toolchain import triton_is_usable
 
+_KERNEL_DEVICES = ("cuda",)
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 
 
@@ -20,7 +21,7 @@ def copy_into(sources: Sequence[torch.Tensor], destinations: Sequence[torch.Tens
     if len(sources) != len(destinations):
         raise ValueError(f"Got {len(sources)} sources for {len(destinations)} destinations.")
     plain: Sequence[int] = range(len(sources))
-    if destinations and destinations[0].is_cuda:
+    if destinations and destinations[0].device.type in _KERNEL_DEVICES:
         chosen, reads, writes = plan_copies(sources, destinations)
         if not chosen.launches:
             plain = chosen.plain

@@ -1,5 +1,6 @@
 """What the tests share. They run on whichever device JAX chooses."""
 
+import importlib
 import subprocess
 import sys
 import textwrap
@@ -7,7 +8,10 @@ import textwrap
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 import torch
+
+from jaxtorch_prim._compat.versions import OLDEST
 
 DEVICE = torch.device("cuda" if jax.default_backend() == "gpu" else "cpu")
 
@@ -36,6 +40,16 @@ def assert_close(actual, expected, rtol=1e-5, atol=1e-6):
         np.testing.assert_allclose(a, e, rtol, atol, err_msg=jax.tree_util.keystr(path))
 
     jax.tree.map_with_path(compare, actual, expected)
+
+
+def require_flax():
+    """Skips where a release of JAX has broken Flax itself. CI then has the oldest pair's run."""
+    try:
+        importlib.import_module("flax.nnx")
+    except ImportError as error:
+        if "jax." not in str(error) or jax.__version__ == OLDEST["jax"]:
+            raise
+        pytest.skip(f"Flax NNX does not import: {error}", allow_module_level=True)
 
 
 def run_python(source, *args, timeout=180, check=True, **options):

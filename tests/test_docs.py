@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+from support import require_flax
+
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"^ *```(\w*)\n(.*?)^ *```$", re.MULTILINE | re.DOTALL)
@@ -37,6 +39,8 @@ def test_python_blocks_run_in_order(page, tmp_path, monkeypatch):
     module = types.ModuleType("manual_page")
     monkeypatch.setitem(sys.modules, module.__name__, module)
     for block in python_blocks(page):
+        if "from flax" in block:
+            require_flax()
         exec(compile(block, str(page), "exec"), vars(module))
 
 

@@ -1,7 +1,9 @@
 """Imports point one way. The sources are read, so imports inside functions count too."""
 
 import ast
+import functools
 import importlib.util
+import re
 from pathlib import Path
 
 import pytest
@@ -9,6 +11,7 @@ import pytest
 ROOT = Path(__file__).parents[1]
 # Each layer imports only from those before it.
 LAYERS = [
+    "errors",
     "_compat",
     "_native",
     "kernels",
@@ -80,15 +83,37 @@ def test_programs_know_no_jax_and_the_primitive_knows_no_torch(layer, own, other
     assert not [where for name, where in references(layer) if crosses(name)]
 
 
-def private_references(layer):
-    return [
-        where
-        for name, where in references(layer)
-        if name[0] in ("jax", "jaxlib", "torch")
-        and any(part.startswith("_") and not part.endswith("__") for part in name)
-    ]
+def private_names(path):
+    """The private names that a file reads from any object or module but our own and Python's."""
+    ours = {"_replace", "_make", "_fields", "_getframe", "_compat", "_native"}
+    for layer in LAYERS:
+        ours.update(name for other, _ in sources(layer) for name in defined_names(other))
+    for node in ast.walk(ast.parse(path.read_text())):
+        names = []
+        if isinstance(node, ast.Attribute):
+            names = [node.attr]
+        elif isinstance(node, (ast.Import, ast.ImportFrom)):
+            dotted = [getattr(node, "module", None) or "", *(alias.name for alias in node.names)]
+            names = ".".join(dotted).split(".")
+        elif isinstance(node, ast.Call) and ast.unparse(node.func) in ("getattr", "hasattr"):
+            names = [str(getattr(node.args[1], "value", ""))]
+        yield from (n for n in names if re.fullmatch(r"_[a-zA-Z]\w*", n) and n not in ours)
 
 
-def test_only_compat_reaches_private_parts_of_jax_and_torch():
-    assert private_references("_compat")
-    assert not [where for layer in LAYERS[1:] for where in private_references(layer)]
+@functools.cache
+def defined_names(path):
+    """The methods and attributes that a file's classes define."""
+    nodes = [] if "_compat" in path.parts else list(ast.walk(ast.parse(path.read_text())))
+    stored = (n for n in nodes if isinstance(n, ast.Attribute) and isinstance(n.ctx, ast.Store))
+    return {
+        *(node.name for node in nodes if isinstance(node, ast.FunctionDef)),
+        *(node.attr for node in stored if ast.unparse(node.value) == "self"),
+    }
+
+
+def test_only_compat_reaches_private_names_of_jax_and_torch():
+    found = {path: set(private_names(path)) for layer in LAYERS for path, _ in sources(layer)}
+    assert {"_schema", "_buffers"} <= set().union(*found.values())
+    assert not {
+        path: names for path, names in found.items() if names and "_compat" not in path.parts
+    }

@@ -6,56 +6,69 @@ from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 import jax
+import numpy as np
 import torch
-from jax._src import config
-from jax._src.lib import _jax
+
+from jaxtorch_prim._compat.lookup import optional, require_attributes, required, works
 
 F = TypeVar("F", bound=Callable[..., Any])
 
+require_attributes(torch.Tensor, "__dlpack_c_exchange_api__")
+# True inside the vmap that predates `torch.vmap`, which ignores a Function's own rule.
+is_legacy_batched = required("torch._C._functorch:is_legacy_batchedtensor")
+_dispatch_mode = required("torch._C:_get_dispatch_mode")
+_FX_MODE = required("torch._C:_TorchDispatchModeKey.PROXY")
+_capsule_to_array = optional("jax._src.lib:_jax.dlpack_managed_tensor_to_buffer")
+
 
 def import_host_capsule(capsule: Any) -> jax.Array:
-    """Shares a dense, aligned CPU tensor with JAX, whatever its width.
-
-    `jax.dlpack.from_dlpack` takes several times as long, and sends pinned memory to the CUDA
-    backend, which may not be installed.
-    """
-    device = jax.local_devices(backend="cpu")[0]
-    return _jax.dlpack_managed_tensor_to_buffer(capsule, device, None, False)
+    """Shares a dense, aligned CPU tensor with JAX."""
+    if _imports_directly():
+        return _import_directly(capsule)
+    return jax.dlpack.from_dlpack(_HostCapsule(capsule), copy=False)
 
 
-def jit_is_disabled() -> bool:
-    return config.disable_jit.value
+def _import_directly(capsule: Any) -> jax.Array:
+    """`jax.dlpack.from_dlpack` takes several times as long."""
+    return _capsule_to_array(capsule, jax.local_devices(backend="cpu")[0], None, False)
 
 
-def is_zero_tensor(tensor: torch.Tensor) -> bool:
-    """Autograd's stand-in for zeros, which has strides but no memory."""
-    return tensor._is_zerotensor()
+@functools.cache
+def _imports_directly() -> bool:
+    def probe() -> bool:
+        tensor = torch.arange(3, dtype=torch.int32, device="cpu")
+        return np.array_equal(_import_directly(torch.to_dlpack(tensor)), [0, 1, 2])
+
+    return bool(works("direct DLPack import", probe))
 
 
-def holds_own_memory(tensor: torch.Tensor) -> bool:
-    """False for fake tensors, wrapper subclasses, and tensors inside `torch.func` transforms."""
-    return (
-        not torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python)
-        and not torch._C._functorch.is_functorch_wrapped_tensor(tensor)
-        and torch._C._has_storage(tensor)
-    )
+class _HostCapsule:
+    """Calls pinned memory the CPU's too. JAX would ask its CUDA backend, which may be absent."""
 
+    def __init__(self, capsule: Any) -> None:
+        self._capsule = capsule
 
-def is_legacy_batched(tensor: torch.Tensor) -> bool:
-    """True inside the vmap that predates `torch.vmap`, which ignores a Function's own rule."""
-    return torch._C._functorch.is_legacy_batchedtensor(tensor)
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return 1, 0
+
+    def __dlpack__(self, **_: Any) -> Any:
+        return self._capsule
 
 
 def fx_is_tracing() -> bool:
-    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
+    return _dispatch_mode(_FX_MODE) is not None
 
 
 def hidden_from_dynamo(fn: F) -> F:
     """`torch.compiler.disable`, without the seconds that importing Dynamo takes."""
-    disabled = torch._disable_dynamo(fn)
+    disabled = None
 
     @functools.wraps(fn)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        return (disabled if "torch._dynamo" in sys.modules else fn)(*args, **kwargs)
+        nonlocal disabled
+        if "torch._dynamo" not in sys.modules:
+            return fn(*args, **kwargs)
+        disabled = disabled or torch.compiler.disable(fn)
+        return disabled(*args, **kwargs)
 
     return cast(F, wrapper)

@@ -2,8 +2,12 @@
 
 Only the compiler's process calls `compile_library`, which changes Inductor for good. So Inductor
 is imported in there, and never into the user's process.
+
+Inductor only buys speed. If a name that it requires is missing, the compilation fails, and the
+program runs on the graph backend with a warning. A missing optional patch is left out.
 """
 
+import contextlib
 import dataclasses
 import functools
 import subprocess
@@ -13,17 +17,17 @@ from unittest import mock
 
 import torch
 
-from jaxtorch_prim._compat.torch_internals import OpOverload
-
-_aoti: Any = torch._C._aoti
+from jaxtorch_prim._compat.lookup import optional, required
+from jaxtorch_prim._compat.torch_operators import OpOverload
 
 # Each gives up its argument's ownership, or takes it over.
-handles_of: Callable[[Sequence[torch.Tensor]], list[object]] = (
-    _aoti.unsafe_alloc_void_ptrs_from_tensors
+handles_of: Callable[[Sequence[torch.Tensor]], list[object]] = optional(
+    "torch._C._aoti:unsafe_alloc_void_ptrs_from_tensors"
 )
-tensors_of: Callable[[Sequence[object]], list[torch.Tensor]] = (
-    _aoti.alloc_tensors_by_stealing_from_void_ptrs
+tensors_of: Callable[[Sequence[object]], list[torch.Tensor]] = optional(
+    "torch._C._aoti:alloc_tensors_by_stealing_from_void_ptrs"
 )
+HAS_HANDLES = None not in (handles_of, tensors_of)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,27 +62,25 @@ def compile_library(
     editor: Editor,
 ) -> None:
     """Traces `run` on fake inputs and compiles it, with these Inductor settings."""
-    from torch._inductor import codecache, config, exc, ir, lowering
-    from torch._inductor.codegen.cpp import CppKernel
-    from torch._inductor.codegen.cpp_wrapper_cpu import CppWrapperCpu
-    from torch._inductor.compile_fx import compile_fx_aot
-    from torch._inductor.graph import GraphLowering
-    from torch._subclasses.fake_tensor import FakeTensorMode
-    from torch.fx.experimental.proxy_tensor import make_fx
-    from torch.fx.experimental.symbolic_shapes import ShapeEnv
-
     _adjust_toolchain()
     _use_accurate_functions()
-    build, lower = codecache.AotCodeCompiler.compile, GraphLowering.call_function
+    build = required("torch._inductor.codecache:AotCodeCompiler.compile")
+    lower = optional("torch._inductor.graph:GraphLowering.call_function")
+    refusal = optional("torch._inductor.exc:LoweringException")
+    call_kernel = optional("torch._inductor.lowering:fallback_handler")
+    # Newer versions of torch let a kernel with one result stand for that result.
+    result_kinds = tuple(
+        required(f"torch._inductor.ir:{n}") for n in ("MultiOutput", "FallbackKernel")
+    )
 
     def lower_or_call(graph: Any, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         try:
             return lower(graph, op, args, kwargs)
-        except exc.LoweringException:
+        except refusal:
             # It may refuse arguments that the kernel takes, such as one padding for two axes.
             if not isinstance(op, OpOverload) or op._schema.is_mutable:
                 raise
-        return lowering.fallback_handler(op, add_to_fallback_set=False)(*args, **kwargs)
+        return call_kernel(op, add_to_fallback_set=False)(*args, **kwargs)
 
     def build_edited(graph: Any, wrapper: str, kernels: str, *args: Any, **kwargs: Any) -> Any:
         return build(graph, editor.wrapper(wrapper), editor.kernels(kernels), *args, **kwargs)
@@ -89,7 +91,10 @@ def compile_library(
         args, kwargs = _with_buffers(call)
         # An operator that writes to its operands lists those, or nothing.
         made = outputs if isinstance(outputs, (list, tuple)) else []
-        results = [_with_buffers(r) if isinstance(r, ir.MultiOutput) else None for r in made]
+        results = [
+            _with_buffers(r) if isinstance(r, result_kinds) and r.has_tensor_output() else None
+            for r in made
+        ]
         wrapper.writelines(editor.call_out(op, list(args), kwargs, results))
 
     def write_check(kernel: Any, wrapper: Any) -> None:
@@ -99,40 +104,48 @@ def compile_library(
         args, kwargs = kernel.unflatten_args(kernel.inputs, kernel.constant_args)
         return args, {**kernel.kwargs, **kwargs}
 
-    with (
-        config.patch(dict(settings)),
-        mock.patch.object(codecache.AotCodeCompiler, "compile", build_edited),
+    patches = {
+        "codecache:AotCodeCompiler.compile": build_edited,
         # Torch 2.11 would skip a cast to half precision and back, and so its rounding.
-        mock.patch.object(CppKernel, "cache_dtype_convert", lambda *_: None),
-        mock.patch.object(GraphLowering, "call_function", lower_or_call),
-        mock.patch.object(ir.ExternKernel, "codegen_size_asserts", write_check),
-        mock.patch.object(ir.FallbackKernel, "export_extern_kernel_node", arguments),
-        mock.patch.object(
-            CppWrapperCpu, "generate_fallback_kernel_with_runtime_lookup", write_call_out
+        "codegen.cpp:CppKernel.cache_dtype_convert": lambda *_: None,
+        "ir:ExternKernel.codegen_size_asserts": write_check,
+        "ir:FallbackKernel.export_extern_kernel_node": arguments,
+        "codegen.cpp_wrapper_cpu:CppWrapperCpu.generate_fallback_kernel_with_runtime_lookup": (
+            write_call_out
         ),
-        torch.no_grad(),
-    ):
-        with FakeTensorMode(shape_env=ShapeEnv(), static_shapes=True, allow_non_fake_inputs=True):
+    }
+    if lower and refusal and call_kernel:
+        patches["graph:GraphLowering.call_function"] = lower_or_call
+    with contextlib.ExitStack() as stack, torch.no_grad():
+        stack.enter_context(required("torch._inductor.config:patch")(dict(settings)))
+        for name, replacement in patches.items():
+            stack.enter_context(_patch(name, replacement))
+        fake_mode = required("torch._subclasses.fake_tensor:FakeTensorMode")
+        shapes = required("torch.fx.experimental.symbolic_shapes:ShapeEnv")()
+        with fake_mode(shape_env=shapes, static_shapes=True, allow_non_fake_inputs=True):
             inputs = make_inputs()
-            module = make_fx(run)(*inputs)
-        compile_fx_aot(module, list(inputs))
+            module = required("torch.fx.experimental.proxy_tensor:make_fx")(run)(*inputs)
+        required("torch._inductor.compile_fx:compile_fx_aot")(module, list(inputs))
+
+
+def _patch(name: str, replacement: Any) -> Any:
+    """Replaces a name under `torch._inductor`, which must exist."""
+    required(f"torch._inductor.{name}")
+    return mock.patch(f"torch._inductor.{name.replace(':', '.')}", replacement)
 
 
 def _with_buffers(tree: Any) -> Any:
-    from torch._inductor import ir
-    from torch.utils._pytree import tree_map_only
-
     def described(node: Any) -> Buffer:
         shape, strides = (tuple(map(int, axes)) for axes in (node.get_size(), node.get_stride()))
         return Buffer(node.codegen_reference(), shape, strides, node.get_dtype(), node.get_device())
 
-    return tree_map_only(ir.IRNode, described, tree)
+    map_only = required("torch.utils._pytree:tree_map_only")
+    return map_only(required("torch._inductor.ir:IRNode"), described, tree)
 
 
 @functools.cache
 def _use_accurate_functions() -> None:
     """Inductor's vector code has `exp(x) - 1` for `expm1`, and more that cancels or overflows."""
-    from torch._inductor.codegen.cpp import CppOverrides, CppVecOverrides
 
     def expm1(x: Any) -> str:
         return f"{x}.expm1()"
@@ -140,29 +153,31 @@ def _use_accurate_functions() -> None:
     def atanh(x: Any) -> str:
         return f"{x}.atanh()"
 
-    vector: Any = CppVecOverrides
-    vector.expm1, vector.atanh = staticmethod(expm1), staticmethod(atanh)
+    functions = [expm1, atanh]
     for name in ("acosh", "asinh"):
-        lane_by_lane = vector._scalarize(getattr(CppOverrides, name))
-        lane_by_lane.__name__ = name
-        setattr(vector, name, staticmethod(lane_by_lane))
+        scalar = required(f"torch._inductor.codegen.cpp:CppOverrides.{name}")
+        functions.append(required("torch._inductor.codegen.cpp:CppVecOverrides._scalarize")(scalar))
+        functions[-1].__name__ = name
+    for function in functions:
+        _patch(f"codegen.cpp:CppVecOverrides.{function.__name__}", staticmethod(function)).start()
 
 
 @functools.cache
 def _adjust_toolchain() -> None:
-    from torch._inductor import cpp_builder, cpu_vec_isa
-
     # GCC's unique symbols would keep a library loaded for good.
-    more = ["w", "g0", "fsigned-zeros", *(["fno-gnu-unique"] if cpp_builder.is_gcc() else [])]
-    flags = cpp_builder._get_ffast_math_flags
-    cpp_builder._get_ffast_math_flags = lambda: [*flags(), *more]
+    is_gcc = required("torch._inductor.cpp_builder:is_gcc")()
+    more = ["w", "g0", "fsigned-zeros", *(["fno-gnu-unique"] if is_gcc else [])]
+    flags = required("torch._inductor.cpp_builder:_get_ffast_math_flags")
+    _patch("cpp_builder:_get_ffast_math_flags", lambda: [*flags(), *more]).start()
+    compiler = optional("torch._inductor.cpp_builder:get_cpp_compiler")
 
     def compiler_knows(instructions: Any, _code: str) -> bool:
-        command = [cpp_builder.get_cpp_compiler(), *instructions.build_arch_flags().split()]
+        command = [compiler(), *instructions.build_arch_flags().split()]
         probe = subprocess.run(
             [*command, "-fsyntax-only", "-xc++", "-"], input=b"", capture_output=True
         )
         return probe.returncode == 0
 
     # Inductor's own probe builds and loads a library for each instruction set, in half a minute.
-    mock.patch.object(cpu_vec_isa.VecISA, "check_build", compiler_knows).start()
+    if compiler and optional("torch._inductor.cpu_vec_isa:VecISA.check_build"):
+        _patch("cpu_vec_isa:VecISA.check_build", compiler_knows).start()

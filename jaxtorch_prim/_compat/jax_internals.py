@@ -1,88 +1,63 @@
-"""The parts of JAX that the primitive needs and JAX does not export."""
+"""What the primitive needs of JAX's types, traces and lowering contexts."""
 
 import contextlib
 import dataclasses
 import operator
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NoReturn
 
 import jax
-from jax._src import array, config, core, effects, tree_util
-from jax._src.interpreters import ad, batching, mlir, partial_eval
-from jax.extend.core import Primitive
+from jax.extend import core
+from jax.interpreters import mlir
 
-from jaxtorch_prim._compat.versions import release
+from jaxtorch_prim._compat.lookup import optional, require_attributes, required
+from jaxtorch_prim.errors import UnsupportedCodeError
+
+# Types.
 
 # Gives every operand the union of the operands' varying mesh axes, as JAX's own operators do.
-match_varying_axes = core.auto_insert_reshard
-
-CONCRETE_TYPES = {array.ArrayImpl}
-_AVAL = operator.attrgetter("aval")
-
-
-@dataclasses.dataclass(frozen=True)
-class _TorchEffect(effects.Effect):
-    def __str__(self) -> str:
-        return "Torch"
-
-
-effects.lowerable_effects.add_type(_TorchEffect)
-effects.control_flow_allowed_effects.add_type(_TorchEffect)
-SIDE_EFFECT = _TorchEffect()
+match_varying_axes = required("jax._src.core:auto_insert_reshard")
+require_attributes(jax.config, "check_vma")
+require_attributes(jax.core.ShapedArray, "manual_axis_type")
 
 
 def varying_axes(avals: Iterable[Any]) -> frozenset[Any]:
-    return frozenset().union(*(aval.mat.varying for aval in avals))
+    return frozenset().union(*(aval.manual_axis_type.varying for aval in avals))
 
 
 def without_varying_axes(aval: Any) -> Any:
-    return aval.update(manual_axis_type=core.ManualAxisType())
+    return aval.update(manual_axis_type=jax.sharding.ManualAxisType())
 
 
 def tracks_varying_axes() -> bool:
-    return config._check_vma.value
+    return jax.config.check_vma  # type: ignore[attr-defined, unused-ignore]
 
 
 def result_avals(
     results: Iterable[tuple[tuple[int, ...], Any, jax.NamedSharding]], operands: Sequence[Any]
-) -> list[core.ShapedArray]:
-    """Types with these shapes, dtypes and shardings, which vary where the operands vary."""
-    manual = core.ManualAxisType(varying=varying_axes(operands))
+) -> list[jax.core.ShapedArray]:
+    """Returns types with these shapes, dtypes and shardings, which vary where the operands vary."""
+    manual = jax.sharding.ManualAxisType(varying=varying_axes(operands))
     return [
-        core.ShapedArray(shape, dtype, sharding=sharding, manual_axis_type=manual)
+        jax.core.ShapedArray(shape, dtype, sharding=sharding, manual_axis_type=manual)
         for shape, dtype, sharding in results
     ]
 
 
-def register_linearization(primitive: Primitive, rule: Callable[..., Any]) -> None:
-    """Registers `rule(nonzero, *primals, **params) -> (results, nonzero, residuals, linear)`.
-
-    It is the only hook that tells reverse mode from forward mode.
-    """
-
-    def adapted(_is_vjp: bool, nonzero: Sequence[bool], *primals: Any, **params: Any) -> Any:
-        results, nonzero_out, residuals, linear = rule(nonzero, *primals, **params)
-        if release(jax.__version__) < (0, 11):
-            return results, nonzero_out, residuals, linear
-        # JAX 0.11 added structured residuals, of which there are none here.
-        return results, nonzero_out, residuals, None, lambda saved, _, *ts: linear(saved, *ts)
-
-    ad.primitive_linearizations[primitive] = adapted
+@dataclasses.dataclass(frozen=True)
+class _TorchEffect(core.Effect):
+    def __str__(self) -> str:
+        return "Torch"
 
 
-def forget_rules(primitive: Primitive) -> None:
-    """Takes a primitive out of JAX's global tables, which would otherwise grow for ever."""
-    tables: list[Any] = [
-        ad.primitive_jvps,
-        ad.primitive_transposes,
-        ad.primitive_linearizations,
-        batching.fancy_primitive_batchers,
-        partial_eval.dce_rules,
-        mlir._lowerings,
-        *mlir._platform_specific_lowerings.values(),
-    ]
-    for table in tables:
-        table.pop(primitive, None)
+mlir.lowerable_effects.add_type(_TorchEffect)
+required("jax._src.effects:control_flow_allowed_effects.add_type")(_TorchEffect)
+SIDE_EFFECT = _TorchEffect()
+
+# Lowering contexts.
+
+require_attributes(mlir.ModuleContext, "lowering_parameters", "axis_context")
+require_attributes(mlir.LoweringParameters, "for_export")
 
 
 def is_exporting(context: mlir.LoweringRuleContext) -> bool:
@@ -90,39 +65,47 @@ def is_exporting(context: mlir.LoweringRuleContext) -> bool:
 
 
 def device_count(context: mlir.LoweringRuleContext) -> int:
-    """How many devices run the computation that is being lowered."""
+    """Returns how many devices run the computation that is being lowered."""
     axes: Any = context.module_context.axis_context
-    return int(axes.mesh.size if hasattr(axes, "mesh") else getattr(axes, "num_devices", 1))
+    return int(axes.mesh.size if isinstance(axes, mlir.SPMDAxisContext) else axes.num_devices)
+
+
+# Traces.
+
+# The types of arrays that hold values. If it is empty, every call takes the general path.
+CONCRETE_TYPES = set(filter(None, [optional("jax._src.array:ArrayImpl")]))
+_AVAL = operator.attrgetter("aval")
+_under_vmap = optional("jax.extend.core:unsafe_am_i_under_a_vmap_DO_NOT_USE")
+_trace_state = required("jax.extend.core:get_opaque_trace_state")
+with jax.core.eval_context():
+    _UNTRANSFORMED = _trace_state()
 
 
 def concrete_avals(arrays: Sequence[Any]) -> tuple[Any, ...] | None:
-    """The arrays' types, which hash quickly. None under a transformation, or for other arrays."""
-    if core.trace_ctx.trace is core.eval_trace and CONCRETE_TYPES.issuperset(map(type, arrays)):
+    """Returns the arrays' types, which hash quickly. None under a transformation, or for others."""
+    if _trace_state() == _UNTRANSFORMED and CONCRETE_TYPES.issuperset(map(type, arrays)):
         return tuple(map(_AVAL, arrays))
     return None
 
 
-def is_pytree_type(cls: type) -> bool:
-    return cls in tree_util._registry
+def is_under_vmap() -> bool:
+    """It only decides a warning, so it is false where JAX does not say."""
+    return bool(_under_vmap and _under_vmap())
 
 
-class _RefusingTrace(core.Trace):
-    def __init__(self, message: str) -> None:
-        super().__init__()
-        self.message = message
-
+class _RefusingTrace(jax.core.Trace):
     def refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise RuntimeError(self.message)
+        raise UnsupportedCodeError(
+            "The wrapped torch code called JAX, or another wrapped function. It runs on a thread "
+            "that XLA is waiting for, so that could deadlock. Move the JAX call outside the "
+            "function, or call the inner torch code directly."
+        )
 
     stage_value = process_primitive = process_call = refuse
     process_custom_jvp_call = process_custom_vjp_call = refuse
 
 
-_REFUSING_TRACE = _RefusingTrace(
-    "The wrapped torch code called JAX, or another wrapped function. It runs on a thread that "
-    "XLA is waiting for, so that could deadlock. Move the JAX call outside the function, or call "
-    "the inner torch code directly."
-)
+_REFUSING_TRACE = _RefusingTrace()
 
 
 @contextlib.contextmanager
@@ -132,6 +115,10 @@ def forbid_jax() -> Iterator[None]:
         yield
 
 
+with forbid_jax():
+    _FORBIDDEN = _trace_state()
+
+
 def raise_if_jax_is_forbidden() -> None:
-    if core.trace_ctx.trace is _REFUSING_TRACE:
+    if _trace_state() == _FORBIDDEN:
         _REFUSING_TRACE.refuse()

@@ -9,6 +9,11 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import mlir
 
+from jaxtorch_prim._compat.lookup import require_attributes
+
+require_attributes(mlir.LoweringRuleContext, "dim_var_values")
+require_attributes(mlir.ModuleContext, "lowering_cache", "cached_primitive_lowerings")
+
 
 def lower_with_x64(
     function: Callable[..., Any], context: mlir.LoweringRuleContext, operands: Sequence[Any]
@@ -17,7 +22,7 @@ def lower_with_x64(
     avals: Sequence[Any] = context.avals_in
     plain = [jax.core.ShapedArray(aval.shape, aval.dtype) for aval in avals]
     context = dataclasses.replace(context, avals_in=plain)
-    if context.dim_var_values and not jax.config.jax_enable_x64:  # type: ignore[attr-defined]
+    if context.dim_var_values and not jax.config.jax_enable_x64:  # type: ignore[attr-defined, unused-ignore]
         # Every function of an export for several platforms takes the platform's number, as the
         # default integer. So the functions made in here cannot be shared with those outside.
         wide = ir.RankedTensorType.get([], ir.IntegerType.get_signless(64))

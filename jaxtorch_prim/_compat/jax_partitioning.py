@@ -2,10 +2,13 @@
 
 `jax.experimental.custom_partitioning` does the same, but names its callbacks by their address. The
 HLO then differs from process to process, and misses the persistent cache.
+
+It only buys speed. Where `can_partition` is false, XLA gathers a call's operands instead.
 """
 
 import functools
 import hashlib
+import inspect
 import math
 import weakref
 from collections.abc import Callable, Sequence
@@ -14,19 +17,28 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax._src import config, core, sharding_impls, xla_bridge
-from jax._src import custom_partitioning_sharding_rule as rules
-from jax._src.interpreters import mlir
-from jax._src.lib import xla_client
+from jax.experimental.custom_partitioning import ArrayMapping, SdyShardingRule
+from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import stablehlo
+from jax.interpreters import mlir
 
-from jaxtorch_prim._compat.versions import release
+from jaxtorch_prim._compat.lookup import optional, required, works
 
 TARGET_NAME = "jaxtorch_prim_call_per_shard"
 # The axis of all devices, for collectives in per-device code.
 DEVICES = "devices"
 
-HloSharding: TypeAlias = xla_client.HloSharding
-constrain_to_type = mlir.lower_with_sharding_in_types
+constrain_to_type = required("jax._src.interpreters.mlir:lower_with_sharding_in_types")
+
+HloSharding: TypeAlias = Any
+_hlo_sharding = optional("jax._src.lib:xla_client.HloSharding")
+_REPLICATED = optional("jax._src.lib:xla_client.OpSharding.Type.REPLICATED")
+_register_partitioner = optional("jax._src.lib:xla_client.register_custom_call_partitioner")
+_register_with_plugins = optional("jax._src.xla_bridge:register_plugin_callbacks")
+_check_vma = optional("jax._src.config:_check_vma")
+_with_axes = optional("jax._src.core:extend_axis_env_nd")
+_rule_to_mlir = optional("jax._src.custom_partitioning_sharding_rule:sdy_sharding_rule_to_mlir")
+_config: Any = jax.config
 
 
 class Module(NamedTuple):
@@ -37,11 +49,11 @@ class Module(NamedTuple):
 
 
 class Partitioner(Protocol):
-    """Shardings are those of the operands, followed by those of the results."""
+    """Shardings are those of the operands, followed by those of the results. None is unknown."""
 
-    def choose(self, proposed: Sequence[HloSharding | None]) -> list[HloSharding]: ...
+    def choose(self, proposed: Sequence[HloSharding]) -> list[HloSharding]: ...
 
-    def lower(self, proposed: Sequence[HloSharding | None]) -> Module: ...
+    def lower(self, proposed: Sequence[HloSharding]) -> Module: ...
 
 
 _partitioners: weakref.WeakValueDictionary[bytes, Partitioner] = weakref.WeakValueDictionary()
@@ -50,18 +62,34 @@ _partitioners: weakref.WeakValueDictionary[bytes, Partitioner] = weakref.WeakVal
 def partitioned_devices(context: mlir.LoweringRuleContext) -> tuple[int, bool]:
     """How many devices XLA spreads this code over, and whether it is inside `shard_map`."""
     axes = context.module_context.axis_context
-    if isinstance(axes, sharding_impls.ShardingContext):
+    if isinstance(axes, mlir.ShardingContext):
         return axes.num_devices, False
     return math.prod(n for name, n in axes.mesh.shape.items() if name not in axes.manual_axes), True
 
 
 def may_skip_compilation() -> bool:
     """Whether this process may be handed an executable, and so never be asked to partition."""
-    has_cache = config.enable_compilation_cache.value and config.compilation_cache_dir.value
-    return bool(has_cache or config.share_binary_between_hosts.value)
+    has_cache = _config.jax_enable_compilation_cache and _config.jax_compilation_cache_dir
+    return bool(has_cache or _config.jax_share_binary_between_hosts)
 
 
-def tiles(sharding: HloSharding | None, rank: int) -> np.ndarray | None:
+@functools.cache
+def can_partition() -> bool:
+    """Whether this version of JAX takes the callbacks. It registers them, if so."""
+
+    def probe() -> bool:
+        grid = np.arange(2).reshape(2, 1)
+        lower_per_device(lambda x: jax.lax.psum(x, DEVICES), [np.zeros(2)], "cpu", 2)
+        with mlir.make_ir_context(), ir.Location.unknown():
+            vector = ir.RankedTensorType.get([2], ir.F32Type.get())
+            _rule([["rows"], ["rows"]], [vector], [vector])
+        _register()
+        return np.array_equal(tiles(from_tiles(grid), 1), grid)  # type: ignore[arg-type]
+
+    return bool(works("partitioning callbacks", probe))
+
+
+def tiles(sharding: HloSharding, rank: int) -> np.ndarray | None:
     """Device numbers by tile, and then by replica. None unless it is tiled."""
     if sharding is None or not sharding.is_tiled():
         return None
@@ -70,9 +98,8 @@ def tiles(sharding: HloSharding | None, rank: int) -> np.ndarray | None:
 
 
 def from_tiles(devices: np.ndarray) -> HloSharding:
-    return HloSharding.subgroup_with_device_ordering(
-        np.ascontiguousarray(devices, np.int64), [xla_client.OpSharding.Type.REPLICATED]
-    )
+    numbers = np.ascontiguousarray(devices, np.int64)
+    return _hlo_sharding.subgroup_with_device_ordering(numbers, [_REPLICATED])
 
 
 def lower_per_device(
@@ -84,11 +111,13 @@ def lower_per_device(
         jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())),
         jax.enable_x64(True),
         jax.disable_jit(False),
-        config._check_vma(False),
-        core.extend_axis_env_nd([(DEVICES, count)]),
+        _check_vma(False),
+        _with_axes([(DEVICES, count)]),
     ):
         structs = [jax.ShapeDtypeStruct(x.shape, jnp.dtype(x.dtype)) for x in operands]
         jaxpr = jax.make_jaxpr(function)(*structs)
+        # JAX 0.11 added this argument.
+        takes_results = "out_avals" in inspect.signature(mlir.lower_jaxpr_to_module).parameters
         result = mlir.lower_jaxpr_to_module(
             "per_device",
             jaxpr,
@@ -97,10 +126,10 @@ def lower_per_device(
             ordered_effects=[],
             platforms=[platform],
             backend=None,
-            axis_context=sharding_impls.SPMDAxisContext(mesh, frozenset([DEVICES])),  # type: ignore[arg-type]
+            axis_context=mlir.SPMDAxisContext(mesh, frozenset([DEVICES])),  # type: ignore[arg-type]
             donated_args=[False] * len(operands),
             lowering_parameters=mlir.LoweringParameters(hoist_constants_as_args=False),
-            **({} if release(jax.__version__) < (0, 11) else {"out_avals": jaxpr.out_avals}),
+            **({"out_avals": jaxpr.out_avals} if takes_results else {}),
         )
     digest = hashlib.blake2b(str(result.module).encode()).digest()
     return Module(mlir.module_to_bytecode(result.module), digest, result.keepalive)
@@ -115,34 +144,33 @@ def emit(
     has_side_effect: bool,
 ) -> Sequence[Any]:
     """`factors` names the dimensions that are sharded alike, in each operand and result."""
-    _register()
     context.module_context.add_keepalive(_partitioners.setdefault(key.encode(), partitioner))
     types = [mlir.aval_to_ir_type(context.module_context, aval) for aval in context.avals_out]
-    call = mlir.custom_call(
-        TARGET_NAME,
-        result_types=types,
-        operands=operands,
-        backend_config=key,
-        has_side_effect=has_side_effect,
+    call = stablehlo.CustomCallOp(
+        types,
+        operands,
+        call_target_name=ir.StringAttr.get(TARGET_NAME),
+        backend_config=ir.StringAttr.get(key),
+        has_side_effect=ir.BoolAttr.get(has_side_effect),
+        api_version=mlir.i32_attr(2),
     )
-    if config.use_shardy_partitioner.value and operands and types:
+    if operands and types:
         call.attributes["sdy.sharding_rule"] = _rule(factors, [x.type for x in operands], types)
     return call.results
 
 
 def _rule(factors: Sequence[Sequence[str | None]], operands: list[Any], results: list[Any]) -> Any:
     named = [
-        rules.ArrayMapping(*(name or f"whole_{i}_{dim}" for dim, name in enumerate(names)))
+        ArrayMapping(*(name or f"whole_{i}_{dim}" for dim, name in enumerate(names)))
         for i, names in enumerate(factors)
     ]
-    rule = rules.SdyShardingRule(tuple(named[: len(operands)]), tuple(named[len(operands) :]))
-    return rules.sdy_sharding_rule_to_mlir(rule, operands, results)
+    rule = SdyShardingRule(tuple(named[: len(operands)]), tuple(named[len(operands) :]))
+    return _rule_to_mlir(rule, operands, results)
 
 
-@functools.cache
 def _register() -> None:
     register = functools.partial(
-        xla_client.register_custom_call_partitioner,
+        _register_partitioner,
         TARGET_NAME,
         lambda sharding, shape, key: sharding,
         _partition,
@@ -150,7 +178,7 @@ def _register() -> None:
         can_side_effecting_have_replicated_sharding=True,
     )
     register()
-    xla_bridge.register_plugin_callbacks(register)
+    _register_with_plugins(register)
 
 
 def _partition(
@@ -174,4 +202,4 @@ def _result_count(shape: Any) -> int:
 
 
 def _packed(shape: Any, results: list[HloSharding]) -> HloSharding:
-    return HloSharding.tuple_sharding(shape, results) if shape.is_tuple() else results[0]
+    return _hlo_sharding.tuple_sharding(shape, results) if shape.is_tuple() else results[0]

@@ -1,12 +1,18 @@
 """The private layout of `torch.nn.Module`."""
 
 import copy
+import functools
 import sys
 import weakref
 from typing import Any
 
 import torch
 from torch import nn
+
+from jaxtorch_prim._compat.lookup import require_attributes, required
+
+require_attributes(nn.Module(), "_parameters", "_buffers", "_modules", "_compiled_call_impl")
+require_attributes(nn.RNN(1, 1, device="meta"), "_flat_weights", "_flat_weight_refs")
 
 
 def parameter_table(module: nn.Module) -> Any:
@@ -21,21 +27,31 @@ def submodule_table(module: nn.Module) -> Any:
     return module._modules
 
 
-def copy_scripted(module: Any) -> torch.jit.ScriptModule:
-    """A structural copy of a TorchScript module, whose attributes live in C++."""
+def is_scripted(module: object) -> bool:
+    """Torch is removing TorchScript. Without it, no module is scripted."""
+    return isinstance(module, getattr(torch.jit, "ScriptModule", ()))
+
+
+def copy_scripted(module: Any) -> nn.Module:
+    """Returns a structural copy of a TorchScript module, whose attributes live in C++."""
     inner = copy.copy(module._c)
     for name, child in module._modules.items():
         inner.setattr(name, copy_scripted(child)._c)
-    return torch.jit._recursive.wrap_cpp_module(inner)
+    return required("torch.jit._recursive:wrap_cpp_module")(inner)
 
 
 def drop_compilation(replica: nn.Module) -> None:
     """Points a copy of a `torch.compile`d module at its own weights, and not the original's."""
     state = vars(replica)
     state.pop("_compiled_call_impl", None)
-    frames = sys.modules.get("torch._dynamo.eval_frame")
-    if frames is not None and isinstance(replica, frames.OptimizedModule):
+    # Dynamo takes seconds to import, and no module is compiled until it has been.
+    if "torch._dynamo" in sys.modules and isinstance(replica, _compiled_module_type()):
         state["forward"] = state["_modules"]["_orig_mod"].__call__
+
+
+@functools.cache
+def _compiled_module_type() -> type:
+    return required("torch._dynamo:OptimizedModule")
 
 
 def refresh_cached_weights(replica: nn.Module) -> None:

@@ -16,7 +16,7 @@ from jaxtorch_prim.api.module_watch import captured_buffers_fixed
 from jaxtorch_prim.api.replica import replicate
 from jaxtorch_prim.api.results import ResultLayout
 from jaxtorch_prim.api.weak_types import weakly_typed
-from jaxtorch_prim.programs.errors import Refusal
+from jaxtorch_prim.errors import UnsupportedCodeError
 from jaxtorch_prim.programs.graphs.recorder import Recorder
 from jaxtorch_prim.programs.guard import Guard
 from jaxtorch_prim.programs.program import Tensors
@@ -116,7 +116,7 @@ class Body:
 def _widened(buffer: torch.Tensor, dtype: torch.dtype, name: str) -> torch.Tensor:
     """In the dtype that it came in with, since a loop's state keeps its type."""
     if buffer.dtype != dtype and torch.promote_types(buffer.dtype, dtype) != dtype:
-        raise Refusal(
+        raise UnsupportedCodeError(
             f"The buffer '{name}' goes from {dtype} to {buffer.dtype}, and JAX state cannot. "
             f"Register and pass it as {buffer.dtype}, or cast its new value in the torch code."
         )

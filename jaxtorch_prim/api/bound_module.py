@@ -7,12 +7,19 @@ from collections.abc import Collection, Iterator, Mapping
 import torch
 from torch import nn
 
-from jaxtorch_prim._compat import torch_internals as internals
+from jaxtorch_prim._compat.torch_modes import new_leaf
+from jaxtorch_prim._compat.torch_tensors import (
+    gradient_hooks,
+    is_batched,
+    mark_as_parameter,
+    storage_id,
+    unbatched,
+)
 from jaxtorch_prim.api import weights
 from jaxtorch_prim.api.replica import replicate
 from jaxtorch_prim.api.weights import PARAMETER, Slot
+from jaxtorch_prim.errors import BufferUpdateError, UnsupportedCodeError
 from jaxtorch_prim.programs.device_copies import on_device
-from jaxtorch_prim.programs.errors import Refusal
 from jaxtorch_prim.programs.guard import Guard
 from jaxtorch_prim.programs.overlap import overlap
 from jaxtorch_prim.programs.pullback import autograd_nodes
@@ -39,17 +46,17 @@ class BoundModule:
         originals = {slot.name: slot for slot in weights.slots(module)}
         bound = {name: self._bind(slot, given.get(name)) for name, slot in originals.items()}
         for name, other in _overlapping(originals, self._writable):
-            guard.protect(bound[name], _shares_memory(name, other))
-        kept = {internals.storage_id(s.tensor) for n, s in originals.items() if n not in given}
+            guard.protect(bound[name], UnsupportedCodeError, _shares_memory(name, other))
+        kept = {storage_id(s.tensor) for n, s in originals.items() if n not in given}
         for name in given:
-            if internals.storage_id(originals[name].tensor) not in kept:
+            if storage_id(originals[name].tensor) not in kept:
                 guard.forbid(originals[name].tensor, _reaches_original(name))
         replaced = {id(originals[name].tensor): name for name in given}
 
         def forbid_if_stale(tensor: torch.Tensor) -> None:
             origins = (id(getattr(node, "variable", None)) for node in autograd_nodes([tensor]))
             name = next((replaced[origin] for origin in origins if origin in replaced), None)
-            if name is not None and internals.storage_id(tensor) not in kept:
+            if name is not None and storage_id(tensor) not in kept:
                 guard.forbid(tensor, _computed_earlier(name))
 
         tensors = {id(slot.tensor): bound[name] for name, slot in originals.items()}
@@ -73,22 +80,22 @@ class BoundModule:
         if not self._is_pure:
             return tensor
         if slot.kind == PARAMETER:
-            if not tensor.requires_grad and not internals.is_batched(tensor):
+            if not tensor.requires_grad and not is_batched(tensor):
                 # As in the module, for code that calls autograd or picks kernels by the flag.
-                tensor = internals.new_leaf(tensor, original.requires_grad)
-            elif hooks := internals.gradient_hooks(original):
+                tensor = new_leaf(tensor, original.requires_grad)
+            elif hooks := gradient_hooks(original):
                 tensor = tensor.view_as(tensor)
                 for hook in hooks:
                     tensor.register_hook(hook)
-            internals.mark_as_parameter(tensor)
+            mark_as_parameter(tensor)
             vars(tensor).update((k, v) for k, v in vars(original).items() if k not in vars(tensor))
-        guard.protect(tensor, _writes_to(slot, self._is_parallel))
+        guard.protect(tensor, *_writes_to(slot, self._is_parallel))
         return tensor
 
     def _own(self, slot: Slot) -> torch.Tensor:
         tensor, device = slot.tensor, self._guard.device
         if tensor.device.type != device.type and tensor.dim():
-            raise Refusal(
+            raise UnsupportedCodeError(
                 f"The {slot.kind} '{slot.name}' is on {tensor.device}, but the call runs on "
                 f"{device}. Move the module with module.to('{device.type}'), or the arrays with "
                 "jax.device_put."
@@ -111,17 +118,18 @@ class BoundModule:
             now = slot.table[slot.attribute] if slot.attribute in slot.table else None  # noqa: SIM401
             if slot.name in self._writable:
                 if now is None or now.shape != slot.tensor.shape:
-                    raise Refusal(
+                    raise UnsupportedCodeError(
                         f"The buffer '{slot.name}' changes shape or is removed, and JAX state "
                         "cannot. Allocate it at its full size and write into it."
                     )
                 if state.setdefault(slot.name, now) is not now:
-                    raise Refusal(
+                    raise UnsupportedCodeError(
                         f"The buffer '{slot.name}' is registered twice, so it is one array in JAX, "
                         "but the code gives the two different values. Register a clone of it."
                     )
             elif self._is_pure and (now is None or _storage(now) != storage or self._differs(slot)):
-                raise Refusal(_writes_to(slot, self._is_parallel))
+                error, message = _writes_to(slot, self._is_parallel)
+                raise error(message)
             elif slot.name in self._state_names:
                 state[slot.name] = slot.tensor
         return state
@@ -134,7 +142,7 @@ class BoundModule:
 
 
 def _storage(tensor: torch.Tensor) -> int:
-    return internals.storage_id(internals.unbatched(tensor))
+    return storage_id(unbatched(tensor))
 
 
 def _overlapping(slots: Mapping[str, Slot], names: Collection[str]) -> Iterator[tuple[str, str]]:
@@ -165,19 +173,19 @@ def _computed_earlier(name: str) -> str:
     )
 
 
-def _writes_to(slot: Slot, is_parallel: bool) -> str:
+def _writes_to(slot: Slot, is_parallel: bool) -> tuple[type[Exception], str]:
     if slot.kind == PARAMETER:
-        return (
+        return UnsupportedCodeError, (
             f"The torch code writes to the parameter '{slot.name}', as Embedding(max_norm=...) "
             "does. Apply the change to the params dict in JAX, or set has_side_effect=True."
         )
     if is_parallel:
-        return (
+        return UnsupportedCodeError, (
             f"The torch code updates the buffer '{slot.name}', and with data_parallel=True each "
             "shard would give it another value. Use f.eval(), or drop the option and call "
             "f.apply_stateful inside jax.shard_map, with jax.lax.pmean on the new buffers."
         )
-    return (
+    return BufferUpdateError, (
         f"The torch code updates the buffer '{slot.name}'. Call f.apply_stateful(params, buffers, "
         "...) with that buffer, which returns its new value, or use f.eval()."
     )

@@ -12,7 +12,8 @@ import numpy as np
 import torch
 from torch import nn
 
-from jaxtorch_prim._compat.transformations import is_under_vmap
+from jaxtorch_prim._compat.jax_internals import is_under_vmap
+from jaxtorch_prim._compat.torch_operators import TO_COPY
 from jaxtorch_prim.api import weights
 from jaxtorch_prim.api.body import training_flags
 from jaxtorch_prim.api.make_primitive import make_primitive
@@ -21,13 +22,13 @@ from jaxtorch_prim.api.replica import replicate
 from jaxtorch_prim.api.stacking import Stack, same_value
 from jaxtorch_prim.api.weights import BUFFER, PARAMETER
 from jaxtorch_prim.api.wrapper import TorchPrimitive, Weights
+from jaxtorch_prim.errors import InvalidTypeError, InvalidValueError, TracingError
 from jaxtorch_prim.programs.call import Call
-from jaxtorch_prim.programs.errors import Untraceable
 from jaxtorch_prim.programs.graphs.graph import Graph
 
 aten = torch.ops.aten
 
-_COPIES = (aten.clone.default, aten._to_copy.default, aten.detach.default, aten.alias.default)
+_COPIES = (aten.clone.default, TO_COPY, aten.detach.default, aten.alias.default)
 
 # Whether a layer is in evaluation mode. Its submodules may differ until a mode is set.
 Mode = bool | Literal["mixed"]
@@ -39,7 +40,7 @@ class Layer:
 
     def __init__(self, source: nn.Module | Stack, options: Mapping[str, Any]) -> None:
         if not isinstance(source, (nn.Module, Stack)):
-            raise TypeError(
+            raise InvalidTypeError(
                 f"TorchModule needs an nn.Module instance, not {source!r}. Pass method= for "
                 "another method than forward, and use TorchModule.stack for several modules."
             )
@@ -100,7 +101,7 @@ class Layer:
             own = weights.named(first, kind)
             for name, value in values.items():
                 if name in own and value.shape != (rows, *own[name].shape):
-                    raise ValueError(
+                    raise InvalidValueError(
                         f"The {kind} '{name}' has shape {value.shape}, and a stack of {rows} needs "
                         f"{(rows, *own[name].shape)}. Write back the whole stack."
                     )
@@ -167,7 +168,7 @@ class _LayerPrimitive(TorchPrimitive):
             return None
         try:
             return program.graph(program.source.device_type)
-        except Untraceable:
+        except TracingError:
             return None
 
 

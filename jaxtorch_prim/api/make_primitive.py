@@ -10,6 +10,7 @@ from torch import nn
 
 from jaxtorch_prim.api.body import Code, training_flags
 from jaxtorch_prim.api.wrapper import TorchPrimitive
+from jaxtorch_prim.errors import InvalidTypeError, InvalidValueError
 from jaxtorch_prim.programs.source import Options
 
 VmapMethod = Literal["auto", "sequential", "expand_dims", "broadcast_all"]
@@ -56,12 +57,12 @@ def make_primitive(  # type: ignore[misc]
     _check_choice("vmap_method", vmap_method, get_args(VmapMethod))
     _check_choice("backend", backend, get_args(Backend))
     if has_side_effect and out_shapes is None:
-        raise ValueError(
+        raise InvalidValueError(
             "has_side_effect=True needs out_shapes, since the code must not run just to find "
             "them. Pass out_shapes=() if it returns nothing."
         )
     if has_side_effect and backend not in ("auto", "eager"):
-        raise ValueError(
+        raise InvalidValueError(
             f"has_side_effect=True runs the Python on every call. Drop backend={backend!r}."
         )
 
@@ -82,20 +83,26 @@ def make_primitive(  # type: ignore[misc]
 
 def _check_choice(option: str, value: Any, choices: tuple[str, ...]) -> None:
     if value not in choices:
-        raise ValueError(f"{option} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
+        raise InvalidValueError(
+            f"{option} must be one of {', '.join(map(repr, choices))}, not {value!r}."
+        )
 
 
 def _resolve(fn: Any, method: Any) -> tuple[Callable[..., Any], nn.Module | None, str]:
     """The function to run, the module that it takes first if any, and a name."""
     if isinstance(fn, type) and issubclass(fn, nn.Module):
-        raise TypeError(f"make_primitive needs an instance of {fn.__name__}, not the class.")
+        raise InvalidTypeError(f"make_primitive needs an instance of {fn.__name__}, not the class.")
     if not callable(fn) or isinstance(fn, TorchPrimitive):
-        raise TypeError(f"make_primitive needs a torch function or an nn.Module, not {fn!r}.")
+        raise InvalidTypeError(
+            f"make_primitive needs a torch function or an nn.Module, not {fn!r}."
+        )
     if isinstance(owner := getattr(fn, "__self__", None), nn.Module) and method is None:
         fn, method = owner, fn.__func__
     if not isinstance(fn, nn.Module):
         if method is not None:
-            raise TypeError("method= applies to an nn.Module. Wrap the function that should run.")
+            raise InvalidTypeError(
+                "method= applies to an nn.Module. Wrap the function that should run."
+            )
         return fn, None, getattr(fn, "__name__", type(fn).__name__)
     name = type(fn).__name__
     if method is None:
@@ -105,7 +112,9 @@ def _resolve(fn: Any, method: Any) -> tuple[Callable[..., Any], nn.Module | None
     if getattr(method, "__self__", None) is fn:
         method = method.__func__
     if not callable(method):
-        raise ValueError(f"{name} has no method {method!r}. Pass a method's name, or a function.")
+        raise InvalidValueError(
+            f"{name} has no method {method!r}. Pass a method's name, or a function."
+        )
     return method, fn, f"{name}.{getattr(method, '__name__', 'method').strip('<>')}"
 
 

@@ -12,7 +12,7 @@ from torch.nn.modules.module import register_module_buffer_registration_hook
 
 from jaxtorch_prim._compat.torch_modules import buffer_table, parameter_table, submodule_table
 from jaxtorch_prim.api import weights
-from jaxtorch_prim.programs.errors import Refusal
+from jaxtorch_prim.errors import UnsupportedCodeError
 from jaxtorch_prim.programs.guard import Guard
 from jaxtorch_prim.programs.watch import Watch
 
@@ -148,7 +148,7 @@ def captured_buffers_fixed(guard: Guard, private: nn.Module | None) -> Iterator[
             return
         if private is None or not any(part is module for part in private.modules()):
             raise guard.stop(
-                Refusal(
+                UnsupportedCodeError(
                     f"The torch code assigns to the buffer '{name}' of a {type(module).__name__} "
                     "that it captured. Wrap that module itself and call f.apply_stateful, or set "
                     "has_side_effect=True."

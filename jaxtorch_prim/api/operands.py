@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from jaxtorch_prim._compat.jax_internals import CONCRETE_TYPES
+from jaxtorch_prim.errors import IntegerOverflowError, InvalidTypeError, InvalidValueError
 from jaxtorch_prim.interop.dtypes import SHARED_DTYPES, shared_dtype_name
 from jaxtorch_prim.interop.exchange import to_jax
 from jaxtorch_prim.programs.spec import Spec
@@ -40,9 +41,11 @@ def operand(array: Any, where: Any) -> tuple[Any, Spec]:
     aval = jax.typeof(array)
     dtype = _DTYPE_NAMES.get(aval.dtype) or shared_dtype_name(aval.dtype, where())
     if len(aval.shape) > MAX_RANK:
-        raise ValueError(f"{where()} has {len(aval.shape)} axes, and torch allows {MAX_RANK}.")
+        raise InvalidValueError(
+            f"{where()} has {len(aval.shape)} axes, and torch allows {MAX_RANK}."
+        )
     if not all(type(size) is int for size in aval.shape):
-        raise TypeError(
+        raise InvalidTypeError(
             f"{where()} has the symbolic shape {aval.shape}, but torch code is traced for fixed "
             "sizes. Export with concrete shapes."
         )
@@ -53,10 +56,12 @@ def copy_to_host(tensor: torch.Tensor, where: str) -> np.ndarray:
     """A NumPy copy that JAX will take without changing any value."""
     name = shared_dtype_name(tensor.dtype, where)
     if tensor.layout != torch.strided:
-        raise TypeError(f"{where} is a sparse tensor, which JAX cannot take. Use .to_dense().")
+        raise InvalidTypeError(
+            f"{where} is a sparse tensor, which JAX cannot take. Use .to_dense()."
+        )
     dtype = jnp.dtype(name)
     if jnp.issubdtype(dtype, jnp.inexact) and jax.dtypes.canonicalize_dtype(dtype) != dtype:
-        raise TypeError(
+        raise InvalidTypeError(
             f"{where} is {name}, which JAX would silently narrow. Call "
             "jax.config.update('jax_enable_x64', True), or convert it with .float()."
         )
@@ -69,7 +74,7 @@ def copy_to_host(tensor: torch.Tensor, where: str) -> np.ndarray:
 def _check_fits(array: Any, where: str) -> None:
     narrow = jax.dtypes.canonicalize_dtype(array.dtype)
     if array.dtype.kind in "iu" and narrow != array.dtype and (array.astype(narrow) != array).any():
-        raise OverflowError(
+        raise IntegerOverflowError(
             f"{where} holds integers that do not fit in {narrow}. Call "
             "jax.config.update('jax_enable_x64', True)."
         )
@@ -84,7 +89,7 @@ def key_words(rng: Any, name: str) -> Any:
         if not is_typed and rng.dtype == np.uint32 and rng.shape in ((2,), (4,)):
             return rng
     found = f"an array of shape {np.shape(rng)}" if is_array(rng) else repr(rng)
-    raise TypeError(
+    raise InvalidTypeError(
         f"'{name}': rng must be a single JAX key, such as jax.random.key(0), and is {found}. For "
         "a batch of keys, use jax.vmap."
     )

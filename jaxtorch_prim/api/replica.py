@@ -59,7 +59,7 @@ class _Replicator:
             return copied
         if kind is tuple:
             return tuple(map(self._copy, value))
-        if isinstance(value, torch.jit.ScriptModule):
+        if torch_modules.is_scripted(value):
             return self._copy_scripted(value)
         if isinstance(value, nn.Module):
             replica = self._copies[id(value)] = object.__new__(kind)
@@ -78,7 +78,7 @@ class _Replicator:
             elif type(item) not in _ATOMS:
                 container[key] = self._copy(item)
 
-    def _copy_scripted(self, module: torch.jit.ScriptModule) -> nn.Module:
+    def _copy_scripted(self, module: nn.Module) -> nn.Module:
         replica = self._copies[id(module)] = torch_modules.copy_scripted(module)
         for part in replica.modules():
             for table in (torch_modules.parameter_table(part), torch_modules.buffer_table(part)):

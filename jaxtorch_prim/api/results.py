@@ -8,8 +8,8 @@ import torch
 
 from jaxtorch_prim.api import structure
 from jaxtorch_prim.api.structure import Branch, Path, Static, show
+from jaxtorch_prim.errors import InvalidTypeError, UnsupportedCodeError
 from jaxtorch_prim.interop.dtypes import shared_dtype_name
-from jaxtorch_prim.programs.errors import Refusal
 from jaxtorch_prim.programs.guard import Guard
 from jaxtorch_prim.programs.spec import Spec
 
@@ -34,7 +34,7 @@ class ResultLayout:
         structs: dict[Path, Any] = {}
         skeleton = structure.flatten(out_shapes, _has_shape_and_dtype, _ROOT, structs)
         for path, value in structure.statics(skeleton, _ROOT):
-            raise TypeError(
+            raise InvalidTypeError(
                 f"out_shapes has a {type(value).__name__} at {show(path)}. Give a "
                 "jax.ShapeDtypeStruct for each result, or () for no result."
             )
@@ -58,7 +58,7 @@ class ResultLayout:
         assert self.paths is not None
         if differing := tensors.keys() ^ self.paths:
             path = next(path for path in (*self.paths, *tensors) if path in differing)
-            raise Refusal(
+            raise UnsupportedCodeError(
                 f"{show(path)} is {'unexpected' if path in tensors else 'missing'}. JAX needs a "
                 "result whose structure does not depend on values: return the same one from every "
                 "branch, or correct out_shapes."
@@ -94,16 +94,16 @@ def _check_is_tensor(path: Path, value: Any) -> None:
     kind = type(value).__name__
     if not isinstance(value, torch.Tensor):
         hint = ", or pass use_cache=False" if "Cache" in kind else ""
-        raise Refusal(
+        raise UnsupportedCodeError(
             f"{show(path)} is a {kind}, which JAX cannot carry. Return tensors in its place, with "
             f"method=lambda module, *args: ... if the code is a module's{hint}."
         )
     if value.layout != torch.strided or value.is_nested:
-        raise Refusal(
+        raise UnsupportedCodeError(
             f"{show(path)} is a sparse or nested tensor, which JAX cannot carry. Return "
             ".to_dense() or .to_padded_tensor() of it."
         )
     try:
         shared_dtype_name(value.dtype, show(path))
     except TypeError as error:
-        raise Refusal(str(error)) from None
+        raise UnsupportedCodeError(str(error)) from None

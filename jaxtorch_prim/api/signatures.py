@@ -19,8 +19,8 @@ from jaxtorch_prim.api.captured_modules import captured_modules
 from jaxtorch_prim.api.module_watch import ModuleWatch
 from jaxtorch_prim.api.operands import is_array, key_words, operand
 from jaxtorch_prim.api.weights import BUFFER, PARAMETER
+from jaxtorch_prim.errors import InvalidValueError, UnsupportedCodeError
 from jaxtorch_prim.programs.call import Call
-from jaxtorch_prim.programs.errors import Refusal
 from jaxtorch_prim.programs.source import Options, Source
 
 MAX_LEAVES = 100_000
@@ -113,7 +113,7 @@ class Programs:
     ) -> tuple[tuple[Call, Body], list[Any]]:
         name = self._options.name
         if len(leaves) > MAX_LEAVES:
-            raise ValueError(
+            raise InvalidValueError(
                 f"'{name}' got {len(leaves)} arrays, and takes {MAX_LEAVES} at most. Stack them."
             )
         checked = [
@@ -161,7 +161,7 @@ class Programs:
                 watch.add_slots((slot.table, slot.attribute, slot.tensor) for slot in own)
             try:
                 return Call(source, body, signature.inputs, self._declared(body, signature)), body
-            except Refusal as error:
+            except UnsupportedCodeError as error:
                 error.args = (f"'{name}': {error}",)
                 raise
             except Exception as error:

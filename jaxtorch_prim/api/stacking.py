@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from jaxtorch_prim.api import weights
+from jaxtorch_prim.errors import InvalidTypeError, InvalidValueError
 
 _PLAIN = (bool, int, float, complex, str, type(None))
 
@@ -18,7 +19,9 @@ class Stack(tuple[nn.Module, ...]):
     def __new__(cls, modules: Iterable[nn.Module]) -> "Stack":
         self = super().__new__(cls, modules if isinstance(modules, Iterable) else ())
         if not self or not all(isinstance(module, nn.Module) for module in self):
-            raise TypeError("TorchModule.stack needs a non-empty sequence of nn.Module instances.")
+            raise InvalidTypeError(
+                "TorchModule.stack needs a non-empty sequence of nn.Module instances."
+            )
         first = _settings(self[0])
         tensors = {id(slot.tensor) for slot in weights.slots(self[0])}
         for position, module in enumerate(self[1:], 1):
@@ -26,7 +29,7 @@ class Stack(tuple[nn.Module, ...]):
             slots = list(weights.slots(module))
             for slot in slots:
                 if id(slot.tensor) in tensors and slot.kind == weights.PARAMETER:
-                    raise ValueError(
+                    raise InvalidValueError(
                         f"Module {position} shares '{slot.name}' with an earlier one, and a stack "
                         "would untie them. Wrap the modules together, as one TorchModule."
                     )
@@ -70,7 +73,7 @@ def _check_same(first: dict[str, Any], other: dict[str, Any], position: int) -> 
     for name in first | other:
         a, b = first.get(name, "absent"), other.get(name, "absent")
         if not same_value(a, b):
-            raise ValueError(
+            raise InvalidValueError(
                 f"Stacked modules all run the first one's code, but '{name.lstrip('.')}' is {a} in "
                 f"module 0 and {b} in module {position}. Make it equal, keep it in a buffer, or "
                 "wrap each module on its own."

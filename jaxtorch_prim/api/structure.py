@@ -15,8 +15,8 @@ from typing import Any, NamedTuple
 import jax
 import torch
 
-from jaxtorch_prim._compat.jax_internals import is_pytree_type
-from jaxtorch_prim._compat.torch_internals import FakeTensor
+from jaxtorch_prim._compat.torch_tensors import FakeTensor
+from jaxtorch_prim.errors import InvalidTypeError, InvalidValueError
 
 MAX_DEPTH = 100
 _SEARCH_LIMIT = 256
@@ -78,7 +78,7 @@ def _pickled(value: Any, path: Path) -> bytes:
     try:
         return pickle.dumps(value)
     except (pickle.PicklingError, TypeError, AttributeError) as error:
-        raise TypeError(
+        raise InvalidTypeError(
             f"{show(path)} is a {type(value).__name__}: no array, so it is static, but it can be "
             "neither hashed nor pickled. Make it hashable, or close over it."
         ) from error
@@ -98,14 +98,14 @@ def flatten(
     if (parts := _split(tree)) is None:
         if type(tree).__module__ == "transformers.cache_utils":
             # As a static value, it would stay as the first trace saw it.
-            raise TypeError(
+            raise InvalidTypeError(
                 f"{show(path)} is a {type(tree).__name__}, which the model updates in place, where "
                 "JAX cannot follow. Pass its keys and values as arrays, and build the cache from "
                 "them in method=lambda module, *args: ..."
             )
         return Static(tree, path)
     if len(path) > MAX_DEPTH:
-        raise ValueError(
+        raise InvalidValueError(
             f"{show(path[:4])}... is nested more than {MAX_DEPTH} deep, or contains itself. "
             "Flatten it, or close over it."
         )
@@ -142,7 +142,7 @@ def register_with_jax(skeleton: Branch | Static | None) -> None:
         return
     kind, build = skeleton.kind, skeleton.build
     needs_it = build in (_build_sequence, _build_mapping, _build_object, _build_model_output)
-    if needs_it and not is_pytree_type(kind):
+    if needs_it and not jax.tree_util.is_tree_node(kind):
         _registered_here.add(kind)
         is_sequence = build is _build_sequence
         entry = jax.tree_util.SequenceKey if is_sequence else jax.tree_util.DictKey
@@ -171,13 +171,14 @@ def _split(tree: Any) -> tuple[Any, Any, Sequence[Any], Sequence[Any]] | None:
         return _build_mapping, kind, list(tree), list(tree.values())
     if tree is None or isinstance(tree, (type, torch.nn.Module, torch.Size)):
         return None
-    if kind not in _registered_here and is_pytree_type(kind):
+    if kind not in _registered_here and jax.tree_util.is_tree_node(kind):
         if kind is collections.defaultdict:
             return _build_defaultdict, tree.default_factory, list(tree), list(tree.values())
         items, treedef = jax.tree.flatten(tree, is_leaf=lambda item: item is not tree)
+        # JAX would rebuild a named tuple with its own `__new__`, which may expect tensors.
+        if hasattr(kind, "_fields") and isinstance(tree, tuple) and _same_items(tree, items):
+            return _build_namedtuple, kind, range(len(tree)), tree
         return _build_pytree, treedef, range(len(items)), items
-    if isinstance(tree, tuple) and hasattr(kind, "_fields"):
-        return _build_namedtuple, kind, range(len(tree)), tree
     if isinstance(tree, (tuple, list)):
         return _build_sequence, kind, range(len(tree)), tree
     if isinstance(tree, (dict, collections.UserDict)):
@@ -188,6 +189,10 @@ def _split(tree: Any) -> tuple[Any, Any, Sequence[Any], Sequence[Any]] | None:
         names = list(dict.fromkeys([*fields, *getattr(tree, "__dict__", ())]))
         return _build_object, kind, names, [getattr(tree, name) for name in names]
     return None
+
+
+def _same_items(a: Sequence[Any], b: Sequence[Any]) -> bool:
+    return [*map(id, a)] == [*map(id, b)]
 
 
 def _build_sequence(kind: Any, keys: Sequence[Any], items: Sequence[Any]) -> Any:

@@ -13,6 +13,7 @@ from torch import nn
 from jaxtorch_prim._compat.jax_internals import CONCRETE_TYPES
 from jaxtorch_prim._compat.torch_modules import buffer_table, parameter_table
 from jaxtorch_prim.api.operands import copy_to_host, is_array
+from jaxtorch_prim.errors import InvalidTypeError, InvalidValueError
 
 PARAMETER, BUFFER = "parameter", "buffer"
 
@@ -42,7 +43,7 @@ def named(module: nn.Module, kind: str) -> dict[str, torch.Tensor]:
     found = {slot.name: slot.tensor for slot in slots(module) if slot.kind == kind}
     for name, tensor in found.items():
         if nn.parameter.is_lazy(tensor) or tensor.is_meta:
-            raise ValueError(
+            raise InvalidValueError(
                 f"The {kind} '{name}' has no values yet. Load the module's weights, or call a "
                 "lazy module once in torch, before wrapping it."
             )
@@ -63,7 +64,7 @@ def check_mapping(values: Any, kind: str, function: str) -> None:
         return
     if not isinstance(values, Mapping):
         source = "f.params()" if kind == PARAMETER else "f.buffers()"
-        raise TypeError(
+        raise InvalidTypeError(
             f"'{function}' takes its {kind}s as a dict from names to arrays, like {source}, and "
             f"got a {type(values).__name__}."
         )
@@ -71,7 +72,7 @@ def check_mapping(values: Any, kind: str, function: str) -> None:
     samples = dict(zip(map(type, values.values()), values.items(), strict=True))
     for name, value in samples.values():
         if not is_array(value):
-            raise TypeError(
+            raise InvalidTypeError(
                 f"'{function}': the {kind} {name!r} is a {type(value).__name__}, not an array. "
                 "The dict is flat, and a name that is left out keeps the module's value."
             )
@@ -83,14 +84,14 @@ def check_against(module: nn.Module, kind: str, values: Mapping[str, Any], funct
     for name, value in values.items():
         if name not in own:
             close = difflib.get_close_matches(str(name), own, n=1)
-            raise ValueError(
+            raise InvalidValueError(
                 f"'{function}' has no {kind} named {name!r}."
                 + (f" Did you mean {close[0]!r}?" if close else "")
                 + " The names are those of f.params() and f.buffers(); a tied weight has only one."
             )
         tensor = own[name]
         if tuple(value.shape) != tuple(tensor.shape):
-            raise ValueError(
+            raise InvalidValueError(
                 f"'{function}': the {kind} {name!r} has shape {tuple(value.shape)}, but the "
                 f"module's has shape {tuple(tensor.shape)}. To map over weights, use jax.vmap."
             )
@@ -100,7 +101,7 @@ def check_against(module: nn.Module, kind: str, values: Mapping[str, Any], funct
             is_inexact,
             tensor.is_complex(),
         ):
-            raise TypeError(
+            raise InvalidTypeError(
                 f"'{function}': the {kind} {name!r} has dtype {value.dtype}, but the module's has "
                 f"{tensor.dtype}. Convert it with .astype()."
             )
@@ -110,7 +111,9 @@ def as_tensor(array: Any, where: str) -> torch.Tensor:
     if isinstance(array, torch.Tensor):
         return array
     if isinstance(array, jax.core.Tracer):
-        raise TypeError(f"{where} is a tracer. Call f.load outside jax.jit, jax.grad and jax.vmap.")
+        raise InvalidTypeError(
+            f"{where} is a tracer. Call f.load outside jax.jit, jax.grad and jax.vmap."
+        )
     host = np.array(array, order="C")
     raw = torch.from_numpy(host.reshape(-1).view(np.uint8))
     dtype = getattr(torch, host.dtype.name)

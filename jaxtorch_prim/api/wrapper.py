@@ -16,6 +16,7 @@ from jaxtorch_prim.api.body import Code
 from jaxtorch_prim.api.signatures import Programs
 from jaxtorch_prim.api.weights import BUFFER, PARAMETER
 from jaxtorch_prim.backends.plan import choose
+from jaxtorch_prim.errors import InvalidTypeError
 from jaxtorch_prim.primitive.binding import bind
 from jaxtorch_prim.primitive.definition import Definition
 from jaxtorch_prim.programs.source import Options
@@ -147,7 +148,7 @@ class TorchPrimitive:
 
     def _module(self, member: str) -> nn.Module:
         if self._code.module is None:
-            raise TypeError(
+            raise InvalidTypeError(
                 f"'{self.__name__}' is a plain function, so it has no {member}(). Wrap the "
                 "nn.Module itself, with method= if need be, or pass weights as arguments."
             )

@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from jaxtorch_prim._compat import torch_internals as internals
-from jaxtorch_prim._compat.torch_internals import OpOverload
+from jaxtorch_prim._compat.torch_modes import DispatchMode, clean_thread_state
+from jaxtorch_prim._compat.torch_operators import OpOverload, bindings, kernel
 from jaxtorch_prim.programs.graphs.graph import Node, Value
 from jaxtorch_prim.programs.operators import map_leaves, operator
 
@@ -19,7 +19,7 @@ class _Reached(Exception):
     pass
 
 
-class _Spy(internals.DispatchMode):
+class _Spy(DispatchMode):
     """Stops a call at the first operator that it reaches."""
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -27,13 +27,13 @@ class _Spy(internals.DispatchMode):
 
 
 def fastest(op: OpOverload, node: Node) -> Callable[..., Any]:
-    general = internals.kernel(op)
+    general = kernel(op)
     if op.namespace != "aten":
         return general
-    with internals.clean_thread_state():
+    with clean_thread_state():
         args, kwargs = map_leaves(_stand_in, (node.args, node.kwargs), Value)
         wanted = _first_call(general, args, kwargs)
-        for binding in internals.bindings(operator(op).name):
+        for binding in bindings(operator(op).name):
             if wanted is not None and _first_call(binding, args, kwargs) == wanted:
                 return binding
     return general

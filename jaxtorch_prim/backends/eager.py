@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 
 from jaxtorch_prim._compat.jax_internals import forbid_jax
-from jaxtorch_prim._compat.torch_internals import clean_thread_state, uncompiled
+from jaxtorch_prim._compat.torch_modes import clean_thread_state, uncompiled
 from jaxtorch_prim.programs.errors import Retry
 from jaxtorch_prim.programs.guard import Guard
 from jaxtorch_prim.programs.program import Program, Tensors

@@ -7,8 +7,17 @@ from typing import Any
 import torch
 from torch import fx
 
-from jaxtorch_prim._compat import torch_internals as internals
-from jaxtorch_prim._compat.torch_internals import OpOverload
+from jaxtorch_prim._compat.torch_modes import clean_thread_state, no_dispatch_modes
+from jaxtorch_prim._compat.torch_operators import (
+    CONJ_VIEW,
+    NEG_VIEW,
+    PURE_BATCH_NORM,
+    RESHAPE_ALIAS,
+    UNSAFE_VIEW,
+    OpOverload,
+    schema,
+)
+from jaxtorch_prim._compat.torch_tensors import quiet_fake_tensors
 from jaxtorch_prim.backends.fx_tracer import Decompositions, Tracer
 from jaxtorch_prim.programs.graphs.graph import Graph, Node, Value, paired
 from jaxtorch_prim.programs.graphs.probing import lacks_fake
@@ -18,10 +27,10 @@ from jaxtorch_prim.programs.operators import leaves, map_leaves, operator, with_
 
 aten = torch.ops.aten
 
-_RESHAPES = (aten.view.default, aten._unsafe_view.default, aten._reshape_alias.default)
+_RESHAPES = (aten.view.default, UNSAFE_VIEW, RESHAPE_ALIAS)
 _LAZY: dict[Any, Callable[..., Any]] = {
-    aten._conj.default: torch.conj_physical,
-    aten._neg_view.default: torch.neg,
+    CONJ_VIEW: torch.conj_physical,
+    NEG_VIEW: torch.neg,
 }
 _SCATTERS = {
     aten.slice.Tensor: aten.slice_scatter,
@@ -45,7 +54,7 @@ def functional_graph(
     `keeps_opaque` chooses further nodes to become `Opaque`s.
     """
     tracer = Tracer(device, decompositions or {})
-    with internals.clean_thread_state(), internals.quiet_fake_tensors(), torch.no_grad():
+    with clean_thread_state(), quiet_fake_tensors(), torch.no_grad():
         with tracer:
             outputs = _Replay(graph, tracer, keeps_opaque).outputs()
         return tracer.finish(outputs)
@@ -145,7 +154,7 @@ class _Replay:
         """None if PyTorch has no pure form of the operator."""
         info = operator(node.op)
         op = _DECLARED.get(node.op, node.op)
-        if op is node.op and not internals.schema(info.op).is_mutable:
+        if op is node.op and not schema(info.op).is_mutable:
             return None
         targets = written_values(node)
 
@@ -208,7 +217,7 @@ class _Replay:
         """The value's whole storage, with elements as the value reads them."""
         base = self._bases[value.storage]
         if (real := self._graph.constants.get(base)) is not None:
-            with internals.no_dispatch_modes():
+            with no_dispatch_modes():
                 size = real.untyped_storage().nbytes() // real.element_size()
                 whole = real.as_strided((size,), (1,), 0)
             flat = self._tracer.constant(whole)
@@ -324,12 +333,12 @@ def _put(flat: torch.Tensor, value: Value, tensor: torch.Tensor) -> torch.Tensor
 
 
 def _cudnn_batch_norm(*args: Any) -> Sequence[torch.Tensor]:
-    results = aten._native_batch_norm_legit(*args)
+    results = PURE_BATCH_NORM(*args)
     return *results, results[0].new_empty(0, dtype=torch.uint8)
 
 
 # Operators whose schemas hide their writes, and the same with those declared.
 _DECLARED: dict[Any, Callable[..., Any]] = {
-    aten.native_batch_norm.default: aten._native_batch_norm_legit.default,
+    aten.native_batch_norm.default: PURE_BATCH_NORM,
     aten.cudnn_batch_norm.default: _cudnn_batch_norm,
 }

@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch import fx
 
-from jaxtorch_prim._compat import torch_internals as internals
-from jaxtorch_prim._compat.torch_internals import FakeTensor, OpOverload
+from jaxtorch_prim._compat.torch_modes import DispatchMode, no_dispatch_modes
+from jaxtorch_prim._compat.torch_operators import UNSAFE_VIEW, OpOverload
+from jaxtorch_prim._compat.torch_tensors import FakeTensor, new_fake_mode
 from jaxtorch_prim.programs.graphs.graph import Value
 from jaxtorch_prim.programs.operators import leaves, map_leaves
 
@@ -25,7 +26,7 @@ class _Known:
     node: fx.Node
 
 
-class Tracer(internals.DispatchMode):
+class Tracer(DispatchMode):
     """Every node gets its fake result as `meta["val"]`."""
 
     def __init__(self, device: torch.device, decompositions: Decompositions) -> None:
@@ -33,7 +34,7 @@ class Tracer(internals.DispatchMode):
         self.device = device
         self.graph = fx.Graph()
         self._decompositions = decompositions
-        self._fake_mode = internals.new_fake_mode()
+        self._fake_mode = new_fake_mode()
         self._known: dict[int, _Known] = {}
         self._constants: dict[str, torch.Tensor] = {}
 
@@ -42,7 +43,7 @@ class Tracer(internals.DispatchMode):
         return self.device if device.type == self.device.type else device
 
     def blank(self, like: Value) -> torch.Tensor:
-        with internals.no_dispatch_modes(), self._fake_mode:
+        with no_dispatch_modes(), self._fake_mode:
             device = self.local(like.device)
             return aten.empty_strided(like.shape, like.strides, dtype=like.dtype, device=device)
 
@@ -51,7 +52,7 @@ class Tracer(internals.DispatchMode):
 
     def constant(self, tensor: torch.Tensor) -> torch.Tensor:
         name = f"constant{len(self._constants)}"
-        with internals.no_dispatch_modes():
+        with no_dispatch_modes():
             real = tensor.detach().resolve_conj().resolve_neg()
         self._constants[name] = real
         like = Value(tuple(real.shape), real.stride(), 0, real.dtype, real.device, None)
@@ -92,7 +93,7 @@ class Tracer(internals.DispatchMode):
         if result is not None and not any(True for _ in leaves(result, torch.Tensor)):
             return result  # A fact about shapes.
         # Whoever runs the graph may choose other layouts, for which a view would fail.
-        is_view = op in (aten.view.default, aten._unsafe_view.default)
+        is_view = op in (aten.view.default, UNSAFE_VIEW)
         return self.emit(aten.reshape.default if is_view else op, args, kwargs, result)
 
     def _fake(self, tensor: torch.Tensor) -> torch.Tensor:

@@ -8,9 +8,10 @@ from typing import Any
 
 import torch
 
-from jaxtorch_prim._compat import torch_internals as internals
 from jaxtorch_prim._compat.jax_internals import forbid_jax
-from jaxtorch_prim._compat.torch_internals import OpOverload
+from jaxtorch_prim._compat.torch_modes import clean_thread_state
+from jaxtorch_prim._compat.torch_operators import UNSAFE_VIEW, OpOverload
+from jaxtorch_prim._compat.torch_tensors import can_revoke_storage, revoke_if_shared
 from jaxtorch_prim.backends.bindings import fastest
 from jaxtorch_prim.programs.device_copies import on_device
 from jaxtorch_prim.programs.graphs.graph import Graph, Node, Value
@@ -19,7 +20,7 @@ from jaxtorch_prim.programs.program import Tensors
 
 aten = torch.ops.aten
 
-_VIEWS = (aten.view.default, aten._unsafe_view.default)
+_VIEWS = (aten.view.default, UNSAFE_VIEW)
 _KEPT_TENSOR = (
     "This tensor was an input of a custom operator under jaxtorch_prim, and XLA has taken its "
     "memory back. Clone a tensor to keep it past the call."
@@ -57,17 +58,17 @@ def _with_linears(graph: Graph) -> Graph:
 
 def _with_foreign_code(run: Callable[..., Tensors]) -> Callable[..., Tensors]:
     """A custom operator may call JAX, or keep a tensor whose memory is XLA's."""
-    can_revoke = internals.can_revoke_storage()
+    can_revoke = can_revoke_storage()
 
     def guarded(*operands: torch.Tensor) -> Tensors:
         aliases = [operand.detach() if can_revoke else operand.clone() for operand in operands]
         try:
-            with internals.clean_thread_state(), torch.no_grad(), forbid_jax():
+            with clean_thread_state(), torch.no_grad(), forbid_jax():
                 return run(*aliases)
         finally:
             del aliases
             for operand in operands if can_revoke else ():
-                internals.revoke_if_shared(operand, _KEPT_TENSOR)
+                revoke_if_shared(operand, _KEPT_TENSOR)
 
     return guarded
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from jaxtorch_prim._compat.torch_internals import OpOverload
+from jaxtorch_prim._compat.torch_operators import TO_COPY, OpOverload
 from jaxtorch_prim.programs.graphs.graph import Node, Value
 from jaxtorch_prim.programs.operators import operator
 
@@ -31,7 +31,7 @@ def into(node: Node, memory: Value) -> Node | None:
     op, args = node.op, node.args
     if op is aten.relu.default:
         op, args = aten.clamp_min.default, (*args, 0)  # Which is how torch defines it.
-    elif op in (aten.clone.default, aten._to_copy.default):
+    elif op in (aten.clone.default, TO_COPY):
         return Node(aten.copy_.default, (memory, args[0]), {}, node.result)
     elif op is aten.embedding_dense_backward.default and _adds_in_order(node):
         return Node(_embedding_gradient, (memory, args[0], args[1], args[3]), {}, node.result)

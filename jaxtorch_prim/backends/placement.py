@@ -9,9 +9,15 @@ from typing import NamedTuple
 
 import torch
 
-from jaxtorch_prim._compat.torch_internals import OpOverload
+from jaxtorch_prim._compat.torch_operators import (
+    CONJ_VIEW,
+    LAZY_ZEROS,
+    NEG_VIEW,
+    UNSAFE_VIEW,
+    OpOverload,
+)
 from jaxtorch_prim.backends import out_variants
-from jaxtorch_prim.programs.errors import Refusal
+from jaxtorch_prim.errors import UnsupportedCodeError
 from jaxtorch_prim.programs.graphs.graph import Graph, Node, Value
 from jaxtorch_prim.programs.operators import map_leaves
 from jaxtorch_prim.programs.spec import Spec
@@ -21,7 +27,7 @@ aten = torch.ops.aten
 # Smaller results cost less when the handler copies them all at the end.
 _EARLY_COPY_BYTES = 256 << 10
 # What they show is not what their memory holds.
-_LAZY_VIEWS = (aten._conj.default, aten._neg_view.default)
+_LAZY_VIEWS = (CONJ_VIEW, NEG_VIEW)
 
 
 class Placement(NamedTuple):
@@ -43,7 +49,7 @@ def placed(graph: Graph, buffers_on: str | None) -> tuple[Graph, Placement]:
     `buffers_on` is the device type of XLA's result buffers, or None if there are none to use.
     """
     # A custom operator could keep a buffer. Results computed from lazy zeros may have no memory.
-    if any(node.is_foreign or node.op is aten._efficientzerotensor.default for node in graph.nodes):
+    if any(node.is_foreign or node.op is LAZY_ZEROS for node in graph.nodes):
         return graph, Placement()
     placer = _Placer(graph, buffers_on)
     nodes = [new for number, node in enumerate(graph.nodes) for new in placer.rewrite(number, node)]
@@ -160,14 +166,14 @@ class _Placer:
 
 def _hides_aliasing(node: Node) -> bool:
     """Whether it may alias, resize or replace an operand's memory without the graph showing it."""
-    if not isinstance(node.op, OpOverload) or node.op is aten._unsafe_view.default:
+    if not isinstance(node.op, OpOverload) or node.op is UNSAFE_VIEW:
         return False
     return "unsafe_split" in node.op.name() or torch.Tag.inplace_view in node.op.tags
 
 
 def _moved(buffer: torch.Tensor, result: torch.Tensor) -> torch.Tensor:
     if (result.shape, result.dtype) != (buffer.shape, buffer.dtype):
-        raise Refusal(
+        raise UnsupportedCodeError(
             f"An operator returned {Spec.of(result)}, but tracing it gave {Spec.of(buffer)}. Pass "
             "out_shapes= and backend='eager' to make_primitive, and keep torch's default dtype "
             "fixed."

@@ -13,8 +13,9 @@ from jaxtorch_prim.backends.inductor.executable import executable_for
 from jaxtorch_prim.backends.inductor.layouts import placement_of
 from jaxtorch_prim.backends.placement import Placement, placed
 from jaxtorch_prim.backends.workload import is_small
+from jaxtorch_prim.errors import TracingError
 from jaxtorch_prim.programs.call import cannot_trace
-from jaxtorch_prim.programs.errors import Unbatchable, Untraceable
+from jaxtorch_prim.programs.errors import Unbatchable
 from jaxtorch_prim.programs.graphs.graph import Graph
 from jaxtorch_prim.programs.program import Program, Tensors
 from jaxtorch_prim.programs.vmap import Vmap
@@ -59,7 +60,7 @@ def choose(program: Program, device_type: str, *, for_one_row: bool = False) -> 
     except Unbatchable:
         assert isinstance(program, Vmap)
         return _looped(program, choose(program.parent, device_type, for_one_row=True))
-    except Untraceable as reason:
+    except TracingError as reason:
         if options.needs_graph:
             raise cannot_trace(program, reason) from reason.__cause__
         return _eager(program, f"the code does not trace: {reason}")

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import jax
 import torch
 
-from jaxtorch_prim._compat.exchange import hidden_from_dynamo, jit_is_disabled
+from jaxtorch_prim._compat.exchange import hidden_from_dynamo
 
 from .exchange import arrays_to_torch, replaced, tensors_to_jax
 from .flat_function import Arrays, FlatFunction, Positions
@@ -91,7 +91,8 @@ def _evaluate(node: _Node, tensors: Tensors) -> Tensors:
         results = call.function.run(call.constants, arrays)
     # A compiled function gives each result a buffer of its own, which torch may then overwrite.
     # Importing the results also orders torch's later writes to the inputs after JAX's reads.
-    return tuple(arrays_to_torch(results, ["A result"] * len(results), copy=jit_is_disabled()))
+    copy = jax.config.jax_disable_jit  # type: ignore[attr-defined, unused-ignore]
+    return tuple(arrays_to_torch(results, ["A result"] * len(results), copy=copy))
 
 
 def _is_differentiable(tensor: torch.Tensor) -> bool:

@@ -1,5 +1,7 @@
 """The dtypes that JAX and torch both have. Each has the same name in both."""
 
+from jaxtorch_prim.errors import InvalidTypeError
+
 SHARED_DTYPES = frozenset(
     {
         "bool",
@@ -23,7 +25,7 @@ def shared_dtype_name(dtype: object, where: str) -> str:
     """The name of a JAX, NumPy or torch dtype, or an error if the other side lacks it."""
     name = str(dtype).removeprefix("torch.")
     if name not in SHARED_DTYPES:
-        raise TypeError(
+        raise InvalidTypeError(
             f"{where} has dtype {name}, which JAX and torch cannot exchange. "
             f"Convert it to one of: {', '.join(sorted(SHARED_DTYPES))}."
         )

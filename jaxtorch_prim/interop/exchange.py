@@ -11,11 +11,11 @@ from jaxtorch_prim import _native as native
 from jaxtorch_prim._compat.exchange import (
     fx_is_tracing,
     hidden_from_dynamo,
-    holds_own_memory,
     import_host_capsule,
     is_legacy_batched,
-    is_zero_tensor,
 )
+from jaxtorch_prim._compat.torch_tensors import holds_own_memory, is_zero_tensor
+from jaxtorch_prim.errors import InvalidTypeError, InvalidValueError, SetupError
 from jaxtorch_prim.kernels.copy import copy_into
 
 from . import lifetimes
@@ -71,7 +71,7 @@ def replaced(values: Sequence[Any], positions: Iterable[int], new: Iterable[Any]
 
 def _check_copy(copy: object) -> None:
     if copy is not None and not isinstance(copy, bool):
-        raise TypeError(f"copy must be None, False or True, and got {copy!r}.")
+        raise InvalidTypeError(f"copy must be None, False or True, and got {copy!r}.")
 
 
 def _flatten(tree: Any) -> tuple[list[Any], list[str], Any]:
@@ -91,15 +91,17 @@ def arrays_to_torch(
 
 def _share_with_torch(array: jax.Array, where: str) -> torch.Tensor:
     if isinstance(array, jax.core.Tracer):
-        raise TypeError(
+        raise InvalidTypeError(
             f"{where} is a JAX tracer, which has no memory to share. Call to_torch outside jit, "
             "grad and vmap, or wrap the torch code with make_primitive to run it inside them."
         )
     if array.is_deleted():
-        raise ValueError(f"{where} has been deleted or donated. Convert it before that happens.")
+        raise InvalidValueError(
+            f"{where} has been deleted or donated. Convert it before that happens."
+        )
     shared_dtype_name(array.dtype, where)
     if (devices := array.sharding.num_devices) > 1:
-        raise ValueError(
+        raise InvalidValueError(
             f"{where} is sharded or replicated over {devices} devices, and a tensor lives on one. "
             "Gather it with `jax.device_put(x, jax.devices()[0])`, or convert each "
             "`shard.data` in `x.addressable_shards`."
@@ -129,7 +131,7 @@ def tensors_to_jax(
         narrows = getattr(torch, dtype) != tensor.dtype
         obstacle = f"JAX needs it as {dtype} while x64 is off" if narrows else _obstacle(tensor)
         if obstacle and copy is False:
-            raise ValueError(
+            raise InvalidValueError(
                 f"{where} cannot be shared with JAX, because {obstacle}. "
                 "Pass copy=None to copy where needed."
             )
@@ -147,30 +149,34 @@ def _check_tensor(tensor: torch.Tensor, where: str) -> None:
     """Raises unless the tensor has values in memory that JAX can reach."""
     check_layout(tensor, where)
     if is_legacy_batched(tensor):
-        raise TypeError(
+        raise InvalidTypeError(
             "JAX cannot run under `vectorize=True` or `is_grads_batched=True`. "
             "Use torch.func.jacrev or torch.vmap instead."
         )
     if fx_is_tracing():
-        raise TypeError(
+        raise InvalidTypeError(
             f"{where} is being traced by make_fx or torch.export, which would record JAX's result "
             "as a constant. Call JAX outside the traced code."
         )
     if not holds_own_memory(tensor):
-        raise TypeError(
+        raise InvalidTypeError(
             f"{where} has no memory of its own: it is a fake tensor, a wrapper subclass, or inside "
             "a torch transform. Pass a plain tensor. To run JAX code inside torch.vmap or "
             "torch.func, use make_torch_function."
         )
     if tensor.device.type not in _ALIGNMENT:
-        raise ValueError(f"{where} is on {tensor.device}. Move it to the CPU or a CUDA device.")
+        raise InvalidValueError(
+            f"{where} is on {tensor.device}. Move it to the CPU or a CUDA device."
+        )
 
 
 def check_layout(tensor: torch.Tensor, where: str) -> None:
     if tensor.is_nested:
-        raise TypeError(f"{where} is a nested tensor. Pad it with `.to_padded_tensor(0)`.")
+        raise InvalidTypeError(f"{where} is a nested tensor. Pad it with `.to_padded_tensor(0)`.")
     if tensor.layout != torch.strided:
-        raise TypeError(f"{where} has layout {tensor.layout}. Convert it with `.to_dense()`.")
+        raise InvalidTypeError(
+            f"{where} has layout {tensor.layout}. Convert it with `.to_dense()`."
+        )
 
 
 def _obstacle(tensor: torch.Tensor) -> str | None:
@@ -213,7 +219,7 @@ def _share_with_jax(tensor: torch.Tensor) -> jax.Array:
     try:
         fences = lifetimes.fences_on_jax_device("cuda", index)
     except RuntimeError as error:
-        raise RuntimeError(
+        raise SetupError(
             f"A tensor is on {tensor.device}, and JAX has no CUDA backend. Install JAX with CUDA "
             "support, or move the tensor with `.cpu()`."
         ) from error

@@ -4,6 +4,8 @@ import jax
 import numpy as np
 import torch
 
+from jaxtorch_prim.errors import IntegerOverflowError, InvalidTypeError
+
 from .dtypes import shared_dtype_name
 
 _ENABLE_X64 = 'run `jax.config.update("jax_enable_x64", True)`'
@@ -16,7 +18,7 @@ def jax_dtype_name(dtype: torch.dtype | np.dtype, where: str) -> str:
     if name not in _NARROWER or jax.enable_x64.value:
         return name
     if "int" not in name:
-        raise TypeError(
+        raise InvalidTypeError(
             f"{where} has dtype {name}, which JAX would round to {_NARROWER[name]} because its "
             f"x64 mode is off. Convert it to {_NARROWER[name]} first, or {_ENABLE_X64}."
         )
@@ -41,7 +43,7 @@ def copy_numpy(array: np.ndarray, where: str) -> np.ndarray:
 
 
 def _overflow(name: str, where: str) -> OverflowError:
-    return OverflowError(
+    return IntegerOverflowError(
         f"{where} holds a value that does not fit in {name}, JAX's widest such type while its "
         f"x64 mode is off. To keep 64 bits, {_ENABLE_X64}."
     )

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from jaxtorch_prim._compat.exchange import hidden_from_dynamo
+from jaxtorch_prim.errors import InvalidTypeError
 
 from .autograd import Call, apply
 from .dtypes import shared_dtype_name
@@ -48,7 +49,9 @@ def make_torch_function(jax_fn: Callable[..., Any]) -> Callable[..., Any]:
     each new value compiles the function again.
     """
     if not callable(jax_fn):
-        raise TypeError(f"make_torch_function needs a function, and got {type(jax_fn).__name__}.")
+        raise InvalidTypeError(
+            f"make_torch_function needs a function, and got {type(jax_fn).__name__}."
+        )
 
     @functools.lru_cache(maxsize=_MAX_SIGNATURES)
     def trace(structure: Any, signature: tuple[_Operand | _Static, ...], x64: bool) -> _Traced:
@@ -82,7 +85,7 @@ def _describe(leaf: Any, where: str) -> _Operand | _Static:
         check_layout(leaf, where)
         return _Operand(True, tuple(leaf.shape), jax_dtype_name(leaf.dtype, where))
     if isinstance(leaf, jax.core.Tracer):
-        raise TypeError(
+        raise InvalidTypeError(
             f"{where} is a JAX tracer. Inside jit, grad or vmap, call the JAX function itself."
         )
     if isinstance(leaf, jax.Array | np.ndarray):
@@ -90,7 +93,7 @@ def _describe(leaf: Any, where: str) -> _Operand | _Static:
     try:
         hash(leaf)
     except TypeError:
-        raise TypeError(
+        raise InvalidTypeError(
             f"{where} is a {type(leaf).__name__}, which is neither an array nor hashable. Make it "
             "hashable, or, if it holds tensors, register its type as a JAX pytree."
         ) from None

@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxtorch_prim._compat.jax_internals import tracks_varying_axes, varying_axes
+from jaxtorch_prim.errors import UnsupportedCodeError
 from jaxtorch_prim.primitive.mesh_types import (
     Names,
     device_count,
@@ -23,7 +24,6 @@ from jaxtorch_prim.primitive.mesh_types import (
     mesh_of,
 )
 from jaxtorch_prim.programs.axes import Axis
-from jaxtorch_prim.programs.errors import Refusal
 from jaxtorch_prim.programs.program import Derived, Indices, Program
 
 # Odd, and far from any difference between two keys that people make from small seeds.
@@ -66,7 +66,7 @@ def linearize(
 def _in_blocks(program: Program, count: int | None, operands: Sequence[Any]) -> Program | None:
     try:
         return None if count is None else program.in_blocks(count)
-    except Refusal:
+    except UnsupportedCodeError:
         # Without a mesh, nothing may be sharded at all. The whole call is right either way.
         if mesh_of(map(jax.typeof, operands)).empty:
             return None

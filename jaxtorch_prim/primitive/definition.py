@@ -8,9 +8,13 @@ from typing import Any
 
 import jax
 from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir, partial_eval
+from jax.interpreters import ad, batching, mlir
 
-from jaxtorch_prim._compat.jax_internals import forget_rules, register_linearization
+from jaxtorch_prim._compat.jax_rules import (
+    forget_rules,
+    register_dead_code_rule,
+    register_linearization,
+)
 from jaxtorch_prim.primitive import autodiff
 from jaxtorch_prim.primitive.batching import batching_rule
 from jaxtorch_prim.primitive.binding import abstract_eval
@@ -39,7 +43,7 @@ class Definition:
         ad.primitive_transposes[primitive] = functools.partial(autodiff.transpose_rule, primitive)
         register_linearization(primitive, functools.partial(autodiff.linearize_rule, primitive))
         batching.fancy_primitive_batchers[primitive] = functools.partial(batching_rule, primitive)
-        partial_eval.dce_rules[primitive] = autodiff.dce_rule
+        register_dead_code_rule(primitive, autodiff.dce_rule)
         if inline:
             mlir.register_lowering(primitive, partitioned(primitive, inline))
         for platform in () if inline else PLATFORMS:
@@ -75,7 +79,7 @@ def _run(
 ) -> Any:
     definition = owner()
     function = definition.compiled(program) if definition else _jit(primitive, program)
-    if not jax.config.jax_disable_jit:  # type: ignore[attr-defined]
+    if not jax.config.jax_disable_jit:  # type: ignore[attr-defined, unused-ignore]
         return function(*operands)
     with jax.disable_jit(False):
         return function(*operands)

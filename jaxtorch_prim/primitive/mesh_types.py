@@ -7,6 +7,7 @@ from typing import Any
 import jax
 from jax.sharding import AbstractMesh, NamedSharding
 
+from jaxtorch_prim.errors import InvalidTypeError
 from jaxtorch_prim.programs.axes import Dims
 from jaxtorch_prim.programs.program import Program
 from jaxtorch_prim.programs.spec import Spec
@@ -63,7 +64,7 @@ def row_axes(program: Program, avals: Sequence[Any]) -> list[Names]:
         found = {entries(aval)[dim]: aval for aval, dim in dims if dim is not None}
         found.pop((), None)
         if len(found) > 1:
-            raise TypeError(
+            raise InvalidTypeError(
                 f"'{program.label}' got operands whose rows are sharded in different ways: "
                 f"{' and '.join(map(str, found.values()))}. Make them agree with jax.reshard."
             )
@@ -84,7 +85,7 @@ def _cannot_shard(program: Program, aval: Any) -> TypeError:
     fix = "Pass data_parallel=True to make_primitive if axis 0 is a batch, call"
     if program.source.options.data_parallel:
         fix = "data_parallel=True covers only axis 0 of arguments. Call"
-    return TypeError(
+    return InvalidTypeError(
         f"'{program.label}' got an operand that is sharded on an Explicit mesh axis ({aval}), and "
         f"torch code says nothing of how its results are sharded. {fix} it under jax.vmap or "
         "jax.shard_map, or replicate the operand with jax.reshard."

@@ -38,7 +38,7 @@ def partitioned(primitive: Primitive, rule: Rule) -> Rule:
         types_tell = device_count(mesh, tuple(mesh.explicit_axes)) == count
         # An exported artefact cannot call back into Python. Nor can collectives be written from
         # a callback inside shard_map, where XLA numbers devices anew.
-        if count > 1 and (types_tell or manual or is_exporting(context)):
+        if count > 1 and (types_tell or manual or is_exporting(context) or not xla.can_partition()):
             if has_side_effect or any(map(is_sharded, context.avals_in)):
                 if mesh.empty:
                     mesh = AbstractMesh((count,), (xla.DEVICES,), (AxisType.Auto,))
@@ -162,20 +162,20 @@ class _Partitioner:
         parts = program.inputs, program.axes, [self._module(grid).digest for grid in grids]
         return f"{program.label}-{hashlib.blake2b(repr(parts).encode(), digest_size=8).hexdigest()}"
 
-    def choose(self, proposed: Sequence[xla.HloSharding | None]) -> list[xla.HloSharding]:
+    def choose(self, proposed: Sequence[xla.HloSharding]) -> list[xla.HloSharding]:
         grid = self._grid(proposed)
         arrays = zip(self._dims, self._ranks, strict=True)
         return [xla.from_tiles(_tiles(grid, dims, rank)) for dims, rank in arrays]
 
-    def lower(self, proposed: Sequence[xla.HloSharding | None]) -> xla.Module:
+    def lower(self, proposed: Sequence[xla.HloSharding]) -> xla.Module:
         return self._module(self._grid(proposed))
 
-    def _grid(self, proposed: Sequence[xla.HloSharding | None]) -> np.ndarray:
+    def _grid(self, proposed: Sequence[xla.HloSharding]) -> np.ndarray:
         """That of the array whose rows are cut finest, since others reach it by slicing."""
         whole = np.arange(self._count).reshape(*[1] * len(self._program.axes), -1)
         return min([*self._grids(proposed), whole], key=lambda grid: grid.shape[-1])
 
-    def _grids(self, proposed: Sequence[xla.HloSharding | None]) -> Iterator[np.ndarray]:
+    def _grids(self, proposed: Sequence[xla.HloSharding]) -> Iterator[np.ndarray]:
         for sharding, dims, rank in zip(proposed, self._dims, self._ranks, strict=True):
             if (tiles := xla.tiles(sharding, rank)) is not None:
                 even = [

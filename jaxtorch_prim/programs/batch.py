@@ -2,8 +2,8 @@
 
 from typing import TYPE_CHECKING
 
+from jaxtorch_prim.errors import UnsupportedCodeError
 from jaxtorch_prim.programs.axes import Axis
-from jaxtorch_prim.programs.errors import Refusal
 
 if TYPE_CHECKING:
     from jaxtorch_prim.programs.call import Call
@@ -14,19 +14,19 @@ PROMISE = "data_parallel=True declares axis 0 of every array argument and result
 def batch_axis(call: "Call") -> Axis:
     """Scalars, and arguments whose single row broadcasts, go to every shard whole."""
     if call.body.state_count and call.source.options.has_side_effect:
-        raise Refusal(
+        raise UnsupportedCodeError(
             "data_parallel=True refuses buffer updates, and with has_side_effect=True nothing "
             "watches for them. Use f.apply, or drop data_parallel and use jax.shard_map."
         )
     first = call.first_argument
     rows = {i: s.shape[0] for i, s in enumerate(call.inputs) if i >= first and s.shape}
     if not rows:
-        raise Refusal(f"{PROMISE}, but no argument has an axis. Drop the option.")
+        raise UnsupportedCodeError(f"{PROMISE}, but no argument has an axis. Drop the option.")
     leader = next((i for i in rows if rows[i] != 1), min(rows))
     size = rows[leader]
     for i in rows:
         if rows[i] not in (size, 1):
-            raise Refusal(
+            raise UnsupportedCodeError(
                 f"{PROMISE}, but one argument is {call.inputs[leader]} and another is "
                 f"{call.inputs[i]}. Give an argument that all rows share a leading axis of size "
                 "1, or make it a parameter or buffer of a module."
@@ -34,7 +34,7 @@ def batch_axis(call: "Call") -> Axis:
     result_count = len(call.outputs) - call.body.state_count
     for i, spec in enumerate(call.outputs[:result_count]):
         if spec.shape[:1] != (size,):
-            raise Refusal(
+            raise UnsupportedCodeError(
                 f"{PROMISE}, but {call.describe_output(i)} is {spec} for a batch of {size}. "
                 "Return one value for each row, batch first, and reduce them in JAX."
             )

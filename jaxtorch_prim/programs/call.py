@@ -4,10 +4,16 @@ import contextlib
 from collections.abc import Sequence
 from typing import Protocol
 
+from jaxtorch_prim.errors import (
+    DerivativeError,
+    InvalidTypeError,
+    TracingError,
+    UnsupportedCodeError,
+)
 from jaxtorch_prim.programs import residuals, tracing
 from jaxtorch_prim.programs.axes import Axis, resized
 from jaxtorch_prim.programs.batch import PROMISE, batch_axis
-from jaxtorch_prim.programs.errors import Refusal, Retry, Untraceable
+from jaxtorch_prim.programs.errors import Retry
 from jaxtorch_prim.programs.graphs.graph import Graph
 from jaxtorch_prim.programs.guard import Guard
 from jaxtorch_prim.programs.mixing import mixing_operator
@@ -87,7 +93,7 @@ class Call(Program):
 
     def _check_output(self, position: int, found: Spec) -> None:
         if found != self.outputs[position]:
-            raise Refusal(
+            raise UnsupportedCodeError(
                 f"{self.describe_output(position)} is {found}, but {self.outputs[position]} was "
                 "expected. JAX needs shapes and dtypes that do not depend on values: pad or mask "
                 "the result to a fixed size, or correct out_shapes."
@@ -96,7 +102,7 @@ class Call(Program):
     def _infer_outputs(self) -> tuple[Spec, ...]:
         try:
             return tuple(map(Spec.of, self.graph(self.source.device_type).outputs))
-        except Untraceable as error:
+        except TracingError as error:
             reason = error
         # First, so that an error of the code's own comes out as itself.
         results = tracing.try_out(self.source, self.inputs, self)
@@ -106,20 +112,20 @@ class Call(Program):
 
     def _build_graph(self, device_type: str) -> Graph:
         if self.source.options.has_side_effect:
-            raise Untraceable("it has side effects")
+            raise TracingError("it has side effects")
         return super()._build_graph(device_type)
 
     def check_differentiable(self) -> None:
         if self.source.options.has_side_effect:
-            raise TypeError(
+            raise InvalidTypeError(
                 f"'{self.label}' has side effects, so it is not differentiable. Pass its "
                 "arguments through jax.lax.stop_gradient, or wrap the pure part on its own."
             )
         # The attempt finds out how far derivatives can be trusted.
-        with contextlib.suppress(Untraceable):
+        with contextlib.suppress(TracingError):
             self.graph(self.source.device_type)
         if self.source.impurity:
-            raise Refusal(
+            raise DerivativeError(
                 f"'{self.label}' cannot be differentiated: {self.source.impurity}, so the "
                 "backward pass would see other numbers than the forward pass. Draw them with "
                 "torch's random functions and pass rng=, or pass them in as an argument."
@@ -184,7 +190,7 @@ class ShardCall(Call):
     def _check_promise(self, whole: Graph, batched: set[int]) -> None:
         try:
             graph = self.graph(self.source.device_type)
-        except Untraceable as error:
+        except TracingError as error:
             raise self._broken_promise(f"it fails ({error.__cause__ or error})") from error
         if node := mixing_operator(whole, graph, batched):
             raise self._broken_promise(
@@ -197,13 +203,13 @@ class ShardCall(Call):
                 f"{self.describe_output(position)} is {found}, not {self.outputs[position]}"
             )
 
-    def _broken_promise(self, fault: str) -> Refusal:
+    def _broken_promise(self, fault: str) -> UnsupportedCodeError:
         options = self.source.options
         promise = f"vmap_method={options.vmap_method!r} hands the code a mapped axis"
         shard, whole = (
             ", ".join(map(str, call.inputs[self.first_argument :])) for call in (self, self._whole)
         )
-        return Refusal(
+        return UnsupportedCodeError(
             f"'{self.label}': {PROMISE if options.data_parallel else promise}, but on the shard "
             f"({shard}) of ({whole}) {fault}. Make the code work for any number of rows, each on "
             "its own, or drop the option. Inside jax.shard_map, the code may mix a shard's rows."
@@ -229,15 +235,15 @@ class WideCall(Call):
 
     def _check_output(self, position: int, found: Spec) -> None:
         if found != self.outputs[position]:
-            raise Refusal(
+            raise UnsupportedCodeError(
                 f"With vmap_method={self.source.options.vmap_method!r}, '{self.label}' must keep "
                 f"the leading axis that its arguments gain. But {self.describe_output(position)} "
                 f"is {found}, not {self.outputs[position]}. Use vmap_method='auto'."
             )
 
 
-def cannot_trace(program: Program, reason: Exception) -> Untraceable:
-    return Untraceable(
+def cannot_trace(program: Program, reason: Exception) -> TracingError:
+    return TracingError(
         f"backend={program.source.options.backend!r} cannot trace '{program.label}': {reason}. "
         "Use backend='auto' or backend='eager', which run the Python on every call."
     )

@@ -9,8 +9,8 @@ from collections.abc import Sequence
 
 import torch
 
+from jaxtorch_prim.errors import TracingError
 from jaxtorch_prim.programs import drift, pullback
-from jaxtorch_prim.programs.errors import Untraceable
 from jaxtorch_prim.programs.graphs.graph import Graph
 from jaxtorch_prim.programs.guard import Guard
 from jaxtorch_prim.programs.linearity import probes, require_adjoint
@@ -54,7 +54,7 @@ class _Derivative(Child):
     def check_differentiable(self) -> None:
         super().check_differentiable()
         # A backward that leaves torch shows itself by not tracing, on the eager backend too.
-        with contextlib.suppress(Untraceable):
+        with contextlib.suppress(TracingError):
             self.graph(self.source.device_type)
 
     def _forward(self, guard: Guard, tensors: Tensors) -> tuple[Tensors, Tensors]:

@@ -6,7 +6,8 @@ from collections.abc import Hashable
 
 import torch
 
-from jaxtorch_prim._compat import torch_internals as internals
+from jaxtorch_prim._compat.torch_modes import no_dispatch_modes
+from jaxtorch_prim._compat.torch_tensors import state_reader, storage_id
 
 _copies: weakref.WeakValueDictionary[Hashable, torch.Tensor] = weakref.WeakValueDictionary()
 _lock = threading.Lock()
@@ -17,12 +18,12 @@ def on_device(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     if tensor.device == device:
         return tensor
     # Nothing shows when these have changed.
-    if not internals.storage_id(tensor) or tensor.is_inference():
+    if not storage_id(tensor) or tensor.is_inference():
         return tensor.detach().to(device)
     view = tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.is_conj(), tensor.is_neg()
-    key = *internals.state_reader([tensor])(), tensor.dtype, view, device
+    key = *state_reader([tensor])(), tensor.dtype, view, device
     # Out of a guard's sight, which would take the copy for its call's own.
-    with _lock, internals.no_dispatch_modes():
+    with _lock, no_dispatch_modes():
         copy = _copies.get(key)
         if copy is None:
             original = tensor.detach()

@@ -11,9 +11,9 @@ from typing import Any
 
 import torch
 
-from jaxtorch_prim._compat.torch_internals import clean_thread_state
+from jaxtorch_prim._compat.torch_modes import clean_thread_state
+from jaxtorch_prim.errors import StaleTraceError
 from jaxtorch_prim.programs import tracing
-from jaxtorch_prim.programs.errors import Refusal
 from jaxtorch_prim.programs.graphs.caching import constant_digest
 from jaxtorch_prim.programs.graphs.graph import Graph, Node, Value, paired
 from jaxtorch_prim.programs.graphs.pruning import needed
@@ -29,7 +29,7 @@ def check_unchanged(call: Program, device_type: str) -> None:
     then = call.graph(device_type)
     now = tracing.record(call.source, device_type, call.inputs, call)
     if _text(then) != _text(now) and not _same_function(then, now):
-        raise Refusal(
+        raise StaleTraceError(
             f"'{call.label}' computes something else now than when it was first traced, so its "
             "derivative would not belong to its value. It reads Python state that has changed: a "
             "global, a closure, a helper object, a random generator or one of torch's settings. "

@@ -12,8 +12,9 @@ from typing import Any
 
 import torch
 
-from jaxtorch_prim._compat.torch_internals import OpOverload, decomposition, saved_by
-from jaxtorch_prim.programs.errors import Refusal
+from jaxtorch_prim._compat.torch_operators import OpOverload, decomposition
+from jaxtorch_prim._compat.torch_tensors import saved_by
+from jaxtorch_prim.errors import DerivativeError
 from jaxtorch_prim.programs.guard import Guard
 from jaxtorch_prim.programs.operators import operator
 
@@ -29,7 +30,7 @@ def make_twice_differentiable(guard: Guard, node: Any) -> Any:
     if gradients is None:
         return None
     if saved_by(node, "dropout_p"):
-        raise Refusal(
+        raise DerivativeError(
             "Fused attention with dropout has neither forward mode nor second derivatives. Use "
             "f.eval(), or call it under torch.nn.attention.sdpa_kernel(SDPBackend.MATH)."
         )

@@ -9,9 +9,17 @@ from typing import Any
 import torch
 from torch.utils.checkpoint import CheckpointFunction
 
-from jaxtorch_prim._compat import torch_internals as internals
-from jaxtorch_prim._compat.torch_internals import OpOverload, storage_id
-from jaxtorch_prim.programs.errors import Refusal, Retry
+from jaxtorch_prim._compat.torch_modes import DispatchMode, call_from_mode
+from jaxtorch_prim._compat.torch_operators import CUDNN_RNN, OpOverload
+from jaxtorch_prim._compat.torch_tensors import (
+    FakeTensor,
+    backward_id,
+    is_engine_frame,
+    storage_id,
+    unbatched,
+)
+from jaxtorch_prim.errors import DerivativeError, UnsupportedCodeError
+from jaxtorch_prim.programs.errors import Retry
 from jaxtorch_prim.programs.operators import leaves, operator
 from jaxtorch_prim.programs.randomness import Draw, DrawCounter, missing_key
 from jaxtorch_prim.programs.source import Source
@@ -42,7 +50,7 @@ class Require:
 
     def __call__(self, holds: torch.Tensor) -> None:
         if not holds.all():
-            raise Refusal(self.message)
+            raise UnsupportedCodeError(self.message)
 
     def __str__(self) -> str:
         return "require"
@@ -62,7 +70,7 @@ class BackwardReport:
     epsilon: float = 0.0
 
 
-class Guard(internals.DispatchMode):
+class Guard(DispatchMode):
     """Refuses writes that would outlast the call, and ties random draws to the call's key."""
 
     def __init__(self, source: Source, device: torch.device) -> None:
@@ -79,9 +87,9 @@ class Guard(internals.DispatchMode):
         self.tracked: set[int] = set()
         self._key: torch.Tensor | None = None
         self._own: set[int] = {0}
-        self._read_only: dict[int, str] = {}
+        self._read_only: dict[int, tuple[type[Exception], str]] = {}
         self._forbidden: dict[int, str] = {}
-        self._outer_backward = internals.backward_id()
+        self._outer_backward = backward_id()
         self._stop: Exception | None = None
 
     # What programs tell the guard.
@@ -99,9 +107,9 @@ class Guard(internals.DispatchMode):
     def owns(self, tensor: torch.Tensor) -> bool:
         return storage_id(tensor) in self._own
 
-    def protect(self, tensor: torch.Tensor, message: str) -> None:
+    def protect(self, tensor: torch.Tensor, error: type[Exception], message: str) -> None:
         """Makes a write to this tensor's memory an error."""
-        self._read_only[storage_id(internals.unbatched(tensor))] = message
+        self._read_only[storage_id(unbatched(tensor))] = error, message
 
     def forbid(self, tensor: torch.Tensor, message: str) -> None:
         """Makes any use of this tensor's memory an error."""
@@ -109,7 +117,7 @@ class Guard(internals.DispatchMode):
 
     def require(self, holds: torch.Tensor, message: str) -> None:
         """Makes the call fail unless every element of `holds` is true."""
-        Require(message)(internals.unbatched(holds))
+        Require(message)(unbatched(holds))
 
     def stop(self, error: Exception) -> Exception:
         """Returns `error` to be raised, and has the run end with it even if the code catches it."""
@@ -134,7 +142,7 @@ class Guard(internals.DispatchMode):
     # What a recorder does differently.
 
     def execute(self, op: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
-        return internals.call_from_mode(op, args, kwargs)
+        return call_from_mode(op, args, kwargs)
 
     def draw_without_key(self, op: OpOverload) -> None:
         if not self.source.has_idle_draws:
@@ -143,7 +151,7 @@ class Guard(internals.DispatchMode):
     def draw_from_own_seed(self, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
         if isinstance(generator := kwargs.get("generator"), torch.Generator):
             self.generators.setdefault(generator, generator.get_state())
-        return internals.call_from_mode(op, args, kwargs)
+        return call_from_mode(op, args, kwargs)
 
     # Every operator comes through here.
 
@@ -163,7 +171,7 @@ class Guard(internals.DispatchMode):
                 self._capture(tensor, storage)
         for tensor in info.written(args, kwargs):
             self._check_write(tensor)
-        in_backward = internals.backward_id() != self._outer_backward
+        in_backward = backward_id() != self._outer_backward
         if in_backward:
             self._note_backward(op, tensors)
         elif not torch.is_grad_enabled() and not self.tracked.isdisjoint(storages):
@@ -181,9 +189,9 @@ class Guard(internals.DispatchMode):
 
     def _capture(self, tensor: torch.Tensor, storage: int) -> None:
         if storage in self._forbidden:
-            raise self.stop(Refusal(self._forbidden[storage]))
-        if isinstance(tensor, internals.FakeTensor):
-            raise self.stop(Refusal(_KEPT_FAKE))
+            raise self.stop(UnsupportedCodeError(self._forbidden[storage]))
+        if isinstance(tensor, FakeTensor):
+            raise self.stop(UnsupportedCodeError(_KEPT_FAKE))
         self.captured[id(tensor)] = tensor
 
     def _check_write(self, tensor: torch.Tensor) -> None:
@@ -191,13 +199,14 @@ class Guard(internals.DispatchMode):
         if self.source.options.has_side_effect or not storage:
             return
         if storage in self._read_only:
-            raise self.stop(Refusal(self._read_only[storage]))
+            error, message = self._read_only[storage]
+            raise self.stop(error(message))
         if storage not in self._own:
-            raise self.stop(Refusal(CAPTURED_WRITE))
+            raise self.stop(UnsupportedCodeError(CAPTURED_WRITE))
 
     def _note_backward(self, op: OpOverload, tensors: Sequence[torch.Tensor]) -> None:
         report = self.backward
-        report.ran_python |= not internals.is_engine_frame(sys._getframe(2))
+        report.ran_python |= not is_engine_frame(sys._getframe(2))
         report.cut_graph |= not torch.is_grad_enabled()
         for tensor in tensors:
             if tensor.is_floating_point() or tensor.is_complex():
@@ -208,12 +217,12 @@ class Guard(internals.DispatchMode):
         frame: Any = sys._getframe()
         while frame := frame.f_back:
             if frame.f_code is CheckpointFunction.forward.__code__:
-                raise self.stop(Refusal(REENTRANT_CHECKPOINT))
+                raise self.stop(DerivativeError(REENTRANT_CHECKPOINT))
 
     def _draw(self, op: OpOverload, args: Any, kwargs: dict[str, Any], in_backward: bool) -> Any:
-        if op is aten._cudnn_rnn.default:
+        if op is CUDNN_RNN:
             raise self.stop(
-                Refusal(
+                UnsupportedCodeError(
                     "cuDNN keeps the dropout state of a recurrent layer to itself, so rng= cannot "
                     "control it. Set torch.backends.cudnn.enabled = False, or use f.eval()."
                 )

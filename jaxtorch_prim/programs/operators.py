@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from jaxtorch_prim._compat.torch_internals import OpOverload, schema
+from jaxtorch_prim._compat.torch_operators import OpOverload, schema
 
 # Their schemas predate mutation annotations, but they update these arguments when training.
 _BATCH_NORMS = {

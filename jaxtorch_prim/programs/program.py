@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
+from jaxtorch_prim.errors import TracingError
 from jaxtorch_prim.programs import tracing
 from jaxtorch_prim.programs.axes import Axis
-from jaxtorch_prim.programs.errors import Untraceable
 from jaxtorch_prim.programs.graphs.graph import Graph
 from jaxtorch_prim.programs.graphs.pruning import pruned
 from jaxtorch_prim.programs.guard import Guard
@@ -78,16 +78,16 @@ class Program:
         return f"output {position} of {self.label}"
 
     def graph(self, device_type: str) -> Graph:
-        """Traced once for each device type. Raises Untraceable if the code does not trace."""
+        """Traced once for each device type. Raises TracingError if the code does not trace."""
         if device_type not in self._graphs:
             try:
                 self._graphs[device_type] = self._build_graph(device_type)
-            except Untraceable as error:
+            except TracingError as error:
                 self._graphs[device_type] = str(error)
                 raise
         graph = self._graphs[device_type]
         if isinstance(graph, str):
-            raise Untraceable(graph)
+            raise TracingError(graph)
         return graph
 
     def _build_graph(self, device_type: str) -> Graph:

@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from jaxtorch_prim._compat.torch_internals import is_custom_node, storage_id
-from jaxtorch_prim.programs.errors import Refusal
+from jaxtorch_prim._compat.torch_tensors import is_custom_node, storage_id
+from jaxtorch_prim.errors import DerivativeError
 from jaxtorch_prim.programs.fused_kernels import make_twice_differentiable
 from jaxtorch_prim.programs.guard import REENTRANT_CHECKPOINT, Guard
 
@@ -45,7 +45,7 @@ def pull_back(
     nodes = list(autograd_nodes(roots))
     custom = [node for node in nodes if is_custom_node(node)]
     if any(node.name() == "CheckpointFunctionBackward" for node in custom):
-        raise Refusal(REENTRANT_CHECKPOINT)
+        raise DerivativeError(REENTRANT_CHECKPOINT)
     hooks = []
     if create_graph:
         hooks += [_refuse_if_opaque(guard, node) for node in custom]
@@ -80,7 +80,9 @@ def _plus_side_gradient(
 ) -> torch.Tensor | None:
     parts = [part for part in (gradient, leaf.grad) if part is not None]
     if leaf.grad is not None and create_graph:
-        raise Refusal(f"A custom backward accumulates into .grad itself. {_FIRST_ORDER_ONLY}")
+        raise DerivativeError(
+            f"A custom backward accumulates into .grad itself. {_FIRST_ORDER_ONLY}"
+        )
     # Embeddings can give sparse gradients.
     parts = [part if part.layout == torch.strided else part.to_dense() for part in parts]
     return sum(parts[1:], parts[0]) if parts else None
@@ -106,7 +108,9 @@ def _refuse_if_opaque(guard: Guard, node: Any) -> Any:
         # `once_differentiable` hangs its error on a graph that leads nowhere, so it never fires.
         once = any(g.grad_fn and g.grad_fn.name().endswith("::Error") for g in gradients)
         if lost or once:
-            raise guard.stop(Refusal(f"Autograd cannot see inside {name}. {_FIRST_ORDER_ONLY}"))
+            raise guard.stop(
+                DerivativeError(f"Autograd cannot see inside {name}. {_FIRST_ORDER_ONLY}")
+            )
 
     return node.register_hook(check)
 
@@ -114,7 +118,7 @@ def _refuse_if_opaque(guard: Guard, node: Any) -> Any:
 def check_backward_saw_everything(guard: Guard) -> None:
     """For a backward pass that is about to be differentiated at its primal point."""
     if guard.source.is_opaque and guard.backward.imported_values:
-        raise Refusal(
+        raise DerivativeError(
             "A custom backward or a hook computes values outside torch, in NumPy for example, so "
             f"its own derivative is unknown. {_FIRST_ORDER_ONLY}"
         )
@@ -125,12 +129,12 @@ def check_connected(guard: Guard, gradients: Sequence[torch.Tensor | None], cut:
     if any(gradient is not None for gradient in gradients):
         return
     if cut:
-        raise Refusal(
+        raise DerivativeError(
             "The result is not connected to the inputs: the code calls torch.autograd.grad "
             "without create_graph=True. Set it, or use jax.lax.stop_gradient if zero is meant."
         )
     if guard.source.is_opaque:
-        raise Refusal(
+        raise DerivativeError(
             "The result is not connected to the inputs: the code leaves torch, for NumPy or an "
             "extension. Give that part a torch.autograd.Function, or use jax.lax.stop_gradient "
             "if zero is meant."

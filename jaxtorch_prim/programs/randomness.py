@@ -13,8 +13,8 @@ from typing import Any
 
 import torch
 
-from jaxtorch_prim._compat.torch_internals import OpOverload
-from jaxtorch_prim.programs.errors import Refusal
+from jaxtorch_prim._compat.torch_operators import OpOverload
+from jaxtorch_prim.errors import MissingKeyError
 from jaxtorch_prim.programs.operators import leaves, map_leaves, operator
 
 # Held while torch's global generators are in a state that the user did not put them in.
@@ -22,8 +22,8 @@ GLOBAL_GENERATORS = threading.RLock()
 _MARKER_SEED = 0x6A61_7874_6F72_6368
 
 
-def missing_key(op: OpOverload) -> Refusal:
-    return Refusal(
+def missing_key(op: OpOverload) -> MissingKeyError:
+    return MissingKeyError(
         f"The torch code draws random numbers ({op}), so it needs a key. Pass "
         "rng=jax.random.key(...), or use f.eval() to turn dropout off."
     )

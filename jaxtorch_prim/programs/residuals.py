@@ -11,9 +11,9 @@ from typing import Any
 
 import torch
 
+from jaxtorch_prim.errors import TracingError
 from jaxtorch_prim.programs import tracing
 from jaxtorch_prim.programs.derivatives import Jvp, Vjp
-from jaxtorch_prim.programs.errors import Untraceable
 from jaxtorch_prim.programs.graphs import caching
 from jaxtorch_prim.programs.graphs.graph import Graph
 from jaxtorch_prim.programs.graphs.recorder import Recorder
@@ -33,7 +33,7 @@ def linearize(call: Program, wrt: Indices, of: Indices) -> tuple[Program, Derive
     try:
         call.graph(call.source.device_type)
         forward: Forward = call.derive(Forward, wrt)
-    except Untraceable:
+    except TracingError:
         return None
     if not forward.residuals:
         return None
@@ -144,7 +144,7 @@ class Cached(Child):
         everything = derivative.derive(Cached, self.forward, self.taken)
         try:
             graph = everything.graph(self.source.device_type)
-        except Untraceable:
+        except TracingError:
             return ()
         used = {value for node in graph.nodes for value in node.operands}.union(graph.outputs)
         return tuple(n for n, i in enumerate(self.cache_inputs) if graph.inputs[i] in used)

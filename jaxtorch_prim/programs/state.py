@@ -8,9 +8,9 @@ import collections
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from jaxtorch_prim.errors import TracingError
 from jaxtorch_prim.programs import tracing
 from jaxtorch_prim.programs.derivatives import Vjp
-from jaxtorch_prim.programs.errors import Untraceable
 from jaxtorch_prim.programs.guard import Guard
 from jaxtorch_prim.programs.program import Indices, Program, Tensors
 from jaxtorch_prim.programs.pullback import tracked
@@ -34,7 +34,7 @@ def without_derivative(call: Program, wrt: Indices, buffers: Sequence[Buffer]) -
     try:
         tracing.record(call.source, call.source.device_type, call.inputs, run)
         return unconnected
-    except Untraceable:
+    except TracingError:
         tracing.try_out(call.source, call.inputs, run)
     # Another branch may connect them. So each keeps its derivative, unless it cannot take one.
     kinds = collections.defaultdict(list)

@@ -8,8 +8,14 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 import torch
 
-from jaxtorch_prim._compat import torch_internals as internals
-from jaxtorch_prim.programs.errors import Refusal, Retry, Untraceable
+from jaxtorch_prim._compat.torch_modes import clean_thread_state, uncompiled
+from jaxtorch_prim._compat.torch_tensors import (
+    DATA_DEPENDENT_ERRORS,
+    FakeTensor,
+    quiet_fake_tensors,
+)
+from jaxtorch_prim.errors import TracingError, UnsupportedCodeError
+from jaxtorch_prim.programs.errors import Retry
 from jaxtorch_prim.programs.graphs.graph import Graph
 from jaxtorch_prim.programs.graphs.pruning import pruned
 from jaxtorch_prim.programs.graphs.recorder import LIBRARIES, Recorder
@@ -30,9 +36,9 @@ def _without_side_effects(source: Source) -> Iterator[None]:
     # One at a time: this borrows several process-wide settings.
     with (
         GLOBAL_GENERATORS,
-        internals.clean_thread_state(),
-        internals.quiet_fake_tensors(),
-        internals.uncompiled,
+        clean_thread_state(),
+        quiet_fake_tensors(),
+        uncompiled,
     ):
         python_state, numpy_state = random.getstate(), np.random.get_state(legacy=False)
         try:
@@ -53,7 +59,7 @@ def record(
     *,
     is_users_code: bool = True,
 ) -> Graph:
-    """The pruned graph of `run`. Raises Untraceable, or Refusal where no backend would do."""
+    """The pruned graph of `run`. Raises TracingError, or UnsupportedCodeError."""
     while True:
         folds = is_users_code and not source.writes_constants
         recorder = Recorder(source, torch.device(device_type), fold_constants=folds)
@@ -65,19 +71,19 @@ def record(
             break
         except Retry:
             continue
-        except (Refusal, Untraceable):
+        except (UnsupportedCodeError, TracingError):
             raise
         except Exception as error:
-            if is_users_code and not isinstance(error, internals.DATA_DEPENDENT_ERRORS):
+            if is_users_code and not isinstance(error, DATA_DEPENDENT_ERRORS):
                 source.is_opaque = True
             raise _explained(error) from error
         finally:
             for tensor in recorder.captured.values():
                 # The code called backward() on a module in its closure.
-                if tensor.is_leaf and isinstance(tensor.grad, internals.FakeTensor):
+                if tensor.is_leaf and isinstance(tensor.grad, FakeTensor):
                     tensor.grad = None
     if source.impurity:
-        raise Untraceable(source.impurity)
+        raise TracingError(source.impurity)
     graph = pruned(recorded, recorded.outputs)
     for node in graph.nodes:
         if isinstance(node.op, Draw) and node.args[0] is None:
@@ -90,8 +96,8 @@ def record(
     return graph
 
 
-def _explained(error: Exception) -> Untraceable:
-    if isinstance(error, internals.DATA_DEPENDENT_ERRORS):
+def _explained(error: Exception) -> TracingError:
+    if isinstance(error, DATA_DEPENDENT_ERRORS):
         cause = f"its control flow or a shape depends on values ({error})"
     else:
         summary = str(error).strip().partition("\n")[0]
@@ -99,7 +105,7 @@ def _explained(error: Exception) -> Untraceable:
     frames = traceback.extract_tb(error.__traceback__)
     own = [frame for frame in frames if not frame.filename.startswith(LIBRARIES)]
     place = f", at {own[-1].filename}:{own[-1].lineno}" if own else ""
-    return Untraceable(cause + place)
+    return TracingError(cause + place)
 
 
 def try_out(source: Source, inputs: Sequence[Spec], run: Run) -> Sequence[torch.Tensor]:
@@ -108,7 +114,7 @@ def try_out(source: Source, inputs: Sequence[Spec], run: Run) -> Sequence[torch.
     for make in (fractions, _identity):
         try:
             return _run_trial(source, inputs, run, make)
-        except Refusal:
+        except UnsupportedCodeError:
             raise
         except Exception as error:
             errors.append(error)

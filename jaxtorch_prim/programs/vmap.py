@@ -4,9 +4,10 @@ from collections.abc import Callable
 
 import torch
 
+from jaxtorch_prim.errors import TracingError, UnsupportedCodeError
 from jaxtorch_prim.programs import tracing
 from jaxtorch_prim.programs.axes import Axis
-from jaxtorch_prim.programs.errors import Refusal, Retry, Unbatchable, Untraceable
+from jaxtorch_prim.programs.errors import Retry, Unbatchable
 from jaxtorch_prim.programs.graphs.graph import Graph
 from jaxtorch_prim.programs.graphs.vectorise import Vectoriser, torch_vmap_is_right
 from jaxtorch_prim.programs.guard import Guard
@@ -64,7 +65,7 @@ class Vmap(Child):
             return False
         try:
             return torch_vmap_is_right(program.graph(self.source.device_type), batched)
-        except Untraceable:
+        except TracingError:
             return False
 
     def describe_output(self, position: int) -> str:
@@ -76,7 +77,7 @@ class Vmap(Child):
             axes = tuple(0 if i in mapped else None for i in range(len(tensors)))
             try:
                 return torch.vmap(lambda *row: tuple(self.parent(guard, row)), axes)(*tensors)
-            except (Refusal, Retry):
+            except (UnsupportedCodeError, Retry):
                 raise
             except Exception:
                 # The loop raises it again if the code is at fault, and not `torch.vmap`.
@@ -119,7 +120,7 @@ class Vmap(Child):
             return tracing.record(
                 self.source, device_type, self.inputs, vectoriser.replay, is_users_code=False
             )
-        except Untraceable as error:
+        except TracingError as error:
             raise Unbatchable(str(error)) from error
 
     def _mapped(

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from jaxtorch_prim._compat.torch_internals import state_reader, storage_id
-from jaxtorch_prim.programs.errors import Refusal
+from jaxtorch_prim._compat.torch_tensors import state_reader, storage_id
+from jaxtorch_prim.errors import StaleTraceError
 
 _CHANGED = "A weight or captured tensor changed"
 # By id, since copying a WeakSet is not safe while another thread adds to it.
@@ -70,7 +70,7 @@ class Watch:
 
     def check(self) -> None:
         if change := self.change():
-            raise Refusal(
+            raise StaleTraceError(
                 f"{change} after this call was traced, and the call is compiled, queued or a "
                 "pullback. Pass weights that change as arguments, with f.apply(params, ...), or "
                 "trace the caller again after jax.clear_caches()."

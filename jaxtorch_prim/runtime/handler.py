@@ -5,13 +5,13 @@ import contextlib
 import ctypes
 import functools
 import os
-from collections.abc import Callable
 
 import jax
 import torch
 
 from jaxtorch_prim import _native as native
-from jaxtorch_prim._compat import torch_internals as internals
+from jaxtorch_prim._compat.torch_modes import AMBIENT_PROBES, clean_thread_state, no_dispatch_modes
+from jaxtorch_prim._compat.torch_tensors import can_revoke_storage, revoke_if_shared
 
 TARGET_NAME = "jaxtorch_prim_call"
 _THREAD_CONTROLS = ("torch_get_num_threads", "omp_set_num_threads", "MKL_Set_Num_Threads_Local")
@@ -26,7 +26,7 @@ _KEPT_OPERAND = (
 def install() -> None:
     native.use_exchange_api(torch.Tensor.__dlpack_c_exchange_api__)
     native.use_revoke(_revoke)
-    native.use_torch_state(internals.AMBIENT_PROBES, _call_cleanly)
+    native.use_torch_state(AMBIENT_PROBES, clean_thread_state)
     native.use_thread_controls(*map(_thread_control, _THREAD_CONTROLS))
     bundle = {"instantiate": native.cpu_instantiate, "execute": native.cpu_execute}
     jax.ffi.register_ffi_target(TARGET_NAME, bundle, platform="cpu")
@@ -47,17 +47,12 @@ def _thread_control(function: str) -> int:
         return 0
 
 
-def _call_cleanly(run: Callable[..., object], operands: tuple[torch.Tensor, ...]) -> object:
-    with internals.clean_thread_state():
-        return run(*operands)
-
-
 def _revoke(operand: torch.Tensor) -> None:
     """An exception that the torch code keeps holds every frame above it, and so the operands."""
-    with internals.no_dispatch_modes():
-        if internals.can_revoke_storage():
+    with no_dispatch_modes():
+        if can_revoke_storage():
             # The alias makes the storage count as shared.
-            internals.revoke_if_shared(operand.detach(), _KEPT_OPERAND)
+            revoke_if_shared(operand.detach(), _KEPT_OPERAND)
         else:
             operand.data = operand.clone()
 

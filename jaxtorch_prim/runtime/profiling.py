@@ -10,7 +10,7 @@ import jax
 import torch
 from jax.extend.mlir import ir
 
-from jaxtorch_prim._compat import torch_internals as internals
+from jaxtorch_prim._compat.torch_modes import Observer, call_from_mode
 from jaxtorch_prim.programs.operators import leaves
 from jaxtorch_prim.programs.program import Program, Tensors
 from jaxtorch_prim.runtime.handler import native
@@ -85,7 +85,7 @@ def _annotated(run: Run) -> Run:
     return annotated
 
 
-class _Annotator(internals.Observer):
+class _Annotator(Observer):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         # A comma would end the value, in the profiler's encoding.
@@ -95,4 +95,4 @@ class _Annotator(internals.Observer):
             if not tensor.is_nested
         )
         with jax.profiler.TraceAnnotation(str(op), shapes=shapes):
-            return internals.call_from_mode(op, args, kwargs)
+            return call_from_mode(op, args, kwargs)

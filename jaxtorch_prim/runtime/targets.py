@@ -12,11 +12,10 @@ from typing import NamedTuple
 
 import torch
 
-from jaxtorch_prim._compat.torch_internals import clean_thread_state, has_ambient_state
 from jaxtorch_prim.backends.placement import Placement
 from jaxtorch_prim.backends.plan import Plan, choose
+from jaxtorch_prim.errors import UnsupportedCodeError
 from jaxtorch_prim.kernels.copy import copy_into
-from jaxtorch_prim.programs.errors import Refusal
 from jaxtorch_prim.programs.program import Program, Tensors
 from jaxtorch_prim.programs.spec import Spec
 from jaxtorch_prim.runtime import cuda, handler, profiling
@@ -71,8 +70,7 @@ def _build(program: Program, device_type: str, plan: Plan, index: int) -> Callab
     """Only the wrappers that this program needs, since each costs a tenth of a small call."""
     source, is_cuda = program.source, device_type == "cuda"
     device = torch.device("cuda", index) if is_cuda else torch.device("cpu")
-    with clean_thread_state():
-        run = plan.build(device)
+    run = plan.build(device)
     if is_cuda:
         run = cuda.ordered(run, source, device, plan.may_read_torch_memory)
     # The user's own code may use a GPU wherever the arrays are.
@@ -97,22 +95,18 @@ def _writer(program: Program) -> Callable[[Tensors, dict[int, torch.Tensor]], No
         for position, destination in destinations.items():
             result = results[position]
             if result.layout != torch.strided or result.is_nested:
-                raise Refusal(
+                raise UnsupportedCodeError(
                     f"{program.describe_output(position)} is a sparse or nested tensor, which JAX "
                     "cannot carry. Return .to_dense() or .to_padded_tensor() of it."
                 )
             if (result.shape, result.dtype) != (destination.shape, destination.dtype):
-                raise Refusal(
+                raise UnsupportedCodeError(
                     f"{program.describe_output(position)} is {Spec.of(result)}, but tracing gave "
                     f"{Spec.of(destination)}. If a custom operator made it, correct its fake "
                     "kernel. Or pass out_shapes= and backend='eager' to make_primitive, and keep "
                     "torch's default dtype fixed."
                 )
         sources = [results[i].to(destination.device) for i, destination in destinations.items()]
-        if has_ambient_state():
-            with clean_thread_state():
-                copy_into(sources, list(destinations.values()))
-        else:
-            copy_into(sources, list(destinations.values()))
+        copy_into(sources, list(destinations.values()))
 
     return write

@@ -13,10 +13,11 @@ from jax.interpreters import mlir
 
 from jaxtorch_prim._compat.jax_internals import is_exporting
 from jaxtorch_prim._compat.jax_lowering import lower_with_x64
-from jaxtorch_prim._compat.torch_internals import clean_thread_state
+from jaxtorch_prim._compat.torch_modes import clean_thread_state
+from jaxtorch_prim.errors import LoweringError, TracingError
 from jaxtorch_prim.primitive.lowering import PLATFORMS
 from jaxtorch_prim.programs.call import cannot_trace
-from jaxtorch_prim.programs.errors import Unbatchable, Untraceable
+from jaxtorch_prim.programs.errors import Unbatchable
 from jaxtorch_prim.programs.graphs.graph import Node, Value
 from jaxtorch_prim.programs.guard import Require
 from jaxtorch_prim.programs.program import Program, Select, pick
@@ -39,7 +40,7 @@ def inline_rule(context: mlir.LoweringRuleContext, *operands: Any, program: Prog
         inliner = _Inliner(program, platforms, can_raise=not without_libtorch)
         results = inliner.checked(arrays)
         if inliner.left and without_libtorch:
-            raise NotImplementedError(
+            raise LoweringError(
                 f"'{program.label}' cannot be lowered for {', '.join(without_libtorch)}, where "
                 f"there is no libtorch to run these nodes:\n{listed(inliner.left)}\nRewrite the "
                 "code without them, or compute that part in JAX."
@@ -123,7 +124,7 @@ class _Inliner:
                 return list(pick(self._run(program.parent, arrays, checks), program.keep))
             assert isinstance(program, Vmap)
             return self._loop(program, arrays, checks)
-        except Untraceable as reason:
+        except TracingError as reason:
             raise cannot_trace(program, reason) from reason.__cause__
         return self._translator.run(with_draws_as_constants(graph), arrays, checks, otherwise)
 

@@ -7,8 +7,7 @@ from typing import Any
 
 import torch
 
-from jaxtorch_prim._compat import torch_decompositions
-from jaxtorch_prim._compat.torch_internals import OpOverload, schema
+from jaxtorch_prim._compat.torch_operators import OpOverload, decomposition, schema
 from jaxtorch_prim.programs.graphs.graph import Node, Value
 from jaxtorch_prim.programs.graphs.rows import Rows
 from jaxtorch_prim.programs.graphs.writes import written_positions, written_values
@@ -86,7 +85,7 @@ def definition(node: Node, op: OpOverload) -> Callable[..., Any] | None:
     if not node.writes and info.name.startswith("_foreach_"):
         return functools.partial(_for_each, info.name.removeprefix("_foreach_"))
     if not node.writes:
-        return torch_decompositions.definition(op) or _view_of_copy(op)
+        return decomposition(op) or _view_of_copy(op)
     outs = [argument.name for argument in schema(op).arguments if argument.is_out]
     if not outs:
         return info.overload_of(info.name.removesuffix("_")) if info.name.endswith("_") else None

@@ -14,8 +14,8 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 
-from jaxtorch_prim._compat.torch_internals import OpOverload, schema
-from jaxtorch_prim.programs.errors import Refusal
+from jaxtorch_prim._compat.torch_operators import OpOverload, schema
+from jaxtorch_prim.errors import UnsupportedCodeError
 from jaxtorch_prim.programs.operators import map_leaves, operator
 from jaxtorch_prim.xla.arrays import Array, Struct, opmath
 
@@ -79,7 +79,9 @@ class Rule:
         except Exception as error:
             if not self.is_needed or isinstance(error, NoTranslation):
                 raise
-            raise Refusal(f"backend='xla' cannot translate {call.op}. Use 'graph'.") from error
+            raise UnsupportedCodeError(
+                f"backend='xla' cannot translate {call.op}. Use 'graph'."
+            ) from error
 
 
 def _widened(array: Array) -> Array:

@@ -14,9 +14,10 @@ import jax.numpy as jnp
 import torch
 from jax.extend.core import jaxpr_as_fun
 
-from jaxtorch_prim._compat.torch_internals import OpOverload, no_dispatch_modes
+from jaxtorch_prim._compat.torch_modes import no_dispatch_modes
+from jaxtorch_prim._compat.torch_operators import CONJ_VIEW, NEG_VIEW, OpOverload
+from jaxtorch_prim.errors import UnsupportedCodeError
 from jaxtorch_prim.programs import tracing
-from jaxtorch_prim.programs.errors import Refusal
 from jaxtorch_prim.programs.graphs.graph import Graph, Node, Value
 from jaxtorch_prim.programs.graphs.rows import Rows
 from jaxtorch_prim.programs.guard import Require
@@ -79,7 +80,7 @@ class Translator:
         read.update(value.storage for value in graph.outputs)
         for node in graph.nodes:
             for view, base in nodes.aliases(node):
-                conjugate, negate = node.op is aten._conj.default, node.op is aten._neg_view.default
+                conjugate, negate = node.op is CONJ_VIEW, node.op is NEG_VIEW
                 memory.alias(view, base, conjugate=conjugate, negate=negate)
             if nodes.is_view(node):
                 continue
@@ -114,7 +115,7 @@ class Translator:
                 self._known[key] = self._translation(work)
             except NoTranslation as reason:
                 self._known[key] = str(reason)
-            except Refusal:
+            except UnsupportedCodeError:
                 raise
             except Exception as error:
                 # Such as a dtype that XLA lacks this operation for. Libtorch has the answer.
@@ -204,7 +205,7 @@ class Translator:
         source = Source(_DEFINITIONS, "cpu")
         try:
             graph = tracing.record(source, "cpu", specs, run, is_users_code=False)
-        except Refusal as error:
+        except UnsupportedCodeError as error:
             raise NoTranslation(f"PyTorch's definition of it is not pure ({error})") from error
         return with_leaves(results[-1], self.run(graph, arrays, checks, _give_up), torch.Tensor)
 

@@ -9,12 +9,16 @@ import jax.numpy as jnp
 import optax
 import pytest
 import torch
-from flax import errors, nnx
 from torch import nn
 
-from jaxtorch_prim.nnx import FrozenParam, TorchModule
 from layer_cases import Tied, gradients, normalised_net, stacked, trained_copy
-from support import DEVICE, assert_close, normal, tensor
+from support import DEVICE, assert_close, normal, require_flax, tensor
+
+require_flax()
+
+from flax import errors, nnx  # noqa: E402
+
+from jaxtorch_prim.nnx import FrozenParam, TorchModule  # noqa: E402
 
 
 def values(layer, kind, group="parameters"):

@@ -2,12 +2,16 @@
 
 import orbax.checkpoint as ocp
 import torch
-from flax import nnx
 
 from jaxtorch_prim import make_primitive
-from jaxtorch_prim.nnx import TorchModule
 from layer_cases import Tied, normalised_net, trained_copy
-from support import DEVICE, assert_close, normal, tensor
+from support import DEVICE, assert_close, normal, require_flax, tensor
+
+require_flax()
+
+from flax import nnx  # noqa: E402
+
+from jaxtorch_prim.nnx import TorchModule  # noqa: E402
 
 
 def test_weights_trained_in_jax_reach_a_new_torch_module(example, tmp_path):

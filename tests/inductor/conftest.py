@@ -1,4 +1,5 @@
 import logging
+import os
 import warnings
 
 import pytest
@@ -6,7 +7,8 @@ import pytest
 
 @pytest.fixture(scope="session")
 def cache_folder(tmp_path_factory):
-    return tmp_path_factory.mktemp("compiled")
+    """CI keeps its folder. The backend's source is in each key, so none is stale."""
+    return os.environ.get("JAXTORCH_PRIM_CACHE_DIR") or tmp_path_factory.mktemp("compiled")
 
 
 @pytest.fixture(autouse=True)

@@ -4,11 +4,11 @@ import pytest
 import torch
 from torch import nn
 
-from jaxtorch_prim._compat.torch_internals import OpOverload, decomposition, schema
+from jaxtorch_prim._compat.torch_operators import OpOverload, decomposition, schema
 from jaxtorch_prim.backends import graph as graph_backend
 from jaxtorch_prim.backends.functional import Opaque, functional_graph
+from jaxtorch_prim.errors import UnsupportedCodeError
 from jaxtorch_prim.programs import tracing
-from jaxtorch_prim.programs.errors import Refusal
 from jaxtorch_prim.programs.source import Options, Source
 from jaxtorch_prim.programs.spec import Spec
 
@@ -84,7 +84,7 @@ def test_draws_and_checks_stay_as_opaque_calls():
     module = functional_graph(graph, CPU)
     assert sum(isinstance(node.target, Opaque) for node in module.graph.nodes) == 2
     assert torch.equal(module(*operands)[0], graph_backend.build(graph, CPU)(*operands)[0])
-    with pytest.raises(Refusal, match="must be positive"):
+    with pytest.raises(UnsupportedCodeError, match="must be positive"):
         module(operands[0], -operands[1])
 
 

@@ -44,25 +44,6 @@ def test_import_starts_no_backend_runs_no_compiler_and_changes_no_setting():
     """)
 
 
-def test_old_versions_get_one_message_with_the_fix():
-    done = run_python("""
-        import jax, torch
-
-        for jax.__version__, torch.__version__ in [
-            ("0.9.2", "2.11.0+cu130"), ("0.11.2", "2.9.1"), ("0.10.1", "2.10.0a0+git1234")
-        ]:
-            try:
-                import jaxtorch_prim
-            except ImportError as error:
-                assert error.__context__ is None
-                print(error)
-    """)
-    old_jax, old_torch, both = done.stdout.splitlines()
-    assert "jax >= 0.10.2 (found 0.9.2)" in old_jax and "torch >=" not in old_jax
-    assert "torch >= 2.11 (found 2.9.1)" in old_torch and "jax >=" not in old_torch
-    assert both.endswith("pip install --upgrade 'jax>=0.10.2' 'torch>=2.11'")
-
-
 def test_top_level_folders_hide_no_installed_package(tmp_path):
     # Shaped like Hugging Face's `kernels`, and like NVIDIA's `cuda`, which is a namespace.
     for package in ("kernels", "cuda/bindings"):

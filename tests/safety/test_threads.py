@@ -173,6 +173,14 @@ def test_the_callers_torch_state_changes_nothing(backend, ambient, traced_inside
     assert_close(run(), expected)
 
 
+def test_operands_that_were_made_in_inference_mode_are_not_used_outside_it():
+    f, x = make_primitive(lambda x, total: total.add_(x.sin())), normal(4)
+    loop = jax.jit(lambda total: f(x, total), donate_argnums=0)
+    with torch.inference_mode():
+        total = loop(jnp.zeros(4)).block_until_ready()
+    assert_close(loop(total), 2 * jnp.sin(x))
+
+
 @isolated
 def test_state_that_the_code_sets_does_not_outlast_the_call(backend):
     def careless(x):

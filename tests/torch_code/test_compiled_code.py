@@ -11,6 +11,14 @@ from support import assert_close, normal, tensor
 pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit.*")
 
 
+def torchscript(name):
+    """Torch 2.16 hides these functions. Its modules remain, and libraries still make them."""
+    return getattr(torch.jit, name, None) or getattr(getattr(torch.jit, f"_{name}"), name)
+
+
+script, trace = torchscript("script"), torchscript("trace")
+
+
 def block():
     torch.manual_seed(0)
     return nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3), nn.Tanh())
@@ -24,9 +32,9 @@ def compiled_in_place(module):
 COMPILERS = {
     "compile": lambda m: torch.compile(m, backend="eager"),
     "compile_in_place": compiled_in_place,
-    "script": torch.jit.script,
-    "scripted_part": lambda m: nn.Sequential(torch.jit.script(m), nn.Softplus()),
-    "trace": lambda m: torch.jit.trace(m.eval(), torch.ones(4, 3)),
+    "script": script,
+    "scripted_part": lambda m: nn.Sequential(script(m), nn.Softplus()),
+    "trace": lambda m: trace(m.eval(), torch.ones(4, 3)),
     "fx": torch.fx.symbolic_trace,
 }
 
@@ -38,13 +46,13 @@ def test_compiled_module(name, backend):
 
 
 def test_scripted_module_switches_mode(backend):
-    f, x = make_primitive(torch.jit.script(nn.Dropout()), backend=backend), jnp.ones(100)
+    f, x = make_primitive(script(nn.Dropout()), backend=backend), jnp.ones(100)
     assert_close(f.eval()(x), x)
     assert set(f.train()(x, rng=jax.random.key(0)).tolist()) == {0, 2}
 
 
 def test_scripted_function_stays_right_once_torchscript_has_optimised_it(backend):
-    @torch.jit.script
+    @script
     def gated(x):
         return x * torch.sigmoid(x) + x.tanh()
 

@@ -24,6 +24,7 @@ from jaxtorch_prim.backends.inductor.compiler import (
     compile_library,
 )
 from jaxtorch_prim.backends.inductor.recipe import Manifest, Recipe
+from jaxtorch_prim.errors import SetupError
 
 _NOTICE_SECONDS = 3
 _log = logging.getLogger("jaxtorch_prim")
@@ -99,7 +100,7 @@ def _folder() -> Path:
     try:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     except OSError as error:
-        raise RuntimeError(
+        raise SetupError(
             f"backend='inductor' cannot keep compiled code in {folder} ({error.strerror}). Set "
             "JAXTORCH_PRIM_CACHE_DIR to a folder that you can write to."
         ) from None

@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
-from jaxtorch_prim._compat import torch_internals as internals
 from jaxtorch_prim._compat.inductor import handles_of, tensors_of
 from jaxtorch_prim._compat.jax_internals import forbid_jax
+from jaxtorch_prim._compat.torch_modes import clean_thread_state
 from jaxtorch_prim.backends.functional import Opaque
 from jaxtorch_prim.backends.inductor.recipe import CallOut, Layout, Slot, operator_named
 from jaxtorch_prim.programs.graphs.rows import restrided
@@ -34,7 +34,7 @@ class CallOuts:
         if opaque and opaque.node.is_foreign:
             # Copies both ways: it may keep a tensor, and compiled code uses memory again.
             copies = [tensor.clone() for tensor in tensors_of(handles)]
-            with internals.clean_thread_state(), torch.no_grad(), forbid_jax():
+            with clean_thread_state(), torch.no_grad(), forbid_jax():
                 results = [result.clone() for result in _with_token(opaque(*copies))]
         else:
             try:

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from jaxtorch_prim._compat.torch_internals import OpOverload
+from jaxtorch_prim._compat.torch_operators import OpOverload
 from jaxtorch_prim.programs.graphs.graph import Node
 from jaxtorch_prim.programs.operators import operator
 from jaxtorch_prim.programs.overlap import overlaps_itself

@@ -15,6 +15,7 @@ from typing import NamedTuple
 import torch
 
 from jaxtorch_prim.backends.inductor.recipe import Manifest, Recipe
+from jaxtorch_prim.errors import SetupError
 
 # It takes seconds to start, and programs tend to come in bursts. But it holds much memory.
 _IDLE_SECONDS = 30
@@ -60,7 +61,7 @@ class Job(NamedTuple):
 def _compiler() -> str:
     name = os.environ.get("CXX", "g++")
     if (path := shutil.which(name)) is None:
-        raise RuntimeError(
+        raise SetupError(
             f"backend='inductor' needs a C++ compiler, and {name!r} was not found. Install g++ or "
             "set CXX to one program, with no arguments, or use backend='graph', which needs none."
         )

@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 from jaxtorch_prim._compat.inductor import Buffer
-from jaxtorch_prim._compat.torch_internals import OpOverload
+from jaxtorch_prim._compat.torch_operators import OpOverload
 from jaxtorch_prim.backends.inductor import products
 from jaxtorch_prim.backends.inductor.recipe import CallOut, Layout, Slot
 from jaxtorch_prim.programs.operators import leaves, with_leaves

@@ -7,6 +7,8 @@ import shutil
 import time
 from pathlib import Path
 
+from jaxtorch_prim.errors import InvalidValueError
+
 _VARIABLE = "JAXTORCH_PRIM_CACHE_MB"
 _DEFAULT_MEGABYTES = 2000
 # Another process may be compiling a newer entry, or be about to load it.
@@ -16,7 +18,7 @@ _GRACE_SECONDS = 24 * 3600
 def size_limit() -> int:
     text = os.environ.get(_VARIABLE) or str(_DEFAULT_MEGABYTES)
     if not text.isdecimal():
-        raise ValueError(f"{_VARIABLE} is {text!r}. Set it to a whole number of megabytes.")
+        raise InvalidValueError(f"{_VARIABLE} is {text!r}. Set it to a whole number of megabytes.")
     return int(text) * 10**6
 
 

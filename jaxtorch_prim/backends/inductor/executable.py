@@ -7,8 +7,8 @@ from collections.abc import Callable, Hashable
 
 import torch
 
-from jaxtorch_prim._compat.inductor import handles_of
-from jaxtorch_prim._compat.torch_internals import clean_thread_state
+from jaxtorch_prim._compat.inductor import HAS_HANDLES, handles_of
+from jaxtorch_prim._compat.torch_modes import clean_thread_state
 from jaxtorch_prim.backends.inductor import call_outs
 from jaxtorch_prim.backends.inductor.cache import library_for
 from jaxtorch_prim.backends.inductor.compiler import CompilationFailed
@@ -34,6 +34,8 @@ def executable_for(
     graph: Graph, placement: Placement, device_type: str, label: str
 ) -> "Executable":
     """Raises CompilationFailed."""
+    if not HAS_HANDLES:
+        raise CompilationFailed("this version of torch cannot hand tensors to compiled code")
     known = _known.setdefault(graph, {})
     key = tuple(placement.operand_layouts), tuple(placement.layouts)
     if key not in known:

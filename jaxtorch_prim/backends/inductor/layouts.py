@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from jaxtorch_prim._compat.torch_internals import OpOverload
+from jaxtorch_prim._compat.torch_operators import OpOverload
 from jaxtorch_prim.backends.placement import Placement
 from jaxtorch_prim.programs.graphs.graph import Graph, Node, Value
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
-from jaxtorch_prim._compat.torch_internals import OpOverload
+from jaxtorch_prim._compat.torch_operators import OpOverload
 from jaxtorch_prim.backends.functional import Opaque, functional_graph
 from jaxtorch_prim.backends.inductor.checks import is_compiled_wrongly
 from jaxtorch_prim.programs.graphs.graph import Graph

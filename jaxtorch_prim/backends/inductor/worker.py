@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from jaxtorch_prim._compat.inductor import compile_library
-from jaxtorch_prim._compat.torch_internals import storage_id
+from jaxtorch_prim._compat.torch_tensors import storage_id
 from jaxtorch_prim.backends.inductor import products
 from jaxtorch_prim.backends.inductor import recipe as recipes
 from jaxtorch_prim.backends.inductor.checks import checked

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from jaxtorch_prim._compat.torch_internals import OpOverload
+from jaxtorch_prim._compat.torch_operators import CDIST_BACKWARD, TO_COPY, UNSAFE_VIEW, OpOverload
 from jaxtorch_prim.programs.graphs.graph import Node, Value
 from jaxtorch_prim.programs.operators import map_leaves, operator
 
@@ -76,7 +76,7 @@ def batched(graph: "Vectoriser", node: Node) -> Any:
         return _batched_attention(graph, node)
     if node.op is aten.linalg_lu_solve.default:
         return _batched_lu_solve(graph, node)
-    if node.op is aten._cdist_backward.default:
+    if node.op is CDIST_BACKWARD:
         # Torch's rule reads a cotangent as if the points had a batch axis too.
         rank = len(node.args[0].shape)
         args = map_leaves(lambda value: _aligned(graph, value, rank).contiguous(), node.args, Value)
@@ -122,12 +122,12 @@ def summed(graph: "Vectoriser", node: Node, value: Value) -> torch.Tensor | None
     op, args = node.op, node.args
     if op in _LINEAR:
         return op(graph.total(args[0]), *args[1:], **node.kwargs)
-    if op in (aten.view.default, aten._unsafe_view.default):
+    if op in (aten.view.default, UNSAFE_VIEW):
         return graph.total(args[0]).reshape(value.shape)
     if op is aten.add.Tensor and len(node.operands) == 2:
         return op(graph.total(args[0]), graph.total(args[1]), **node.kwargs)
     # Not from float16, in which the sum could overflow.
-    if op is aten._to_copy.default and args[0].dtype in _WIDE_RANGE:
+    if op is TO_COPY and args[0].dtype in _WIDE_RANGE:
         return op(graph.total(args[0]), **node.kwargs)
     if op is aten.mm.default:
         left, right = graph.rows(args[0]), graph.rows(args[1])

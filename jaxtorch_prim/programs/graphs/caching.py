@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from jaxtorch_prim._compat.torch_internals import storage_id
+from jaxtorch_prim._compat.torch_tensors import storage_id
 from jaxtorch_prim.programs.graphs.graph import Graph, Node, Value, contents_digest, is_literal
 from jaxtorch_prim.programs.graphs.pruning import needed, pruned
 from jaxtorch_prim.programs.graphs.saving import worth_saving

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from jaxtorch_prim._compat.torch_internals import OpOverload
+from jaxtorch_prim._compat.torch_operators import LAZY_ZEROS, NEG_VIEW, OpOverload
 from jaxtorch_prim.programs.operators import leaves, map_leaves, operator
 from jaxtorch_prim.programs.spec import Spec
 
@@ -140,7 +140,7 @@ class Graph:
     @property
     def has_lazy_values(self) -> bool:
         """Whether a tensor's memory may lack its values: conjugated, negated or all zeros."""
-        lazy = (aten._neg_view.default, aten._efficientzerotensor.default)
+        lazy = (NEG_VIEW, LAZY_ZEROS)
         return (
             any(value.dtype.is_complex for value in self.values())
             or any(node.op in lazy for node in self.nodes)

@@ -9,7 +9,8 @@ from typing import Any
 
 import torch
 
-from jaxtorch_prim._compat.torch_internals import OpOverload, backward_id
+from jaxtorch_prim._compat.torch_operators import OpOverload
+from jaxtorch_prim._compat.torch_tensors import backward_id
 
 aten = torch.ops.aten
 

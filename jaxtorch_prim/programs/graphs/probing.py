@@ -4,7 +4,8 @@ from typing import Any
 
 import torch
 
-from jaxtorch_prim._compat.torch_internals import OpOverload, no_dispatch_modes
+from jaxtorch_prim._compat.torch_modes import no_dispatch_modes
+from jaxtorch_prim._compat.torch_operators import GROUPED_MM, OpOverload
 from jaxtorch_prim.programs.operators import map_leaves
 
 aten = torch.ops.aten
@@ -13,7 +14,7 @@ aten = torch.ops.aten
 def lacks_fake(op: object, args: Any) -> bool:
     """Only for operators that are safe on zeros, and whose one result's shape ignores values."""
     # Mixture-of-experts layers call it in any precision.
-    return op is aten._grouped_mm.default and args[0].dtype != torch.bfloat16
+    return op is GROUPED_MM and args[0].dtype != torch.bfloat16
 
 
 def probed(op: OpOverload, args: Any, kwargs: dict[str, Any]) -> torch.Tensor:

@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Sequence
 
-from jaxtorch_prim._compat.torch_internals import OpOverload
+from jaxtorch_prim._compat.torch_operators import OpOverload
 from jaxtorch_prim.programs.graphs.graph import Graph, Node, Value
 from jaxtorch_prim.programs.operators import operator
 

@@ -12,9 +12,18 @@ from typing import Any
 
 import torch
 
-from jaxtorch_prim._compat import torch_internals as internals
-from jaxtorch_prim._compat.torch_internals import FakeTensor, OpOverload, storage_id
-from jaxtorch_prim.programs.errors import Refusal, Retry, Untraceable
+from jaxtorch_prim._compat.torch_modes import no_dispatch_modes
+from jaxtorch_prim._compat.torch_operators import DET, IS_ALL_TRUE, READ_SCALAR, SLOGDET, OpOverload
+from jaxtorch_prim._compat.torch_tensors import (
+    DATA_DEPENDENT_ERRORS,
+    FakeTensor,
+    fake_device,
+    new_fake_mode,
+    storage_id,
+    with_lazy_bits_of,
+)
+from jaxtorch_prim.errors import TracingError, UnsupportedCodeError
+from jaxtorch_prim.programs.errors import Retry
 from jaxtorch_prim.programs.graphs import probing, relayouts, subscripts
 from jaxtorch_prim.programs.graphs.graph import Graph, Node, Value, contents_digest, mark_literal
 from jaxtorch_prim.programs.graphs.one_hot import OneHotSpotter
@@ -29,7 +38,7 @@ aten = torch.ops.aten
 _IDENTITIES = (aten.detach.default, aten.alias.default, aten.detach_.default)
 # Made to be written to, so never worth folding.
 _UNINITIALISED = (aten.empty.memory_format, aten.empty_strided.default, aten.empty_like.default)
-_DETERMINANTS = (aten._linalg_det.default, aten._linalg_slogdet.default)
+_DETERMINANTS = (DET, SLOGDET)
 # The folders of code that is not the user's.
 LIBRARIES = (str(Path(torch.__file__).parent), str(Path(__file__).parents[2]))
 
@@ -50,7 +59,7 @@ class Recorder(Guard):
         self._one_hot = OneHotSpotter()
         self._subscripts = subscripts.Subscripts() if source.reads_positions else None
         self._relayouts = relayouts.Relayouts()
-        self._fake_mode = internals.new_fake_mode()
+        self._fake_mode = new_fake_mode()
         self._inputs: list[Value] = []
         self._constants: dict[Value, torch.Tensor] = {}
         # These three hold on to their tensors, so that no id is used twice.
@@ -70,7 +79,7 @@ class Recorder(Guard):
 
     def blank(self, like: Value) -> torch.Tensor:
         """A fake tensor that no node has produced yet."""
-        with internals.no_dispatch_modes(), self._fake_mode:
+        with no_dispatch_modes(), self._fake_mode:
             tensor = aten.empty_strided(
                 like.shape, like.strides, dtype=like.dtype, device=like.device
             )
@@ -80,11 +89,13 @@ class Recorder(Guard):
     def finish(self, outputs: Sequence[torch.Tensor]) -> Graph:
         """The whole recording, unpruned. An input that the code wrote to is copied first."""
         if self._subscripts and self._subscripts.would_differ(outputs, ()):
-            raise self.stop(Untraceable(subscripts.REASON))
+            raise self.stop(TracingError(subscripts.REASON))
         values = [self.value(self.symbolic(tensor)) for tensor in outputs]
         written = {storage for node in self.nodes for storage in node.writes}
         if any(value.storage in written for value in self._constants):
-            raise Refusal(CAPTURED_WRITE)  # Through a view, which hid it from the guard.
+            raise UnsupportedCodeError(
+                CAPTURED_WRITE
+            )  # Through a view, which hid it from the guard.
         inputs, copies = list(self._inputs), []
         for i, value in enumerate(inputs):
             if value.storage in written:
@@ -96,7 +107,7 @@ class Recorder(Guard):
         _, value = self._values.get(id(tensor), (None, None))
         if value is None or value.storage is not self._storage(tensor):
             raise self.stop(
-                Untraceable("it assigns to .data, or uses a tensor kept from an earlier trace")
+                TracingError("it assigns to .data, or uses a tensor kept from an earlier trace")
             )
         return value
 
@@ -132,7 +143,7 @@ class Recorder(Guard):
         goes_on = self._own_seed is not None and torch.equal(state, self._own_seed[0])
         is_plain = info.with_generator and info.argument("generator", args, kwargs) is None
         if self.device.type != "cpu" or not is_plain or not (is_new or goes_on):
-            raise self.stop(Untraceable("it draws from a generator of its own"))
+            raise self.stop(TracingError("it draws from a generator of its own"))
         if is_new or self._own_seed is None:
             self.adopt([seeded])
             running = self.execute(aten.clone.default, (self.symbolic(seeded),), {})
@@ -147,7 +158,7 @@ class Recorder(Guard):
         base = op.op if isinstance(op, (Draw, SeededDraw)) else op
         is_draw = base is not op
         if not isinstance(base, OpOverload):
-            raise self.stop(Untraceable(f"it calls the higher-order operator {op}"))
+            raise self.stop(TracingError(f"it calls the higher-order operator {op}"))
         info = operator(base)
         written = info.written(args[is_draw:], kwargs)
         self._check_views(base, args, kwargs, written)
@@ -157,7 +168,7 @@ class Recorder(Guard):
             return super().execute(base, args, kwargs)
         if base is aten.lift_fresh.default:
             return self.execute(aten.clone.default, args, {})
-        if base is aten._local_scalar_dense.default and self._is_validation(args[0]):
+        if base is READ_SCALAR and self._is_validation(args[0]):
             self.require(args[0], _failed_validation())
             return True
         changed = [args[0]] if info.changes_only_layout else written
@@ -174,7 +185,7 @@ class Recorder(Guard):
             try:
                 with self._fake_mode:
                     return base(*args[is_draw:], **kwargs)
-            except internals.DATA_DEPENDENT_ERRORS as error:
+            except DATA_DEPENDENT_ERRORS as error:
                 # Kept even if the code catches it, or the graph would hold the wrong branch.
                 raise self.stop(error) from None
 
@@ -203,7 +214,7 @@ class Recorder(Guard):
         """The tensor if it is fake, else a fake that stands for it as a constant."""
         if isinstance(tensor, FakeTensor):
             return tensor
-        with internals.no_dispatch_modes():
+        with no_dispatch_modes():
             _, known = self._stand_ins.get(id(tensor), (None, None))
             is_literal = self.owns(tensor)
             if known is not None and (not is_literal or self._still_equal(tensor, known)):
@@ -221,7 +232,7 @@ class Recorder(Guard):
             mark_literal(real)
         else:
             self.captured[id(tensor)] = tensor
-        self._stand_ins[id(tensor)] = tensor, internals.with_lazy_bits_of(fake, real)
+        self._stand_ins[id(tensor)] = tensor, with_lazy_bits_of(fake, real)
         self._constants[self._define(fake)] = real
         self.adopt([fake])
         return fake
@@ -237,14 +248,14 @@ class Recorder(Guard):
     def _check_views(self, op: OpOverload, args: Any, kwargs: Any, written: Any) -> None:
         first = args[0] if args else None
         if op not in _IDENTITIES and self._relayouts.would_mislead(op, first, written):
-            raise self.stop(Untraceable(relayouts.REASON))
+            raise self.stop(TracingError(relayouts.REASON))
         if self._subscripts:
             read = list(leaves((args, kwargs), torch.Tensor))
             # Explicit strides reach beyond a view, as a write does.
             exposed = [*written, *(read if "as_strided" in op.name() else ())]
             if self._subscripts.would_differ(read, exposed):
-                raise self.stop(Untraceable(subscripts.REASON))
-        elif op is aten._local_scalar_dense.default and subscripts.is_position(first):
+                raise self.stop(TracingError(subscripts.REASON))
+        elif op is READ_SCALAR and subscripts.is_position(first):
             self.source.reads_positions = True
             raise self.stop(Retry())
 
@@ -253,7 +264,7 @@ class Recorder(Guard):
         if not isinstance(flag, FakeTensor) or not self.nodes:
             return False
         last = self.nodes[-1]
-        return last.op is aten._is_all_true.default and last.result is self.value(flag)
+        return last.op is IS_ALL_TRUE and last.result is self.value(flag)
 
     def _still_equal(self, literal: torch.Tensor, stand_in: torch.Tensor) -> bool:
         kept = self._constants[self.value(stand_in)]
@@ -271,29 +282,29 @@ class Recorder(Guard):
 
     def _cannot_change_real_tensor(self) -> Exception:
         if not self._folds:
-            return self.stop(Untraceable("it changes a tensor that it did not create"))
+            return self.stop(TracingError("it changes a tensor that it did not create"))
         self.source.writes_constants = True
         return self.stop(Retry())
 
     def _as_view(self, op: OpOverload) -> OpOverload:
         view = operator(op).overload_of(operator(op).name.removesuffix("_"))
         if view is None or not view.is_view:
-            raise self.stop(Untraceable(f"it calls {op}"))
+            raise self.stop(TracingError(f"it calls {op}"))
         return view
 
     def _check_plain(self, tensor: torch.Tensor) -> None:
         plain_type = type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
         if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
-            raise self.stop(Untraceable("it uses a sparse, nested or quantized tensor"))
+            raise self.stop(TracingError("it uses a sparse, nested or quantized tensor"))
         if not plain_type and not isinstance(tensor, FakeTensor):
-            raise self.stop(Untraceable(f"it uses the tensor subclass {type(tensor).__name__}"))
+            raise self.stop(TracingError(f"it uses the tensor subclass {type(tensor).__name__}"))
 
     def _storage(self, tensor: torch.Tensor) -> object:
         return self._storages.setdefault(storage_id(tensor), (tensor, object()))[1]
 
     def _define(self, tensor: torch.Tensor) -> Value:
         self._check_plain(tensor)
-        device = tensor.fake_device if isinstance(tensor, FakeTensor) else tensor.device
+        device = fake_device(tensor)
         layout = tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset())
         value = Value(*layout, tensor.dtype, device, self._storage(tensor))
         self._assign(tensor, value)

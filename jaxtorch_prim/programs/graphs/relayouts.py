@@ -8,7 +8,8 @@ from collections.abc import Iterable
 
 import torch
 
-from jaxtorch_prim._compat.torch_internals import OpOverload, is_view, storage_id
+from jaxtorch_prim._compat.torch_operators import OpOverload
+from jaxtorch_prim._compat.torch_tensors import is_view, storage_id
 from jaxtorch_prim.programs.operators import operator
 
 REASON = (

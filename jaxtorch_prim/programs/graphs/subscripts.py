@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from jaxtorch_prim._compat import torch_internals as internals
-from jaxtorch_prim._compat.torch_internals import FakeTensor, storage_id
+from jaxtorch_prim._compat.torch_modes import intercept_functions
+from jaxtorch_prim._compat.torch_tensors import FakeTensor, storage_id
 from jaxtorch_prim.programs.overlap import overlaps_itself
 
 REASON = (
@@ -40,7 +40,7 @@ class Subscripts:
 
     def watch(self, tensor: torch.Tensor) -> None:
         if is_position(tensor):
-            internals.intercept_functions(tensor, self._call)
+            intercept_functions(tensor, self._call)
 
     def would_differ(self, read: Iterable[torch.Tensor], written: Iterable[torch.Tensor]) -> bool:
         """Whether this step, the next in order, could tell a copy from a view."""

@@ -11,8 +11,8 @@ from typing import Any
 
 import torch
 
-from jaxtorch_prim._compat.torch_internals import OpOverload, has_batching_rule
-from jaxtorch_prim.programs.errors import Untraceable
+from jaxtorch_prim._compat.torch_operators import UNSAFE_VIEW, OpOverload, has_batching_rule
+from jaxtorch_prim.errors import TracingError
 from jaxtorch_prim.programs.graphs import batch_rules
 from jaxtorch_prim.programs.graphs.graph import Graph, Node, Value, paired
 from jaxtorch_prim.programs.graphs.recorder import Recorder
@@ -135,7 +135,7 @@ class Vectoriser:
         for value, tensor in paired(node.result, result):
             if self.is_batched(value):
                 if has_rows and tensor.shape != (self.size, *value.shape):
-                    raise Untraceable(f"{node.op} has a result whose rows have another shape")
+                    raise TracingError(f"{node.op} has a result whose rows have another shape")
                 if value in allocated and value.storage in self._laid_out:
                     tensor = self._in_traced_layout(tensor, value)
             self._tensors[value] = tensor
@@ -143,7 +143,7 @@ class Vectoriser:
     def _in_traced_layout(self, tensor: torch.Tensor, value: Value) -> torch.Tensor:
         shape, strides = (self.size, *value.shape), (value.span, *value.strides)
         if value.offset:
-            raise Untraceable("a new tensor starts inside its storage")
+            raise TracingError("a new tensor starts inside its storage")
         if (tensor.shape, tensor.stride(), tensor.storage_offset()) == (shape, strides, 0):
             return tensor
         return tensor.new_empty_strided(shape, strides).copy_(tensor)
@@ -161,7 +161,7 @@ class Vectoriser:
 
     def _view_safely(self, node: Node) -> Callable[..., Any]:
         """Batching changes strides, so a view that nothing writes through may have to copy."""
-        is_view = node.op in (aten.view.default, aten._unsafe_view.default)
+        is_view = node.op in (aten.view.default, UNSAFE_VIEW)
         return (
             aten.reshape.default
             if is_view and node.args[0].storage not in self._written
@@ -217,12 +217,12 @@ class Vectoriser:
 
     def _row_by_row(self, node: Node) -> Any:
         if node.addresses_by_stride:
-            raise Untraceable(f"{node.op} counts from the start of a row's storage")
+            raise TracingError(f"{node.op} counts from the start of a row's storage")
         allocated = node.allocations
         for value in node.results:
             is_view = value not in allocated and value.storage not in node.writes
             if is_view and value.storage in self._laid_out:
-                raise Untraceable(f"{node.op} has no batching rule, and is written through")
+                raise TracingError(f"{node.op} has no batching rule, and is written through")
         args, kwargs = map_leaves(self.__getitem__, (node.args, node.kwargs), Value)
         strides = tuple(v.strides if self.is_batched(v) else None for v in node.operands)
         written = written_positions(node)

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import torch
 from jax import lax
 
 from jaxtorch_prim.xla.arrays import Array, convert, is_complex, is_inexact, opmath, promoted
@@ -19,6 +20,14 @@ def elementwise(table: Mapping[str, Callable[..., Any]]) -> None:
         return lambda call, **arguments: function(*_common(call, *arguments.values()))
 
     rules({names: adapted(function) for names, function in table.items()}, widens=False)
+
+
+def _angle(x: Array) -> Array:
+    if is_complex(x):
+        return jnp.angle(x)
+    # The angle of -0.0 is pi in newer versions of torch, and 0 in older ones.
+    counts_zero = bool(torch.tensor(-0.0, device="cpu").angle())
+    return jnp.where(x == x, (jnp.signbit(x) if counts_zero else x < 0) * jnp.pi, x)
 
 
 def _common(call: Call, *operands: Any) -> list[Any]:
@@ -154,9 +163,7 @@ elementwise(
         "trunc": _rounding(jnp.trunc),
         "round.default": _rounding(jnp.round),
         "sign sgn": _sign,
-        "angle": lambda x: (
-            jnp.angle(x) if is_complex(x) else jnp.where(x == x, (x < 0) * jnp.pi, x)
-        ),
+        "angle": _angle,
         "_conj_physical": jnp.conj,
         "rsqrt": lax.rsqrt,
         "exp2": lambda x: 2.0**x,

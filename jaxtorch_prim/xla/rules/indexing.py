@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxtorch_prim._compat.torch_internals import schema
+from jaxtorch_prim._compat.torch_operators import schema
 from jaxtorch_prim.xla.arrays import Array, along, convert, extremes, is_inexact
 from jaxtorch_prim.xla.rules.elementwise import divide
 from jaxtorch_prim.xla.table import Call, NoTranslation, rule, rules

@@ -5,7 +5,7 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from jaxtorch_prim._compat.torch_decompositions import definition
+from jaxtorch_prim._compat.torch_operators import decomposition
 from jaxtorch_prim.xla.arrays import Array
 from jaxtorch_prim.xla.rules.indexing import in_range
 from jaxtorch_prim.xla.table import Call, pulled_back, rule
@@ -20,7 +20,7 @@ def _binary_cross_entropy(
     for name, values in (("input", x), ("target", target)):
         holds = (values >= 0) & (values <= 1)
         call.require(holds, f"The {name} of binary_cross_entropy is not between 0 and 1.")
-    return call.torch(definition(call.op), x, target, weight, reduction)
+    return call.torch(decomposition(call.op), x, target, weight, reduction)
 
 
 def _hinge(x: Array) -> Array:

@@ -1,0 +1,64 @@
+"""Torch's operators: their schemas, kernels and decompositions, and those with private names."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from jaxtorch_prim._compat.lookup import optional, require_attributes, required
+
+if TYPE_CHECKING:
+    from torch._ops import OpOverload as OpOverload
+else:
+    OpOverload = required("torch._ops:OpOverload")
+
+CDIST_BACKWARD = required("torch.ops:aten._cdist_backward.default")
+CONJ_VIEW = required("torch.ops:aten._conj.default")
+CUDNN_RNN = required("torch.ops:aten._cudnn_rnn.default")
+DET = required("torch.ops:aten._linalg_det.default")
+IS_ALL_TRUE = required("torch.ops:aten._is_all_true.default")
+LAZY_ZEROS = required("torch.ops:aten._efficientzerotensor.default")
+NEG_VIEW = required("torch.ops:aten._neg_view.default")
+PURE_BATCH_NORM = required("torch.ops:aten._native_batch_norm_legit.default")
+READ_SCALAR = required("torch.ops:aten._local_scalar_dense.default")
+RESHAPE_ALIAS = required("torch.ops:aten._reshape_alias.default")
+SLOGDET = required("torch.ops:aten._linalg_slogdet.default")
+TO_COPY = required("torch.ops:aten._to_copy.default")
+UNSAFE_VIEW = required("torch.ops:aten._unsafe_view.default")
+# Without it, mixture-of-experts layers may run eagerly.
+GROUPED_MM = optional("torch.ops:aten._grouped_mm.default")
+
+require_attributes(TO_COPY, "_schema")
+_decompositions = required("torch._decomp:decomposition_table")
+_has_kernel = required("torch._C:_dispatch_has_kernel_for_dispatch_key")
+_has_raw_kernels = optional("torch.ops:aten.add.Tensor._op") is not None
+_BINDING_OWNERS = [
+    optional(f"torch._C:{name}") for name in ("_VariableFunctions", "_nn", "TensorBase")
+]
+
+
+def schema(op: OpOverload) -> torch.FunctionSchema:
+    return op._schema
+
+
+def kernel(op: OpOverload) -> Callable[..., Any]:
+    """Returns the operator without its Python wrapper, which costs as much as a small kernel."""
+    return op._op if _has_raw_kernels else op
+
+
+def bindings(name: str) -> list[Callable[..., Any]]:
+    """Returns the generated Python functions and methods of this name."""
+    return [found for owner in _BINDING_OWNERS if callable(found := getattr(owner, name, None))]
+
+
+def decomposition(op: OpOverload) -> Any:
+    """Returns PyTorch's definition of an operator in terms of simpler ones, or None.
+
+    It takes the operator's arguments. Those of `prims` lead back to ATen.
+    """
+    return getattr(op, "impl_aten", None) or _decompositions.get(op)
+
+
+def has_batching_rule(op: OpOverload) -> bool:
+    keys = ("FuncTorchBatched", "FuncTorchBatchedDecomposition")
+    return any(_has_kernel(op.name(), key) for key in keys)

@@ -1,0 +1,174 @@
+"""The parts of torch's tensors, fake tensors and autograd that torch does not export."""
+
+import contextlib
+import logging
+import operator
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from jaxtorch_prim._compat.lookup import require_attributes, required
+
+if TYPE_CHECKING:
+    from torch._subclasses.fake_tensor import FakeTensor as FakeTensor
+else:
+    FakeTensor = required("torch._subclasses.fake_tensor:FakeTensor")
+
+# Tensors.
+
+require_attributes(torch.Tensor, "_version", "_is_view", "_backward_hooks", "_is_zerotensor")
+require_attributes(torch.UntypedStorage, "_cdata")
+_has_storage = required("torch._C:_has_storage")
+_storage_id = required("torch._C:_storage_id")
+_storage_use_count = required("torch._C:_storage_Use_Count")
+is_batched = required("torch._C._functorch:is_batchedtensor")
+# Torch 2.11 lacks the first, and the second is in CUDA builds only. One is enough. With neither,
+# code that could keep a tensor gets a copy.
+_swap_memory = getattr(torch.UntypedStorage, "_swap_data_ptr_", None)
+_poison_memory = getattr(torch._C, "_set_storage_data_ptr_access_error_msg", None)
+
+
+def storage_id(tensor: torch.Tensor) -> int:
+    """Equal for tensors that share memory, while they live. 0 if there is no single storage."""
+    return _storage_id(tensor) if _has_storage(tensor) else 0
+
+
+def state_reader(tensors: Sequence[torch.Tensor]) -> Callable[[], list[int]]:
+    """Reads numbers that change when a tensor is written to or gets another storage.
+
+    It runs on every call, so no Python runs for each tensor.
+    """
+    # Tensors made in inference mode count no writes.
+    counted = [tensor for tensor in tensors if not tensor.is_inference()]
+    stored = [tensor for tensor in tensors if _has_storage(tensor)]
+    count, storage = operator.attrgetter("_version"), _storage_id
+    return lambda: [*map(count, counted), *map(storage, stored)]
+
+
+def is_view(tensor: torch.Tensor) -> bool:
+    """As autograd sees it."""
+    return tensor._is_view()
+
+
+def is_zero_tensor(tensor: torch.Tensor) -> bool:
+    """Whether it is autograd's stand-in for zeros, which has strides but no memory."""
+    return tensor._is_zerotensor()
+
+
+def holds_own_memory(tensor: torch.Tensor) -> bool:
+    """False for fake tensors, wrapper subclasses, and tensors inside `torch.func` transforms."""
+    return (
+        type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+        and torch.func.debug_unwrap(tensor, recurse=False) is tensor
+        and _has_storage(tensor)
+    )
+
+
+def unbatched(tensor: torch.Tensor) -> torch.Tensor:
+    """All rows of a tensor that `torch.vmap` shows one row of."""
+    while is_batched(tensor):
+        tensor = torch.func.debug_unwrap(tensor, recurse=False)
+    return tensor
+
+
+def mark_as_parameter(tensor: torch.Tensor) -> None:
+    """Makes `isinstance(tensor, nn.Parameter)` true."""
+    vars(tensor)["_is_param"] = True
+
+
+def gradient_hooks(tensor: torch.Tensor) -> list[Callable[..., Any]]:
+    return list((tensor._backward_hooks or {}).values())
+
+
+def can_revoke_storage() -> bool:
+    return bool(_swap_memory or _poison_memory)
+
+
+def _lone_handle_references() -> int:
+    tensor = torch.empty(1, device="cpu")
+    storage = tensor.untyped_storage()
+    return sys.getrefcount(storage)
+
+
+_LONE_HANDLE = _lone_handle_references()
+
+
+def revoke_if_shared(tensor: torch.Tensor, message: str) -> None:
+    """Cuts a tensor's storage off from borrowed memory, if any other tensor holds it.
+
+    Those tensors keep their values, or raise `message` when read, by the version of torch.
+    """
+    storage = tensor.untyped_storage()
+    # One count is the tensor's, and one is this handle's.
+    # The code may also have kept the handle itself, which torch hands out only once.
+    if _storage_use_count(storage._cdata) <= 2 and sys.getrefcount(storage) <= _LONE_HANDLE:
+        return
+    if _swap_memory:
+        _swap_memory(storage, storage.clone())
+    elif _poison_memory:
+        _poison_memory(storage._cdata, message)
+
+
+# Fake tensors.
+
+DATA_DEPENDENT_ERRORS = (
+    required("torch._subclasses.fake_tensor:DataDependentOutputException"),
+    required("torch._subclasses.fake_tensor:DynamicOutputShapeException"),
+)
+_FakeTensorMode = required("torch._subclasses.fake_tensor:FakeTensorMode")
+require_attributes(_FakeTensorMode, "_allow_unsafe_data_ptr_access")
+require_attributes(FakeTensor, "fake_device")
+_fake_log = logging.getLogger(FakeTensor.__module__)
+_set_conj, _set_neg = required("torch._C:_set_conj"), required("torch._C:_set_neg")
+
+
+def new_fake_mode() -> Any:
+    mode = _FakeTensorMode()
+    # Otherwise a raw kernel launch would get a null pointer, and vanish from the graph.
+    mode._allow_unsafe_data_ptr_access = False
+    return mode
+
+
+@contextlib.contextmanager
+def quiet_fake_tensors() -> Iterator[None]:
+    """Keeps torch from logging failures that the caller reports or recovers from."""
+    was_disabled, _fake_log.disabled = _fake_log.disabled, True
+    try:
+        yield
+    finally:
+        _fake_log.disabled = was_disabled
+
+
+def with_lazy_bits_of(tensor: torch.Tensor, model: torch.Tensor) -> torch.Tensor:
+    _set_conj(tensor, model.is_conj())
+    _set_neg(tensor, model.is_neg())
+    return tensor
+
+
+def fake_device(tensor: torch.Tensor) -> torch.device:
+    """Returns the device that a tensor claims to be on. Inside a fake kernel, `device` is meta."""
+    return tensor.fake_device if isinstance(tensor, FakeTensor) else tensor.device
+
+
+# Autograd.
+
+# Identifies the backward pass that this thread is in. -1 outside of any.
+backward_id: Callable[[], int] = required("torch._C:_current_graph_task_id")
+_ENGINE_ENTRY = required("torch.autograd.graph:_engine_run_backward").__code__
+
+
+def is_engine_frame(frame: Any) -> bool:
+    """Whether this is the Python frame that entered autograd's C++ engine."""
+    return frame.f_code is _ENGINE_ENTRY
+
+
+def is_custom_node(node: Any) -> bool:
+    """Whether an autograd node is a user's Function, written in Python or in C++."""
+    return isinstance(node, torch.autograd.function.BackwardCFunction) or "CppNode" in node.name()
+
+
+def saved_by(node: Any, name: str, default: Any = None) -> Any:
+    """An argument that a built-in autograd node saved in the forward pass."""
+    return getattr(node, f"_saved_{name}", default)
