@@ -1,4 +1,4 @@
-"""`make conformance`. Exits with 1 if any answer is wrong."""
+"""`make conformance`. Exits with 1 if any answer is wrong or a crash, or if nothing was judged."""
 
 import argparse
 import json
@@ -14,6 +14,7 @@ from conformance.checks import CHECKS
 from conformance.judge import (
     ALL_BACKENDS,
     BACKENDS,
+    CRASHED,
     DTYPES,
     EXACT_DTYPES,
     WRONG,
@@ -33,7 +34,6 @@ def main() -> int:
         nargs="+",
         default=BACKENDS,
         choices=ALL_BACKENDS,
-        help="auto needs the first two",
     )
     parser.add_argument("--checks", nargs="+", default=list(CHECKS), choices=CHECKS)
     parser.add_argument("--jobs", type=int, default=min(8, multiprocessing.cpu_count()))
@@ -58,7 +58,7 @@ def main() -> int:
     (options.out / "problems.txt").write_text(report.problems(verdicts))
     (options.out / "table.md").write_text(report.table(verdicts) + "\n")
     print(f"{report.table(verdicts)}\n\nWhat is not right: {options.out / 'problems.txt'}")
-    return int(any(verdict.outcome == WRONG for verdict in verdicts))
+    return int(not verdicts or any(verdict.outcome in (WRONG, CRASHED) for verdict in verdicts))
 
 
 if __name__ == "__main__":

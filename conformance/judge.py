@@ -11,15 +11,16 @@ import torch
 
 from conformance.checks import CHECKS, Question
 from conformance.subjects import Subject, entries
-from jaxtorch_prim import make_primitive
+from jaxtorch_prim import errors, make_primitive
 from jaxtorch_prim.runtime.handler import TARGET_NAME
 
-BACKENDS = ("eager", "graph", "xla")
+BACKENDS = ("auto", "eager", "graph", "xla")
 DTYPES = ("float32", "float64", "complex64")
 # The rest run only when asked for.
 ALL_BACKENDS = (*BACKENDS, "inductor")
 EXACT_DTYPES = ("int64", "int16", "uint8", "bool")
-RIGHT, REFUSED, WRONG = "right", "refused", "wrong"
+# A refusal is one of jaxtorch_prim's own errors. Any other error is a crash.
+RIGHT, REFUSED, CRASHED, WRONG = "right", "refused", "crashed", "wrong"
 # The checks for which custom calls are counted.
 INLINED_CHECKS = ("value", "grad")
 
@@ -123,14 +124,22 @@ def _left_to_libtorch(f: Callable[..., Any], question: Question) -> tuple[str, .
     return ()
 
 
+def _failure(error: Exception) -> tuple[str, str]:
+    lines = [line for line in str(error).splitlines() if line and not line.startswith(" ")] or [""]
+    if isinstance(error, errors.JaxTorchError):
+        return REFUSED, lines[0][:400]
+    if not isinstance(error, jax.errors.JaxRuntimeError):
+        return CRASHED, f"{type(error).__name__}: {lines[0]}"[:400]
+    # An error at run time arrives as the text of its traceback, which ends with it.
+    return REFUSED if lines[-1].startswith(f"{errors.__name__}.") else CRASHED, lines[-1][:400]
+
+
 def outcome(f: Callable[..., Any], question: Question, dtype: str) -> tuple[str, str]:
     try:
         answer = jax.jit(question.ask(f))(*map(_host, question.inputs))
         actual = [np.asarray(array) for array in answer]
     except Exception as error:
-        lines = [line for line in str(error).splitlines() if line and not line.startswith(" ")]
-        is_traceback = isinstance(error, jax.errors.JaxRuntimeError)
-        return REFUSED, (lines[-1 if is_traceback else 0] if lines else repr(error))[:400]
+        return _failure(error)
     if len(actual) != len(question.expected):
         return WRONG, f"{len(actual)} results for {len(question.expected)}"
     relative, overall = _TOLERANCES["double" if dtype == "float64" else "single"]

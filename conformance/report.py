@@ -5,30 +5,20 @@ import re
 from collections.abc import Sequence
 
 from conformance.checks import CHECKS
-from conformance.judge import ALL_BACKENDS, INLINED_CHECKS, REFUSED, RIGHT, WRONG, Verdict
-
-_UNTRACEABLE = "backend='graph' cannot trace"
-
-
-def with_auto(verdicts: Sequence[Verdict]) -> list[Verdict]:
-    """Adds what backend="auto" does: the graph's verdict, or eager's where nothing traces."""
-    eager = {verdict[:3]: verdict for verdict in verdicts if verdict.backend == "eager"}
-    auto = [
-        (eager[v[:3]] if _UNTRACEABLE in v.detail else v)._replace(backend="auto")
-        for v in verdicts
-        if v.backend == "graph" and v[:3] in eager
-    ]
-    return [*verdicts, *auto]
+from conformance.judge import ALL_BACKENDS, CRASHED, INLINED_CHECKS, REFUSED, RIGHT, WRONG, Verdict
 
 
 def table(verdicts: Sequence[Verdict]) -> str:
-    counts = collections.Counter((v.check, v.backend, v.outcome) for v in with_auto(verdicts))
-    lines = ["| Check | Backend | Cases | Right | Refused | Wrong |", "|---|---|--:|--:|--:|--:|"]
+    counts = collections.Counter((v.check, v.backend, v.outcome) for v in verdicts)
+    lines = [
+        "| Check | Backend | Cases | Right | Refused | Crashed | Wrong |",
+        "|---|---|--:|--:|--:|--:|--:|",
+    ]
     for check in CHECKS:
-        for backend in ("auto", *ALL_BACKENDS):
-            right, refused, wrong = (counts[check, backend, o] for o in (RIGHT, REFUSED, WRONG))
-            if total := right + refused + wrong:
-                cells = check, backend, total, f"{right / total:.1%}", refused, wrong
+        for backend in ALL_BACKENDS:
+            right, *others = (counts[check, backend, o] for o in (RIGHT, REFUSED, CRASHED, WRONG))
+            if total := right + sum(others):
+                cells = check, backend, total, f"{right / total:.1%}", *others
                 lines.append(f"| {' | '.join(map(str, cells))} |")
     return "\n".join(lines + _inlined(verdicts))
 

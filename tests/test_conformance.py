@@ -9,6 +9,7 @@ import torch
 from conformance import judge, report
 from conformance.checks import Question
 from conformance.subjects import LEFT_OUT, entries
+from jaxtorch_prim import make_primitive
 
 SLICE = random.Random(0).sample(sorted(entries()), 30)
 CASES = [(name, judge.DTYPES[number % 3]) for number, name in enumerate(SLICE)]
@@ -40,18 +41,22 @@ def not_right(verdicts):
 
 
 @pytest.mark.parametrize(("name", "dtype"), CASES)
-def test_no_answer_is_wrong_and_every_value_is_right(name, dtype):
-    verdicts = list(judge.judge(name, dtype)) or list(judge.judge(name, "float32"))
-    assert [v for v in verdicts if v.outcome == judge.WRONG] == []
-    auto = [v for v in report.with_auto(verdicts) if v.backend == "auto" and v.check == "value"]
-    assert not_right(auto) == []
+def test_no_answer_is_wrong_or_a_crash_and_every_value_is_right(name, dtype):
+    # Not every entry has samples in every dtype.
+    attempts = (list(judge.judge(name, other)) for other in (dtype, "float32", "int64"))
+    verdicts = next(filter(None, attempts), [])
+    assert {v.backend for v in verdicts if v.check == "value"} == set(judge.BACKENDS)
+    assert [v for v in verdicts if v.outcome in (judge.WRONG, judge.CRASHED)] == []
+    assert not_right(v for v in verdicts if v.backend == "auto" and v.check == "value") == []
 
 
 @pytest.mark.parametrize(("name", "dtype"), ONCE_FAULTY)
 def test_every_answer_is_right(name, dtype):
-    verdicts = report.with_auto(list(judge.judge(name, dtype)))
-    assert verdicts
-    assert not_right(v for v in verdicts if v.backend != "graph") == []
+    verdicts = list(judge.judge(name, dtype))
+    assert {v.backend for v in verdicts} == set(judge.BACKENDS)
+    assert (
+        not_right(v for v in verdicts if (v.backend, v.outcome) != ("graph", judge.REFUSED)) == []
+    )
 
 
 def test_seeds_take_other_samples_that_are_judged_too():
@@ -70,17 +75,26 @@ def test_the_custom_calls_left_on_xla_are_counted():
     assert "| value | float32 | 4 | 4 (100.0%) |" in report.table(verdicts)
 
 
-def test_the_judge_tells_right_from_wrong_and_refused():
+def test_the_judge_tells_right_from_wrong():
     question = Question(lambda f: f, [torch.ones(3)], [torch.ones(3)])
-
-    def refuse(x):
-        raise ValueError("no")
-
     assert judge.outcome(lambda x: [x], question, "float32")[0] == judge.RIGHT
     assert judge.outcome(lambda x: [x * 1.01], question, "float32")[0] == judge.WRONG
     assert judge.outcome(lambda x: [x * jnp.nan], question, "float32")[0] == judge.WRONG
     assert judge.outcome(lambda x: [x[:1]], question, "float32")[0] == judge.WRONG
-    assert judge.outcome(refuse, question, "float32") == (judge.REFUSED, "no")
+
+
+@pytest.mark.parametrize("options", [{}, {"out_shapes": lambda x: [x]}], ids=["traced", "running"])
+def test_only_our_own_errors_are_refusals(options):
+    def outcome(function):
+        f = make_primitive(function, backend="eager", **options)
+        return judge.outcome(f, Question(lambda f: f, [torch.ones(3)], [torch.ones(3)]), "float32")
+
+    def crash(x):
+        raise RuntimeError("no")
+
+    assert outcome(crash) == (judge.CRASHED, "RuntimeError: no")
+    verdict, detail = outcome(lambda x: [x + torch.rand(3, device=x.device)])
+    assert verdict == judge.REFUSED and "needs a key" in detail
 
 
 def test_what_is_left_out_is_not_run():

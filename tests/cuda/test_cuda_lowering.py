@@ -1,4 +1,7 @@
-"""Lowering for CUDA, which needs no device."""
+"""Lowering for CUDA, which needs no device.
+
+Torch cannot trace for CUDA without a driver. Without one, a graph traced for the CPU stands in.
+"""
 
 import re
 
@@ -9,7 +12,24 @@ import torch
 from torch import nn
 
 from jaxtorch_prim import make_primitive
+from jaxtorch_prim.runtime import targets
 from support import DEVICE, assert_close, normal, tensor
+
+
+@pytest.fixture(autouse=True)
+def _plans_are_the_backends_own(request, monkeypatch):
+    """An eager plan lowers to much the same text as a graph's, and must not pass for one."""
+    choose, chosen = targets.choose, set()
+
+    def choose_and_note(program, device_type):
+        plan = choose(program, DEVICE.type if device_type == "cuda" else device_type)
+        chosen.add(plan.backend)
+        return plan
+
+    monkeypatch.setattr(targets, "choose", choose_and_note)
+    backend = "backend" in request.fixturenames and request.getfixturevalue("backend")
+    yield
+    assert not backend or chosen == {backend}
 
 
 def lowered(function, *args, platforms=("cuda",)):
@@ -78,6 +98,21 @@ def test_given_weights_are_operands_and_get_gradients(backend):
     gradients = types(calls(text)[-1]).split("->")[1]
     assert "tensor<5x3xf32>" in gradients
     assert "tensor<5xf32>" in gradients
+
+
+def test_only_a_graph_declares_layouts_and_updates_in_place(backend):
+    f = make_primitive(lambda x, cache: ((x + 1).T, cache.add_(1)), backend=backend)
+    (call,) = calls(lowered(f, normal(2, 3), normal(4)))
+    assert ("result_layouts = [dense<[0, 1]>" in call) == (backend == "graph")
+    assert ("operand_index = 1" in call) == (backend == "graph")
+
+
+def test_only_a_graph_hands_residuals_to_the_backward_call(backend):
+    f = make_primitive(lambda x: x.sin().exp().sum(), backend=backend)
+    forward, backward = calls(lowered(jax.value_and_grad(f), normal(3)))
+    residuals = 1 if backend == "graph" else 0
+    assert types(forward).split("->")[1].count("tensor<3xf32>") == residuals
+    assert types(backward).split("->")[0].count("tensor<3xf32>") == 1 + residuals
 
 
 def test_a_side_effect_is_kept_and_does_not_run():

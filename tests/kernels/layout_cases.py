@@ -3,14 +3,18 @@
 As a script, this runs one check on the kernels in Triton's interpreter.
 """
 
+import contextlib
 import math
 import sys
+import threading
+from unittest import mock
 
 import torch
 from hypothesis import HealthCheck, given, seed, settings
 from hypothesis import strategies as st
 
-from jaxtorch_prim.kernels.copy import plan_copies
+from jaxtorch_prim.kernels import copy as copying
+from jaxtorch_prim.kernels import toolchain
 
 DTYPES = [
     torch.uint8,
@@ -120,25 +124,30 @@ def far_offsets(copy, device):
 CHECKS = {check.__name__: check for check in (any_layout, transposes, many_small, far_offsets)}
 
 
-def interpret(check):
-    """Prints the kernels that the check reached."""
+@contextlib.contextmanager
+def interpreted_launches():
+    """Makes `copy_into` launch its kernels on the CPU, and lists them. Needs TRITON_INTERPRET=1."""
     from jaxtorch_prim.kernels.launcher import KERNELS
 
-    reached = set()
+    launched, one_at_a_time = [], threading.Lock()
 
-    def copy(sources, destinations):
-        plan, reads, writes = plan_copies(sources, destinations)
-        for position in plan.plain:
-            destinations[position].copy_(sources[position])
+    def launch_all(plan, reads, writes, device):
         for launch in plan.launches:
             kernel, index_bits, constants = launch.variant
-            reached.add(f"{kernel}/{index_bits}")
-            KERNELS[kernel][launch.programs,](*launch.arguments(reads, writes), **dict(constants))
+            arguments = launch.arguments(reads, writes)
+            with one_at_a_time:
+                KERNELS[kernel][launch.programs,](*arguments, **dict(constants))
+            launched.append(f"{kernel}/{index_bits}")
 
-    torch.manual_seed(0)
-    check(copy, "cpu")
-    print(*reached)
+    with (
+        mock.patch.multiple(copying, _KERNEL_DEVICES=("cpu",), _launch=launch_all),
+        mock.patch.object(toolchain, "_usable", True),
+    ):
+        yield launched
 
 
 if __name__ == "__main__":
-    interpret(CHECKS[sys.argv[1]])
+    torch.manual_seed(0)
+    with interpreted_launches() as launched:
+        CHECKS[sys.argv[1]](copying.copy_into, "cpu")
+    print(*set(launched))
