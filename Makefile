@@ -1,7 +1,9 @@
-# Each target sets up .venv itself. PYTHON=/path/to/python uses that environment instead.
+# Each target installs what it needs into .venv, which BASE_PYTHON creates.
+# PYTHON=/path/to/python uses that environment instead, as it is.
 
-PINS := torch==2.13.0 jax==0.10.2
 EXTENSION := jaxtorch_prim/_native.abi3.so
+BASE_PYTHON ?= python3
+DIST ?= dist
 OUT ?= results/gpu-check
 PART ?= all
 
@@ -10,15 +12,15 @@ GPU_PYTHON := $(PYTHON)
 else
 PYTHON := $(CURDIR)/.venv/bin/python
 GPU_PYTHON := python3
-DEV_ENV := .venv/.has-dev
-BENCH_ENV := .venv/.has-bench
+extra = .venv/.has-$(1)
 endif
 
 # So that an existing environment runs this checkout too.
 export PYTHONPATH := $(CURDIR)$(if $(PYTHONPATH),:$(PYTHONPATH))
+WITH_SCRIPTS = PATH="$$(dirname "$$(command -v "$(PYTHON)")"):$$PATH"
 
-.PHONY: help demo test build lint lint-python lint-types lint-cpp bench conformance stress \
-	sanitize gpu-check clean
+.PHONY: help demo test test-all build wheel lint lint-python lint-types lint-cpp bench conformance \
+	stress sanitize gpu-check clean
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "make %-12s %s\n", $$1, $$2}' Makefile
@@ -26,23 +28,34 @@ help: ## List these targets
 demo: build ## Train a small PyTorch transformer with optax
 	"$(PYTHON)" examples/demo.py $(ARGS)
 
-test: build ## Run the tests; ARGS="..." goes to pytest
+# Torch's threads spin while they wait, which starves the other test processes.
+test test-all: export OMP_NUM_THREADS ?= 1
+
+test: $(call extra,test) build ## Run the tests but the long suites; ARGS="..." goes to pytest
+	"$(PYTHON)" -m pytest --long none $(ARGS)
+
+test-all: $(call extra,test) build ## Run every test
 	"$(PYTHON)" -m pytest $(ARGS)
 
-build: $(DEV_ENV) $(EXTENSION) ## Compile the native handler in place
+build: $(call extra,demo) $(EXTENSION) ## Compile the native handler in place
+
+# auditwheel looks for patchelf on PATH.
+wheel: $(call extra,wheel) ## Build one abi3 manylinux wheel into dist/
+	rm -rf build/wheel
+	"$(PYTHON)" -m build --no-isolation --outdir build/wheel
+	$(WITH_SCRIPTS) "$(PYTHON)" -m auditwheel repair --wheel-dir "$(DIST)" build/wheel/*.whl
 
 # torch2jax compiles itself with ninja, which it looks for on PATH.
-bench: build $(BENCH_ENV) ## Run the benchmarks; ARGS="--quick" or ARGS="--only SUITE"
-	PATH="$$(dirname "$$(command -v "$(PYTHON)")"):$$PATH" \
-		"$(PYTHON)" -m bench --out results/bench $(ARGS)
+bench: $(call extra,bench) build ## Run the benchmarks; ARGS="--quick" or ARGS="--only SUITE"
+	$(WITH_SCRIPTS) "$(PYTHON)" -m bench --out results/bench $(ARGS)
 
-conformance: build ## Compare with PyTorch, operator by operator
+conformance: $(call extra,test) build ## Compare with PyTorch, operator by operator
 	"$(PYTHON)" -m conformance $(ARGS)
 
-stress: build ## Run the long stress test
+stress: $(call extra,test) build ## Run the long stress test
 	"$(PYTHON)" tests/safety/stress.py $(ARGS)
 
-sanitize: build ## Run the handler under the sanitizers
+sanitize: $(call extra,test) build ## Run the handler under the sanitizers
 	bash tests/safety/sanitize.sh "$(PYTHON)"
 
 gpu-check: ## Build, test and benchmark on a GPU, offline; PART=... OUT=...
@@ -50,20 +63,20 @@ gpu-check: ## Build, test and benchmark on a GPU, offline; PART=... OUT=...
 
 lint: lint-python lint-types lint-cpp ## Check style, types and compiler warnings
 
-lint-python: $(DEV_ENV)
+lint-python: $(call extra,lint)
 	"$(PYTHON)" -m ruff check .
 	"$(PYTHON)" -m ruff format --check .
 
 # mypy cannot follow jaxtorch_prim.kernels into kernels/, so it reads a copy laid out as installed.
-lint-types: $(DEV_ENV)
+lint-types: $(call extra,lint)
 	rm -rf build/typecheck && mkdir -p build/typecheck
 	cp -rp jaxtorch_prim $(wildcard bench conformance) scripts setup.py build/typecheck
 	cp -p kernels/*.py build/typecheck/jaxtorch_prim/kernels
 	python="$$("$(PYTHON)" -c 'import sys; print(sys.executable)')" && cd build/typecheck && \
-		PYTHONPATH= "$$python" -m mypy --config-file ../../pyproject.toml \
-		--cache-dir ../../.mypy_cache .
+		PYTHONPATH= MYPY_CACHE_DIR="$${MYPY_CACHE_DIR:-../../.mypy_cache}" \
+		"$$python" -m mypy --config-file ../../pyproject.toml .
 
-lint-cpp: $(DEV_ENV)
+lint-cpp: $(call extra,lint)
 	"$(PYTHON)" -c 'import clang_format; clang_format.clang_format()' --dry-run -Werror \
 		$(wildcard cuda/*.cc cuda/*.h)
 	JAXTORCH_PRIM_WERROR=1 "$(PYTHON)" setup.py -q build_ext --force -b build/lint -t build/lint
@@ -72,16 +85,12 @@ clean: ## Remove what was built, but keep .venv
 	rm -rf build dist $(EXTENSION)
 
 # The folder is a prerequisite so that removing a source file rebuilds too.
-$(EXTENSION): cuda $(wildcard cuda/*.cc cuda/*.h) setup.py | $(DEV_ENV)
+$(EXTENSION): cuda $(wildcard cuda/*.cc cuda/*.h) setup.py | $(call extra,demo)
 	"$(PYTHON)" setup.py -q build_ext --inplace --force
 
 .venv/bin/pip:
-	python3 -m venv .venv
+	"$(BASE_PYTHON)" -m venv .venv
 
-.venv/.has-dev: pyproject.toml | .venv/bin/pip
-	"$(PYTHON)" -m pip install $(PINS) 'setuptools>=77' --editable '.[test,lint]'
-	touch $@
-
-.venv/.has-bench: .venv/.has-dev
-	"$(PYTHON)" -m pip install $(PINS) --editable '.[bench]'
+.venv/.has-%: pyproject.toml | .venv/bin/pip
+	"$(PYTHON)" -m pip install 'setuptools>=77' --editable '.[$*]'
 	touch $@

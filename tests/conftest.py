@@ -1,12 +1,32 @@
 import jax
 import pytest
 import torch
+from compat_use import CompatUse
+from long_suites import SUITES, suite_of
 
 # Four host devices let the sharding and thread tests run anywhere.
 jax.config.update("jax_num_cpu_devices", 4)
 # The references are compared at float32 accuracy, which TF32 on a GPU does not give.
 jax.config.update("jax_default_matmul_precision", "highest")
 torch.backends.cudnn.allow_tf32 = False
+
+
+def pytest_addoption(parser):
+    parser.addoption("--long", default="all", help=f"all, none, or some of {','.join(SUITES)}")
+    parser.addoption("--use-all-of-compat", action="store_true")
+
+
+def pytest_configure(config):
+    if unknown := set(config.option.long.split(",")) - {"all", "none", *SUITES}:
+        raise pytest.UsageError(f"--long takes all, none or {','.join(SUITES)}, not {unknown}.")
+    if config.option.use_all_of_compat:
+        config.pluginmanager.register(CompatUse())
+
+
+def pytest_ignore_collect(collection_path, config):
+    """Files that are named on the command line run whatever `--long` says."""
+    suite, wanted = suite_of(collection_path), config.option.long.split(",")
+    return True if suite and suite not in wanted and "all" not in wanted else None
 
 
 def pytest_runtest_setup(item):

@@ -1,6 +1,7 @@
 """Each way of installing gives a complete package that works away from the checkout."""
 
 import os
+import re
 import resource
 import shutil
 import subprocess
@@ -91,6 +92,16 @@ def test_installed_package_is_complete_and_runs(requirement, source, tmp_path):
     assert [path.name for path in site.iterdir() if not path.suffix] == ["jaxtorch_prim"]
     assert files_in(site / "jaxtorch_prim") == expected
     run_python(USE_THE_PACKAGE, site, cwd=tmp_path, env=ENVIRONMENT | {"PYTHONPATH": str(site)})
+
+
+def test_the_cuda_extra_resolves_to_builds_that_agree(source):
+    command = [sys.executable, "-m", "uv", "pip", "compile", "-q", "pyproject.toml", "--extra=cuda"]
+    pins = dict(
+        re.findall(r"^(\S+)==(\S+)", subprocess.check_output(command, cwd=source, text=True), re.M)
+    )
+    assert {"torch", "triton", "jax-cuda13-plugin", "nvidia-cudnn-cu13"} <= pins.keys()
+    assert pins["jax-cuda13-plugin"] == pins["jaxlib"]
+    assert not [name for name in pins if "cu12" in name]
 
 
 def test_extension_compiles_quickly_and_links_neither_torch_nor_cuda(source):
