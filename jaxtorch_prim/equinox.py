@@ -9,13 +9,13 @@ from torch import nn
 
 from jaxtorch_prim.api.layer import Layer, Mode
 from jaxtorch_prim.api.stacking import Stack
-from jaxtorch_prim.api.weights import BUFFER, PARAMETER
 from jaxtorch_prim.errors import (
     BufferUpdateError,
     InvalidTypeError,
     InvalidValueError,
     MissingKeyError,
 )
+from jaxtorch_prim.frontend.weights import BUFFER, PARAMETER
 
 try:
     import equinox as eqx

@@ -1,3 +1,8 @@
+import os
+
+# Before the package is imported. Processes that the tests start inherit it.
+os.environ["JAXTORCH_PRIM_VERIFY"] = "1"
+
 import jax
 import pytest
 import torch
@@ -48,3 +53,9 @@ def backend(request):
 def x64():
     with jax.enable_x64():
         yield
+
+
+@pytest.fixture(params=["direct", "jit"])
+def jit(request):
+    """`jax.jit`, or nothing at all."""
+    return jax.jit if request.param == "jit" else lambda function: function

@@ -11,16 +11,23 @@ import sys
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
-PACKAGE = "jaxtorch_prim"
+
+
+def _within(*folders):
+    return [f"jaxtorch_prim/{folder}" for folder in folders]
+
 
 # Name: (its tests, the sources whose change calls for it).
 SUITES = {
     "bench": (["tests/test_bench.py"], ["bench"]),
     "conformance": (
         ["tests/test_conformance.py"],
-        ["conformance", f"{PACKAGE}/programs", f"{PACKAGE}/xla"],
+        ["conformance", *_within("ir", "tracing", "passes", "autograd", "backends/stablehlo")],
     ),
-    "inductor": (["tests/inductor"], [f"{PACKAGE}/backends", f"{PACKAGE}/_compat", "cuda"]),
+    "inductor": (
+        ["tests/backends/inductor"],
+        [*_within("backends/inductor", "passes", "_compat"), "cuda"],
+    ),
     "install": (
         ["tests/packaging/test_install.py"],
         ["pyproject.toml", "setup.py", "MANIFEST.in", "Makefile", "cuda"],
@@ -28,11 +35,11 @@ SUITES = {
     "kernels": (["tests/kernels"], ["kernels"]),
     "models": (
         ["tests/models", "tests/ecosystem/test_keops_kernel.py"],
-        ["examples", f"{PACKAGE}/api", f"{PACKAGE}/xla"],
+        ["examples", *_within("api", "frontend", "backends/stablehlo")],
     ),
     "processes": (
-        ["tests/sharding/test_many_processes.py", "tests/safety/test_soak_scripts.py"],
-        [f"{PACKAGE}/primitive", f"{PACKAGE}/runtime", f"{PACKAGE}/_compat", "cuda"],
+        ["tests/primitive/sharding/test_many_processes.py", "tests/safety/test_soak_scripts.py"],
+        [*_within("primitive", "runtime", "_compat"), "cuda"],
     ),
 }
 

@@ -12,6 +12,8 @@ import pytest
 import torch
 
 from jaxtorch_prim._compat.versions import OLDEST
+from jaxtorch_prim.ir.spec import Spec
+from jaxtorch_prim.tracing.recording import record
 
 DEVICE = torch.device("cuda" if jax.default_backend() == "gpu" else "cpu")
 
@@ -40,6 +42,11 @@ def assert_close(actual, expected, rtol=1e-5, atol=1e-6):
         np.testing.assert_allclose(a, e, rtol, atol, err_msg=jax.tree_util.keystr(path))
 
     jax.tree.map_with_path(compare, actual, expected)
+
+
+def graph_of(run, *like):
+    """The graph of `run(guard, tensors)` on the CPU, for inputs like these tensors."""
+    return record(run, [*map(Spec.of, like)], "cpu").require_graph()
 
 
 def require_flax():

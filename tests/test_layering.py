@@ -2,6 +2,7 @@
 
 import ast
 import functools
+import graphlib
 import importlib.util
 import re
 from pathlib import Path
@@ -16,11 +17,16 @@ LAYERS = [
     "_native",
     "kernels",
     "interop",
+    "ir",
+    "tracing",
+    "passes",
+    "autograd",
+    "snapshot",
     "programs",
-    "backends",
     "runtime",
+    "backends",
     "primitive",
-    "xla",
+    "frontend",
     "api",
     "__init__",
     "nnx",
@@ -40,19 +46,22 @@ def sources(layer):
 
 
 def references(layer):
-    """The dotted names that a layer imports or reads from `jax` and `torch`, and where."""
-    for path, package in sources(layer):
-        for node in ast.walk(ast.parse(path.read_text())):
-            names = []
-            if isinstance(node, ast.Import):
-                names = [alias.name for alias in node.names]
-            elif isinstance(node, ast.ImportFrom):
-                base = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
-                names = [f"{base}.{alias.name}" for alias in node.names]
-            elif isinstance(node, ast.Attribute):
-                names = [name] if (name := ast.unparse(node)).startswith(("jax.", "torch.")) else []
-            for name in names:
-                yield name.split("."), f"{path.relative_to(ROOT)}:{node.lineno} {name}"
+    return (found for source in sources(layer) for found in references_in(*source))
+
+
+def references_in(path, package):
+    """The dotted names that a file imports or reads from `jax` and `torch`, and where."""
+    for node in ast.walk(ast.parse(path.read_text())):
+        names = []
+        if isinstance(node, ast.Import):
+            names = [alias.name for alias in node.names]
+        elif isinstance(node, ast.ImportFrom):
+            base = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
+            names = [f"{base}.{alias.name}" for alias in node.names]
+        elif isinstance(node, ast.Attribute):
+            names = [name] if (name := ast.unparse(node)).startswith(("jax.", "torch.")) else []
+        for name in names:
+            yield name.split("."), f"{path.relative_to(ROOT)}:{node.lineno} {name}"
 
 
 def test_every_part_of_the_package_has_a_layer():
@@ -70,8 +79,53 @@ def test_imports_point_one_way(layer):
     assert not [where for name, where in ours if rank(name) > LAYERS.index(layer)]
 
 
+def test_no_files_import_each_other():
+    files = {
+        f"{package}.{path.stem}".removesuffix(".__init__"): (path, package)
+        for layer in LAYERS
+        for path, package in sources(layer)
+    }
+
+    def file_of(name):
+        return ".".join(name) if ".".join(name) in files or not name else file_of(name[:-1])
+
+    imports = {
+        module: {file_of(name) for name, _ in references_in(*source) if "_native" not in name}
+        - {"", module}
+        for module, source in files.items()
+    }
+    assert "jaxtorch_prim.programs.program" in imports["jaxtorch_prim.programs.call"]
+    graphlib.TopologicalSorter(imports).prepare()  # Its error names the cycle.
+
+
+def test_no_function_imports_a_part_of_the_package():
+    hidden = [
+        str(path.relative_to(ROOT))
+        for layer in LAYERS
+        for path, _ in sources(layer)
+        for function in ast.walk(ast.parse(path.read_text()))
+        if isinstance(function, ast.FunctionDef)
+        for node in ast.walk(function)
+        if isinstance(node, (ast.Import, ast.ImportFrom))
+        and re.match(r"\w+ (\.|jaxtorch_prim)", ast.unparse(node))
+    ]
+    # That one puts off importing Triton, which is optional.
+    assert hidden == ["kernels/copy.py"]
+
+
+def test_only_backends_know_which_backend_they_have():
+    asks = re.compile(r"backend(\.name)? (==|!=|in|not in) |isinstance\([\w.]*backend\b")
+    files = [path for layer in LAYERS if layer != "backends" for path, _ in sources(layer)]
+    lines = [line for path in files for line in path.read_text().splitlines()]
+    assert not [line for line in lines if asks.search(line.partition("#")[0])]
+
+
 @pytest.mark.parametrize(
-    ("layer", "own", "other"), [("programs", "torch", "jax"), ("primitive", "jax", "torch")]
+    ("layer", "own", "other"),
+    [
+        *((name, "torch", "jax") for name in LAYERS[LAYERS.index("ir") : LAYERS.index("runtime")]),
+        ("primitive", "jax", "torch"),
+    ],
 )
 def test_programs_know_no_jax_and_the_primitive_knows_no_torch(layer, own, other):
     def crosses(name):

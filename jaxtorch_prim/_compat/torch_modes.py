@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from jaxtorch_prim._compat.lookup import optional, required
+from jaxtorch_prim._compat.torch_tensors import FakeTensor
 
 if TYPE_CHECKING:
     from torch.utils._python_dispatch import TorchDispatchMode
@@ -29,19 +30,19 @@ _push_saved_tensor_hooks = required("torch._C._autograd:_push_saved_tensors_defa
 _pop_saved_tensor_hooks = required("torch._C._autograd:_pop_saved_tensors_default_hooks")
 
 
-def intercept_functions(tensor: torch.Tensor, handler: Callable[..., Any]) -> None:
-    """Sends each torch function that gets this tensor to `handler(function, args, kwargs)`.
+def function_interceptor(handler: Callable[..., Any]) -> type[FakeTensor]:
+    """Returns a class for fake tensors, whose torch functions go to `handler(func, args, kwargs)`.
 
     A function mode would do that for all tensors, and so turn off torch.nn's fused paths.
     """
 
-    def hook(function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def hook(_: type, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if len(types) > 1:  # A subclass of the user's has its own say.
             return NotImplemented
         with _without_subclass_functions():
             return handler(function, args, kwargs or {})
 
-    vars(tensor)["__torch_function__"] = hook
+    return type("FakeTensor", (FakeTensor,), {"__torch_function__": classmethod(hook)})
 
 
 class DispatchMode(TorchDispatchMode):

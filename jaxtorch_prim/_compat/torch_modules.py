@@ -12,7 +12,7 @@ from torch import nn
 from jaxtorch_prim._compat.lookup import require_attributes, required
 
 require_attributes(nn.Module(), "_parameters", "_buffers", "_modules", "_compiled_call_impl")
-require_attributes(nn.RNN(1, 1, device="meta"), "_flat_weights", "_flat_weight_refs")
+require_attributes(nn.RNNBase, "_flat_weights_names", "_flat_weight_refs")
 
 
 def parameter_table(module: nn.Module) -> Any:

@@ -15,16 +15,13 @@ else:
 CDIST_BACKWARD = required("torch.ops:aten._cdist_backward.default")
 CONJ_VIEW = required("torch.ops:aten._conj.default")
 CUDNN_RNN = required("torch.ops:aten._cudnn_rnn.default")
-DET = required("torch.ops:aten._linalg_det.default")
 IS_ALL_TRUE = required("torch.ops:aten._is_all_true.default")
 LAZY_ZEROS = required("torch.ops:aten._efficientzerotensor.default")
 NEG_VIEW = required("torch.ops:aten._neg_view.default")
 PURE_BATCH_NORM = required("torch.ops:aten._native_batch_norm_legit.default")
 READ_SCALAR = required("torch.ops:aten._local_scalar_dense.default")
 RESHAPE_ALIAS = required("torch.ops:aten._reshape_alias.default")
-SLOGDET = required("torch.ops:aten._linalg_slogdet.default")
 TO_COPY = required("torch.ops:aten._to_copy.default")
-UNSAFE_VIEW = required("torch.ops:aten._unsafe_view.default")
 # Without it, mixture-of-experts layers may run eagerly.
 GROUPED_MM = optional("torch.ops:aten._grouped_mm.default")
 

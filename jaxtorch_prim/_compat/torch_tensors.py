@@ -47,6 +47,10 @@ def state_reader(tensors: Sequence[torch.Tensor]) -> Callable[[], list[int]]:
     return lambda: [*map(count, counted), *map(storage, stored)]
 
 
+def write_count(tensor: torch.Tensor) -> int:
+    return tensor._version
+
+
 def is_view(tensor: torch.Tensor) -> bool:
     """As autograd sees it."""
     return tensor._is_view()
@@ -172,3 +176,8 @@ def is_custom_node(node: Any) -> bool:
 def saved_by(node: Any, name: str, default: Any = None) -> Any:
     """An argument that a built-in autograd node saved in the forward pass."""
     return getattr(node, f"_saved_{name}", default)
+
+
+def is_write_to_leaf(error: Exception) -> bool:
+    """Whether autograd refused to change a leaf in place. Torch has no class for that error."""
+    return "leaf Variable that requires grad" in str(error)

@@ -1,1 +1,1 @@
-"""make_primitive: from Python calls and modules to flat programs, and back."""
+"""What users import: `make_primitive`, its wrapper, and the base of the two layers."""

@@ -13,22 +13,18 @@ import torch
 from torch import nn
 
 from jaxtorch_prim._compat.jax_internals import is_under_vmap
-from jaxtorch_prim._compat.torch_operators import TO_COPY
-from jaxtorch_prim.api import weights
-from jaxtorch_prim.api.body import training_flags
 from jaxtorch_prim.api.make_primitive import make_primitive
-from jaxtorch_prim.api.operands import copy_to_host
-from jaxtorch_prim.api.replica import replicate
 from jaxtorch_prim.api.stacking import Stack, same_value
-from jaxtorch_prim.api.weights import BUFFER, PARAMETER
 from jaxtorch_prim.api.wrapper import TorchPrimitive, Weights
-from jaxtorch_prim.errors import InvalidTypeError, InvalidValueError, TracingError
+from jaxtorch_prim.errors import InvalidTypeError, InvalidValueError
+from jaxtorch_prim.frontend import weights
+from jaxtorch_prim.frontend.flat_code import training_flags
+from jaxtorch_prim.frontend.operands import copy_to_host
+from jaxtorch_prim.frontend.replica import replicate
+from jaxtorch_prim.frontend.weights import BUFFER, PARAMETER
+from jaxtorch_prim.ir import operator_table as table
+from jaxtorch_prim.ir.graph import Graph
 from jaxtorch_prim.programs.call import Call
-from jaxtorch_prim.programs.graphs.graph import Graph
-
-aten = torch.ops.aten
-
-_COPIES = (aten.clone.default, TO_COPY, aten.detach.default, aten.alias.default)
 
 # Whether a layer is in evaluation mode. Its submodules may differ until a mode is set.
 Mode = bool | Literal["mixed"]
@@ -155,21 +151,13 @@ class _LayerPrimitive(TorchPrimitive):
         if not buffers:
             return self.apply(params, *args, rng=rng, **kwargs), {}
         result, new = self.apply_stateful(params, buffers, *args, rng=rng, **kwargs)
-        program = self._programs.lookup(params, buffers, rng, args, kwargs).program
+        program = self._calls.lookup(params, buffers, rng, args, kwargs).program
         if program not in self._constant:
-            graph = self._graph_of(program)
+            # Python that runs on every call may do what no trace shows.
+            graph = program.trace().graph if self._options.backend.runs_graphs else None
             self._constant[program] = _kept(graph, len(params), len(buffers)) if graph else set()
         constant = self._constant[program]
         return result, {name: new[name] for i, name in enumerate(new) if i not in constant}
-
-    def _graph_of(self, program: Call) -> Graph | None:
-        """None if the Python runs on every call, and so may do what no trace shows."""
-        if self._options.backend == "eager":
-            return None
-        try:
-            return program.graph(program.source.device_type)
-        except TracingError:
-            return None
 
 
 def _kept(graph: Graph, start: int, count: int) -> set[int]:
@@ -177,7 +165,11 @@ def _kept(graph: Graph, start: int, count: int) -> set[int]:
     written = graph.written
     origins = {value: value for value in graph.inputs}
     for node in graph.nodes:
-        if node.op in _COPIES and node.args[0] in origins and node.result.storage not in written:
+        if (
+            node.op in table.COPIES
+            and node.args[0] in origins
+            and node.result.storage not in written
+        ):
             # Integers are widened on the way in and narrowed again. Other casts can round.
             before, after = node.args[0].dtype, node.result.dtype
             if before == after or {before, after} == {torch.int32, torch.int64}:

@@ -1,6 +1,5 @@
 """The entry point, and the checks on its options."""
 
-import functools
 import operator
 import re
 from collections.abc import Callable
@@ -8,13 +7,13 @@ from typing import Any, Literal, get_args, overload
 
 from torch import nn
 
-from jaxtorch_prim.api.body import Code, training_flags
 from jaxtorch_prim.api.wrapper import TorchPrimitive
+from jaxtorch_prim.backends.registry import BACKENDS
 from jaxtorch_prim.errors import InvalidTypeError, InvalidValueError
-from jaxtorch_prim.programs.source import Options
+from jaxtorch_prim.frontend.flat_code import WrappedCode, training_flags
+from jaxtorch_prim.programs.origin import Options
 
 VmapMethod = Literal["auto", "sequential", "expand_dims", "broadcast_all"]
-Backend = Literal["auto", "eager", "graph", "inductor", "xla"]
 
 
 @overload
@@ -26,7 +25,7 @@ def make_primitive(  # type: ignore[misc]
     *,
     method: str | Callable[..., Any] | None = None,
     vmap_method: VmapMethod = "auto",
-    backend: Backend = "auto",
+    backend: str = "auto",
     out_shapes: Any = None,
     has_side_effect: bool = False,
     data_parallel: bool = False,
@@ -55,13 +54,13 @@ def make_primitive(  # type: ignore[misc]
         name: The name in jaxprs, StableHLO and errors.
     """
     _check_choice("vmap_method", vmap_method, get_args(VmapMethod))
-    _check_choice("backend", backend, get_args(Backend))
+    _check_choice("backend", backend, tuple(BACKENDS))
     if has_side_effect and out_shapes is None:
         raise InvalidValueError(
             "has_side_effect=True needs out_shapes, since the code must not run just to find "
             "them. Pass out_shapes=() if it returns nothing."
         )
-    if has_side_effect and backend not in ("auto", "eager"):
+    if has_side_effect and BACKENDS[backend].needs_graph:
         raise InvalidValueError(
             f"has_side_effect=True runs the Python on every call. Drop backend={backend!r}."
         )
@@ -71,9 +70,16 @@ def make_primitive(  # type: ignore[misc]
         mode = {} if module is None else training_flags(module)
         label = re.sub(r"[^\w.]+", "_", name or default_name).strip("_") or "function"
         options = Options(
-            label, backend, vmap_method, has_side_effect, sync_default_stream, data_parallel
+            label,
+            BACKENDS[backend],
+            vmap_method,
+            has_side_effect,
+            sync_default_stream,
+            data_parallel,
         )
-        wrapper = TorchPrimitive(Code(function, module, widen_ints, mode), options, out_shapes)
+        wrapper = TorchPrimitive(
+            WrappedCode(function, module, widen_ints, mode), options, out_shapes
+        )
         if module is None:
             wrapper.__doc__ = fn.__doc__
         return wrapper
@@ -88,8 +94,8 @@ def _check_choice(option: str, value: Any, choices: tuple[str, ...]) -> None:
         )
 
 
-def _resolve(fn: Any, method: Any) -> tuple[Callable[..., Any], nn.Module | None, str]:
-    """The function to run, the module that it takes first if any, and a name."""
+def _resolve(fn: Any, method: Any) -> tuple[Callable[..., Any] | str, nn.Module | None, str]:
+    """Returns the function or the method's name, the module if there is one, and a default name."""
     if isinstance(fn, type) and issubclass(fn, nn.Module):
         raise InvalidTypeError(f"make_primitive needs an instance of {fn.__name__}, not the class.")
     if not callable(fn) or isinstance(fn, TorchPrimitive):
@@ -108,7 +114,7 @@ def _resolve(fn: Any, method: Any) -> tuple[Callable[..., Any], nn.Module | None
     if method is None:
         return operator.call, fn, name
     if isinstance(method, str) and callable(getattr(fn, method, None)):
-        return functools.partial(_call_method, method), fn, f"{name}.{method}"
+        return method, fn, f"{name}.{method}"
     if getattr(method, "__self__", None) is fn:
         method = method.__func__
     if not callable(method):
@@ -116,7 +122,3 @@ def _resolve(fn: Any, method: Any) -> tuple[Callable[..., Any], nn.Module | None
             f"{name} has no method {method!r}. Pass a method's name, or a function."
         )
     return method, fn, f"{name}.{getattr(method, '__name__', 'method').strip('<>')}"
-
-
-def _call_method(name: str, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    return getattr(module, name)(*args, **kwargs)

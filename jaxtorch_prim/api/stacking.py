@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from jaxtorch_prim.api import weights
 from jaxtorch_prim.errors import InvalidTypeError, InvalidValueError
+from jaxtorch_prim.frontend import weights
 
 _PLAIN = (bool, int, float, complex, str, type(None))
 

@@ -11,17 +11,16 @@ import torch
 from jax.extend.core import Primitive
 from torch import nn
 
-from jaxtorch_prim.api import weights
-from jaxtorch_prim.api.body import Code
-from jaxtorch_prim.api.signatures import Programs
-from jaxtorch_prim.api.weights import BUFFER, PARAMETER
-from jaxtorch_prim.backends.plan import choose
+from jaxtorch_prim.backends.registry import BACKENDS
 from jaxtorch_prim.errors import InvalidTypeError
+from jaxtorch_prim.frontend import weights
+from jaxtorch_prim.frontend.flat_code import WrappedCode
+from jaxtorch_prim.frontend.signatures import CallCache
+from jaxtorch_prim.frontend.weights import BUFFER, PARAMETER
 from jaxtorch_prim.primitive.binding import bind
 from jaxtorch_prim.primitive.definition import Definition
-from jaxtorch_prim.programs.source import Options
+from jaxtorch_prim.programs.origin import Options
 from jaxtorch_prim.runtime.handler import wait_for_pending_calls
-from jaxtorch_prim.xla.lowering import inline_rule, left_to_libtorch, listed
 
 Weights = Mapping[str, Any]
 
@@ -31,15 +30,19 @@ _TRAINING = operator.attrgetter("training")
 class TorchPrimitive:
     """A torch function or module that JAX can transform. Made by `make_primitive`."""
 
+    # The name that pickles store.
+    __module__ = "jaxtorch_prim"
+
     def __init__(
-        self, code: Code, options: Options, out_shapes: Any, sibling: "TorchPrimitive | None" = None
+        self,
+        code: WrappedCode,
+        options: Options,
+        out_shapes: Any,
+        sibling: "TorchPrimitive | None" = None,
     ) -> None:
         self._code, self._options, self._out_shapes = code, options, out_shapes
-        self._programs = Programs(code, options, out_shapes)
-        inline = inline_rule if options.backend == "xla" else None
-        self._definition: Definition = (
-            sibling._definition if sibling else Definition(options, inline=inline)
-        )
+        self._calls = CallCache(code, options, out_shapes)
+        self._definition: Definition = sibling._definition if sibling else Definition(options)
         self._modes: dict[bool, TorchPrimitive] = sibling._modes if sibling else {}
         # Listed once, since walking a module's tree costs more than a call.
         mode = {} if isinstance(code.mode, bool) else code.mode
@@ -51,9 +54,15 @@ class TorchPrimitive:
     def __repr__(self) -> str:
         return f"<TorchPrimitive {self._options.name}>"
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        # New options, since a primitive's rules live as long as its options do.
-        return TorchPrimitive, (self._code, dataclasses.replace(self._options), self._out_shapes)
+    def __getstate__(self) -> dict[str, Any]:
+        """Holds plain values and the user's own objects, so that no class here has to stay."""
+        options = vars(self._options) | {"backend": self._options.backend.name}
+        return {"code": vars(self._code), "options": options, "out_shapes": self._out_shapes}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        options = state["options"] | {"backend": BACKENDS[state["options"]["backend"]]}
+        code = WrappedCode(**state["code"])
+        TorchPrimitive.__init__(self, code, Options(**options), state["out_shapes"])
 
     @property
     def primitive(self) -> Primitive:
@@ -62,13 +71,13 @@ class TorchPrimitive:
 
     def __call__(self, /, *args: Any, rng: Any = None, **kwargs: Any) -> Any:
         """Runs on the module's own weights, which JAX treats as constants."""
-        return self._call({}, None, rng, args, kwargs)[0]
+        return self._call({}, {}, rng, args, kwargs)[0]
 
     def apply(self, params: Weights, /, *args: Any, rng: Any = None, **kwargs: Any) -> Any:
         """Runs with these parameters. A name that is left out keeps the module's value."""
         self._module("apply")
         weights.check_mapping(params, PARAMETER, self.__name__)
-        return self._call(params, None, rng, args, kwargs)[0]
+        return self._call(params, {}, rng, args, kwargs)[0]
 
     def apply_stateful(
         self, params: Weights, buffers: Weights, /, *args: Any, rng: Any = None, **kwargs: Any
@@ -114,29 +123,21 @@ class TorchPrimitive:
 
     def explain(self, /, *args: Any, rng: Any = None, **kwargs: Any) -> str:
         """The backend that this call would use and why, its ATen graph, and its StableHLO."""
-        program, _, operands, _ = self._programs.lookup({}, None, rng, args, kwargs)
-        plan = choose(program, program.source.device_type)
+        program, _, operands, _ = self._calls.lookup({}, {}, rng, args, kwargs)
+        how = self._options.backend.explain(program)
         call = self._definition.compiled(program)
         if self._options.data_parallel:
             call = jax.jit(lambda *operands: bind(self.primitive, program, operands))
         lowered = call.lower(*operands)
-        graph = plan.graph or "None: the Python runs on every call."
-        backend, calls = plan.backend, ""
-        if self._options.backend == "xla":
-            left = listed(left_to_libtorch(program)) or "    None."
-            backend, calls = "xla", f"Custom calls into libtorch:\n{left}\n\n"
         # Embedded weights would run to gigabytes of text.
         text = lowered.compiler_ir().operation.get_asm(large_elements_limit=64)
-        return (
-            f"Backend: {backend}, because {plan.reason}.\n\n{calls}"
-            f"ATen graph:\n{graph}\n\nStableHLO:\n{text}"
-        )
+        return f"{how}\n\nStableHLO:\n{text}"
 
     def _call(
-        self, params: Weights, buffers: Weights | None, rng: Any, args: Any, kwargs: Any
+        self, params: Weights, buffers: Weights, rng: Any, args: Any, kwargs: Any
     ) -> tuple[Any, dict[str, jax.Array]]:
         self._warn_if_mode_changed()
-        program, body, operands, is_concrete = self._programs.lookup(
+        program, code, operands, is_concrete = self._calls.lookup(
             params, buffers, rng, args, kwargs
         )
         if is_concrete and not self._options.data_parallel:
@@ -144,7 +145,8 @@ class TorchPrimitive:
             outputs = iter(self._definition.compiled(program)(*operands))
         else:
             outputs = iter(bind(self.primitive, program, operands))
-        return body.results.unflatten(outputs), dict(zip(body.state_names, outputs, strict=True))
+        result = code.results.unflatten(outputs)
+        return result, dict(zip(code.layout.buffer_names, outputs, strict=True))
 
     def _module(self, member: str) -> nn.Module:
         if self._code.module is None:

@@ -1,1 +1,1 @@
-"""Turns a program into something that runs on tensors."""
+"""The ways to run a program. `registry` lists them."""

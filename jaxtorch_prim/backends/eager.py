@@ -1,37 +1,42 @@
-"""The eager backend: the user's Python runs on every call."""
+"""Runs the user's Python on every call: the eager backend, and the fallback of the others."""
 
+import functools
 from collections.abc import Callable
 
 import torch
 
 from jaxtorch_prim._compat.jax_internals import forbid_jax
 from jaxtorch_prim._compat.torch_modes import clean_thread_state, uncompiled
-from jaxtorch_prim.programs.errors import Retry
-from jaxtorch_prim.programs.guard import Guard
-from jaxtorch_prim.programs.program import Program, Tensors
+from jaxtorch_prim.programs.program import Program
+from jaxtorch_prim.runtime.plan import Plan
+from jaxtorch_prim.tracing.guard import OperatorGuard, Tensors
+from jaxtorch_prim.tracing.trace import Facts, with_discoveries
 
 
-def build(program: Program, device: torch.device) -> Callable[..., Tensors]:
-    source = program.source
+def plan(program: Program, reason: str, facts: Facts) -> Plan:
+    return Plan("eager", reason, None, functools.partial(build, program, facts), facts)
+
+
+def build(program: Program, facts: Facts, device: torch.device) -> Callable[..., Tensors]:
+    has_side_effect = program.origin.options.has_side_effect
+
+    def attempt(operands: Tensors, facts: Facts) -> Tensors:
+        # Arbitrary code can write to a tensor or keep it, in ways that nothing can see.
+        copies = [operand.clone() for operand in operands]
+        guard = OperatorGuard(device, facts, has_side_effect)
+        guard.adopt(copies)
+        with guard.watching(mark_draws=facts.steers_generator):
+            results = program(guard, copies)
+        return [_settled(result, guard) for result in results]
 
     def run(*operands: torch.Tensor) -> Tensors:
         with clean_thread_state(), forbid_jax(), uncompiled:
-            while True:
-                # Arbitrary code can write to a tensor or keep it, in ways that nothing can see.
-                copies = [operand.clone() for operand in operands]
-                guard = Guard(source, device)
-                guard.adopt(copies)
-                try:
-                    with guard.watching(mark_draws=source.steers_generator):
-                        results = program(guard, copies)
-                except Retry:
-                    continue
-                return [_settled(result, guard) for result in results]
+            return with_discoveries(functools.partial(attempt, operands), facts)
 
     return run
 
 
-def _settled(result: torch.Tensor, guard: Guard) -> torch.Tensor:
-    """With lazy conjugation applied, which DLPack drops, and apart from any weight's memory."""
+def _settled(result: torch.Tensor, guard: OperatorGuard) -> torch.Tensor:
+    """Applies lazy conjugation, which DLPack drops, and copies a result that is a weight."""
     result = result.detach().resolve_conj().resolve_neg()
     return result if guard.owns(result) else result.clone()

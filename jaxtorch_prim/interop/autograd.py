@@ -10,15 +10,14 @@ import jax
 import torch
 
 from jaxtorch_prim._compat.exchange import hidden_from_dynamo
-
-from .exchange import arrays_to_torch, replaced, tensors_to_jax
-from .flat_function import Arrays, FlatFunction, Positions
+from jaxtorch_prim.interop.exchange import arrays_to_torch, replaced, tensors_to_jax
+from jaxtorch_prim.interop.flat_function import Arrays, FlatFunction, Positions
 
 Tensors = tuple[torch.Tensor, ...]
 
 
 @dataclasses.dataclass(frozen=True)
-class Call:
+class JaxCall:
     """What a call needs beside its tensors."""
 
     function: FlatFunction
@@ -28,8 +27,8 @@ class Call:
     # For error messages. Derived functions have none.
     names: Sequence[str] = ()
 
-    def derived(self, function: FlatFunction) -> "Call":
-        return Call(function, self.constants, self.x64)
+    def derived(self, function: FlatFunction) -> "JaxCall":
+        return JaxCall(function, self.constants, self.x64)
 
 
 @dataclasses.dataclass
@@ -55,13 +54,13 @@ class _Shortcut(NamedTuple):
 class _Node:
     """Opaque to `torch.func`, which would rebuild the containers among a Function's arguments."""
 
-    call: Call
+    call: JaxCall
     tape: _Tape
     shortcut: _Shortcut | None
 
 
 def apply(
-    call: Call, tensors: Sequence[torch.Tensor], shortcut: _Shortcut | None = None
+    call: JaxCall, tensors: Sequence[torch.Tensor], shortcut: _Shortcut | None = None
 ) -> Tensors:
     """The results of `call` on `tensors`, differentiable and batchable by torch."""
     recording = torch.is_grad_enabled()

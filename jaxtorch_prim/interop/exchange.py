@@ -16,11 +16,10 @@ from jaxtorch_prim._compat.exchange import (
 )
 from jaxtorch_prim._compat.torch_tensors import holds_own_memory, is_zero_tensor
 from jaxtorch_prim.errors import InvalidTypeError, InvalidValueError, SetupError
+from jaxtorch_prim.interop import lifetimes
+from jaxtorch_prim.interop.dtypes import shared_dtype_name
+from jaxtorch_prim.interop.narrowing import jax_dtype_name, narrow_tensor
 from jaxtorch_prim.kernels.copy import copy_into
-
-from . import lifetimes
-from .dtypes import shared_dtype_name
-from .narrowing import jax_dtype_name, narrow_tensor
 
 # What XLA requires of a buffer's address, in bytes. Torch's allocators give at least this.
 _ALIGNMENT = {"cpu": 64, "cuda": 16}

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from .exchange import replaced
+from jaxtorch_prim.interop.exchange import replaced
 
 Arrays = Sequence[jax.Array]
 Positions = tuple[int, ...]

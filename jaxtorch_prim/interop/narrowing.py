@@ -5,8 +5,7 @@ import numpy as np
 import torch
 
 from jaxtorch_prim.errors import IntegerOverflowError, InvalidTypeError
-
-from .dtypes import shared_dtype_name
+from jaxtorch_prim.interop.dtypes import shared_dtype_name
 
 _ENABLE_X64 = 'run `jax.config.update("jax_enable_x64", True)`'
 _NARROWER = {"int64": "int32", "uint64": "uint32", "float64": "float32", "complex128": "complex64"}

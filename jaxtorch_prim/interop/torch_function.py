@@ -10,12 +10,11 @@ import torch
 
 from jaxtorch_prim._compat.exchange import hidden_from_dynamo
 from jaxtorch_prim.errors import InvalidTypeError
-
-from .autograd import Call, apply
-from .dtypes import shared_dtype_name
-from .exchange import check_layout, replaced
-from .flat_function import Arrays, FlatFunction
-from .narrowing import copy_numpy, jax_dtype_name
+from jaxtorch_prim.interop.autograd import JaxCall, apply
+from jaxtorch_prim.interop.dtypes import shared_dtype_name
+from jaxtorch_prim.interop.exchange import check_layout, replaced
+from jaxtorch_prim.interop.flat_function import Arrays, FlatFunction
+from jaxtorch_prim.interop.narrowing import copy_numpy, jax_dtype_name
 
 # Compiled code is kept for this many signatures of each function.
 _MAX_SIGNATURES = 256
@@ -75,7 +74,7 @@ def make_torch_function(jax_fn: Callable[..., Any]) -> Callable[..., Any]:
                 constants.append(leaf)
         x64 = jax.enable_x64.value
         function, result_structure = trace(structure, tuple(signature), x64)
-        return result_structure.unflatten(apply(Call(function, constants, x64, names), tensors))
+        return result_structure.unflatten(apply(JaxCall(function, constants, x64, names), tensors))
 
     return torch_function
 

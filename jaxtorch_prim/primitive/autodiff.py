@@ -7,9 +7,9 @@ import jax
 from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import ad
 
-from jaxtorch_prim.primitive import blocks
 from jaxtorch_prim.primitive.binding import bind_derived, rebind
-from jaxtorch_prim.primitive.mesh_types import as_cotangent
+from jaxtorch_prim.primitive.sharding import blocks
+from jaxtorch_prim.primitive.sharding.mesh_types import as_cotangent
 from jaxtorch_prim.programs.program import Indices, Program, pick
 
 
@@ -24,7 +24,7 @@ def _differentiated(program: Program, nonzero: Sequence[bool]) -> tuple[Indices,
     if not wrt:
         return (), ()
     program.check_differentiable()
-    return wrt, program.responsive(wrt)
+    return wrt, program.outputs_with_tangents(wrt)
 
 
 def _with_zeros(avals: Sequence[Any], of: Indices, tangents: Sequence[Any]) -> list[Any]:
@@ -63,8 +63,8 @@ def linearize_rule(
         vectors = cut.split([ad.instantiate_zeros(t) for t in pick(tangents, wrt)], wrt)
         return _with_zeros(avals, of, cut.merge(bind_derived(primitive, jvp, saved, vectors), of))
 
-    responsive = set(of)
-    return results, [i in responsive for i in range(len(results))], [*primals, *residuals], linear
+    with_tangents = set(of)
+    return results, [i in with_tangents for i in range(count)], [*primals, *residuals], linear
 
 
 def transpose_rule(
@@ -82,7 +82,7 @@ def transpose_rule(
 
 def dce_rule(used: list[bool], equation: JaxprEqn) -> tuple[list[bool], JaxprEqn | None]:
     program: Program = equation.params["program"]
-    if all(used) or program.source.options.has_side_effect:
+    if all(used) or program.origin.options.has_side_effect:
         return [True] * len(equation.invars), equation
     if not any(used):
         return [False] * len(equation.invars), None

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 from jax.extend.core import Primitive
 
 from jaxtorch_prim.primitive.binding import rebind
-from jaxtorch_prim.primitive.mesh_types import free_devices, is_sharded, mesh_of
+from jaxtorch_prim.primitive.sharding.mesh_types import free_devices, is_sharded, mesh_of
 from jaxtorch_prim.programs.program import Indices, Program, pick
-from jaxtorch_prim.programs.vmap import maps_sequentially
+from jaxtorch_prim.programs.vmap import mapped, maps_sequentially
 
 
 def batching_rule(
@@ -21,7 +21,7 @@ def batching_rule(
     *,
     program: Program,
 ) -> tuple[list[Any], list[int | None]]:
-    options = program.source.options
+    options = program.origin.options
     batched = tuple(i for i, dim in enumerate(dims) if dim is not None)
     out_dims: list[int | None] = [0] * len(program.outputs)
     if not batched and not options.has_side_effect:
@@ -43,7 +43,7 @@ def batching_rule(
             return rebind(primitive, wide.program, operands), out_dims
     for i in program.unaffected_caches(batched):
         out_dims[i] = None
-    return rebind(primitive, program.vmap(batched, axis.size), operands), out_dims
+    return rebind(primitive, mapped(program, batched, axis.size), operands), out_dims
 
 
 def _sequentially(

@@ -8,22 +8,21 @@ import jax.numpy as jnp
 from jax.extend.core import Primitive
 
 from jaxtorch_prim._compat.jax_internals import SIDE_EFFECT, match_varying_axes, result_avals
-from jaxtorch_prim.primitive import blocks
-from jaxtorch_prim.primitive.mesh_types import result_shardings
-from jaxtorch_prim.programs.call import Call
+from jaxtorch_prim.primitive.sharding import blocks
+from jaxtorch_prim.primitive.sharding.mesh_types import result_shardings
 from jaxtorch_prim.programs.program import Derived, Program, pick
 
 
-def bind(primitive: Primitive, call: Call, operands: Sequence[Any]) -> list[jax.Array]:
+def bind(primitive: Primitive, call: Program, operands: Sequence[Any]) -> list[jax.Array]:
     """Binds the user's own call. A rule uses `rebind`."""
     if call.batch is None:
         return rebind(primitive, call, operands)
+    layout = call.origin.layout
     # Data-parallel code updates no buffer, so they come back as they are.
-    weights, state = call.body.weight_count, call.body.state_count
-    results = range(len(call.outputs) - state)
-    buffers = [*map(jnp.asarray, operands[weights - state : weights])]
+    results = range(len(call.outputs) - len(layout.buffer_names))
+    buffers = [jnp.asarray(operands[i]) for i in layout.buffer_inputs]
     program, cut = call.select(tuple(results)), blocks.WHOLE
-    if call.body.has_key:
+    if layout.has_key:
         cut, program, operands = blocks.with_own_keys(program, operands)
     return [*cut.merge(rebind(primitive, program, operands), results), *buffers]
 
@@ -44,4 +43,4 @@ def bind_derived(
 def abstract_eval(*avals: Any, program: Program) -> tuple[list[Any], frozenset[Any]]:
     typed = zip(program.outputs, result_shardings(program, avals), strict=True)
     results = result_avals(((s.shape, jnp.dtype(s.dtype), where) for s, where in typed), avals)
-    return results, frozenset([SIDE_EFFECT] if program.source.options.has_side_effect else [])
+    return results, frozenset([SIDE_EFFECT] if program.origin.options.has_side_effect else [])

@@ -18,10 +18,9 @@ from jaxtorch_prim._compat.jax_rules import (
 from jaxtorch_prim.primitive import autodiff
 from jaxtorch_prim.primitive.batching import batching_rule
 from jaxtorch_prim.primitive.binding import abstract_eval
-from jaxtorch_prim.primitive.lowering import PLATFORMS, lowering_rule
-from jaxtorch_prim.primitive.partitioning import partitioned
+from jaxtorch_prim.primitive.sharding.partitioning import partitioned
+from jaxtorch_prim.programs.origin import Options
 from jaxtorch_prim.programs.program import Program
-from jaxtorch_prim.programs.source import Options
 
 _COMPILED_LIMIT = 256
 
@@ -32,8 +31,7 @@ class Definition:
     JAX's global tables hold the primitive, so neither it nor a rule may hold this strongly.
     """
 
-    def __init__(self, options: Options, inline: Callable[..., Any] | None = None) -> None:
-        """`inline` is a lowering rule for every platform, to use in place of the custom call."""
+    def __init__(self, options: Options) -> None:
         self.primitive = primitive = Primitive(f"torch_{options.name}")
         self._compiled: collections.OrderedDict[Program, Any] = collections.OrderedDict()
         primitive.multiple_results = True
@@ -44,10 +42,8 @@ class Definition:
         register_linearization(primitive, functools.partial(autodiff.linearize_rule, primitive))
         batching.fancy_primitive_batchers[primitive] = functools.partial(batching_rule, primitive)
         register_dead_code_rule(primitive, autodiff.dce_rule)
-        if inline:
-            mlir.register_lowering(primitive, partitioned(primitive, inline))
-        for platform in () if inline else PLATFORMS:
-            rule = partitioned(primitive, functools.partial(lowering_rule, platform))
+        for platform in options.backend.platforms:
+            rule = partitioned(primitive, functools.partial(options.backend.lower, platform))
             mlir.register_lowering(primitive, rule, platform)
         # Every program holds the options, so the rules last as long as any jaxpr needs them.
         weakref.finalize(options, forget_rules, primitive).atexit = False

@@ -1,1 +1,1 @@
-"""Programs: flat torch computations, closed under differentiation and batching. No JAX."""
+"""The user's call and what is derived from it: derivatives, batches and shards."""

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from jaxtorch_prim.programs.spec import Spec
+from jaxtorch_prim.ir.spec import Spec
 
 Dims = tuple[int | None, ...]
 
@@ -19,20 +19,20 @@ class Axis(NamedTuple):
     summed: tuple[int, ...] = ()
 
     def behind(self, inputs: Sequence[int], outputs: Sequence[int]) -> "Axis":
-        """Once these inputs and outputs have gained a leading dimension."""
+        """Returns the axis as it is once these inputs and outputs gain a leading dimension."""
         return self._replace(
             inputs=_shifted(self.inputs, inputs), outputs=_shifted(self.outputs, outputs)
         )
 
     def pulled_back(self, kept: Sequence[int], of: Sequence[int], wrt: Sequence[int]) -> "Axis":
-        """For a program that maps the `kept` inputs, and cotangents of `of`, to those of `wrt`."""
+        """Returns the axis of a VJP, from the `kept` inputs and cotangents of `of` to `wrt`."""
         inputs = (*(self.inputs[i] for i in kept), *(self.outputs[i] for i in of))
         outputs = tuple(self.inputs[i] for i in wrt)
         summed = tuple(i for i, dim in enumerate(outputs) if dim is None)
         return Axis(self.size, inputs, outputs, summed)
 
     def selected(self, keep: Sequence[int]) -> "Axis":
-        """With only these outputs."""
+        """Returns the axis of a program that has only these outputs."""
         summed = set(self.summed)
         return self._replace(
             outputs=tuple(self.outputs[i] for i in keep),

@@ -1,94 +1,114 @@
 """The root of every family of programs: the user's code at one signature."""
 
-import contextlib
 from collections.abc import Sequence
 from typing import Protocol
 
+from jaxtorch_prim._compat.torch_tensors import is_write_to_leaf
 from jaxtorch_prim.errors import (
     DerivativeError,
     InvalidTypeError,
-    TracingError,
     UnsupportedCodeError,
 )
-from jaxtorch_prim.programs import residuals, tracing
+from jaxtorch_prim.ir.graph import Graph
+from jaxtorch_prim.ir.spec import Spec
+from jaxtorch_prim.passes.mixing import mixing_operator
+from jaxtorch_prim.programs import residuals
 from jaxtorch_prim.programs.axes import Axis, resized
 from jaxtorch_prim.programs.batch import PROMISE, batch_axis
-from jaxtorch_prim.programs.errors import Retry
-from jaxtorch_prim.programs.graphs.graph import Graph
-from jaxtorch_prim.programs.guard import Guard
-from jaxtorch_prim.programs.mixing import mixing_operator
-from jaxtorch_prim.programs.program import Derived, Indices, Program, Tensors, Widened
-from jaxtorch_prim.programs.source import Source
-from jaxtorch_prim.programs.spec import Spec
+from jaxtorch_prim.programs.derivatives import DerivedByAutograd
+from jaxtorch_prim.programs.joint import JointTrace
+from jaxtorch_prim.programs.origin import Origin
+from jaxtorch_prim.programs.program import Derived, Indices, Program, Widened
 from jaxtorch_prim.programs.state import Buffer, without_derivative
 from jaxtorch_prim.programs.vmap import Vmap
+from jaxtorch_prim.tracing.guard import OperatorGuard, Tensors
+from jaxtorch_prim.tracing.recording import record, try_out
+from jaxtorch_prim.tracing.trace import NO_FACTS, Facts, Trace
 
 
-class Body(Protocol):
-    """The user's code as a flat function. Its inputs are weights, maybe a key, and arguments."""
+class UserCode(Protocol):
+    """The user's code as a function of flat tensors, in the order that `CallLayout` gives."""
 
-    weight_count: int
-    has_key: bool
-    # How many outputs, at the end, are new values of buffers.
-    state_count: int
-    state_names: tuple[str, ...]
-
-    def __call__(self, guard: Guard, tensors: Tensors) -> Tensors: ...
+    def __call__(self, guard: OperatorGuard, tensors: Tensors) -> Tensors: ...
 
     def describe_output(self, position: int) -> str: ...
 
-    def fingerprint(self) -> str:
-        """Text that is the same for the same code in any process."""
+    def fingerprint(self) -> str: ...
 
 
-class Call(Program):
-    # What data_parallel=True promises. None in a call that is derived from another.
-    batch: Axis | None = None
+class Call(DerivedByAutograd):
+    """The user's code at one signature."""
 
     def __init__(
-        self, source: Source, body: Body, inputs: Sequence[Spec], outputs: Sequence[Spec] | None
+        self,
+        origin: Origin,
+        code: UserCode,
+        inputs: Sequence[Spec],
+        outputs: Sequence[Spec] | None,
+        known: Facts = NO_FACTS,
     ) -> None:
         """Finds the outputs' shapes and dtypes if none are given."""
-        super().__init__(source, source.options.name, inputs, outputs or ())
-        self.body = body
+        super().__init__(origin, origin.options.name, inputs, outputs or ())
+        options, self.code, self._known = origin.options, code, known
+        self._joint_traces: dict[Indices, JointTrace] = {}
+        self._with_tangents: dict[Indices, Indices] = {}
+        # With out_shapes, the eager backend's value calls run no code ahead of time.
+        self.is_traced = outputs is None or options.backend.runs_graphs
         self._outputs_known = outputs is not None
-        self._responsive: dict[Indices, Indices] = {}
         if outputs is None:
-            self.outputs = self._infer_outputs()
-            self._outputs_known = True
-        if source.options.data_parallel and type(self) is Call:
+            trace = self.trace()
+            if trace.graph is None and options.backend.needs_graph:
+                raise self.cannot_trace(trace)
+            self.outputs, self._outputs_known = trace.outputs or (), True
+        if options.data_parallel and type(self) is Call:
             self.batch = batch_axis(self)
             # What it draws would depend on the shards, which a backward pass may cut otherwise.
-            if not body.has_key or source.options.has_side_effect:
+            if not origin.layout.has_key or options.has_side_effect:
                 self.axes = (self.batch,)
 
     @property
     def root(self) -> "Call":
         return self
 
-    @property
-    def first_argument(self) -> int:
-        return self.body.weight_count + self.body.has_key
+    def fingerprint(self) -> str:
+        return self.code.fingerprint()
 
     def describe_output(self, position: int) -> str:
-        return self.body.describe_output(position)
+        return self.code.describe_output(position)
 
-    def __call__(self, guard: Guard, tensors: Tensors) -> Tensors:
-        weights, arguments = tensors[: self.first_argument], tensors[self.first_argument :]
+    def facts(self) -> Facts:
+        if self.is_traced or self.origin.options.has_side_effect:
+            return self.trace().facts
+        # Nothing has shown that it leaves the generator alone.
+        return self._known | Facts(steers_generator=self.origin.layout.has_key)
+
+    def _make_trace(self, device_type: str) -> Trace:
+        if self.origin.options.has_side_effect:
+            return Trace(None, "it has side effects")
+        trace = record(self, self.inputs, device_type, self._known)
+        if trace.graph or self._outputs_known:
+            return trace
+        # Also where a graph is needed, so that an error of the code's own comes out as itself.
+        return try_out(self, self.inputs, device_type, trace, self.label)
+
+    def __call__(self, guard: OperatorGuard, tensors: Tensors) -> Tensors:
+        first = self.origin.layout.first_argument
+        weights, arguments = tensors[:first], tensors[first:]
         has_leaves = any(tensor.requires_grad for tensor in arguments)
         # Leaves unless it writes to them, since `x.requires_grad = True` works on nothing else.
-        if copies := self.source.writes_arguments:
+        if copies := guard.facts.writes_arguments:
             arguments = [t.clone() if t.requires_grad else t for t in arguments]
         try:
-            results = self.body(guard, [*weights, *arguments])
+            results = self.code(guard, [*weights, *arguments])
         except RuntimeError as error:
-            if copies or not has_leaves or "leaf Variable that requires grad" not in str(error):
+            if copies or not has_leaves or not is_write_to_leaf(error):
                 raise
-            self.source.writes_arguments = True
-            raise guard.stop(Retry()) from None
+            raise guard.discover(writes_arguments=True) from None
         if self._outputs_known:
             for position, result in enumerate(results):
                 self._check_output(position, Spec.of(result))
+        if guard.call_results is None:
+            guard.call_results = results
         return results
 
     def _check_output(self, position: int, found: Spec) -> None:
@@ -99,58 +119,52 @@ class Call(Program):
                 "the result to a fixed size, or correct out_shapes."
             )
 
-    def _infer_outputs(self) -> tuple[Spec, ...]:
-        try:
-            return tuple(map(Spec.of, self.graph(self.source.device_type).outputs))
-        except TracingError as error:
-            reason = error
-        # First, so that an error of the code's own comes out as itself.
-        results = tracing.try_out(self.source, self.inputs, self)
-        if self.source.options.needs_graph:
-            raise cannot_trace(self, reason) from reason.__cause__
-        return tuple(map(Spec.of, results))
-
-    def _build_graph(self, device_type: str) -> Graph:
-        if self.source.options.has_side_effect:
-            raise TracingError("it has side effects")
-        return super()._build_graph(device_type)
-
     def check_differentiable(self) -> None:
-        if self.source.options.has_side_effect:
+        if self.origin.options.has_side_effect:
             raise InvalidTypeError(
                 f"'{self.label}' has side effects, so it is not differentiable. Pass its "
                 "arguments through jax.lax.stop_gradient, or wrap the pure part on its own."
             )
-        # The attempt finds out how far derivatives can be trusted.
-        with contextlib.suppress(TracingError):
-            self.graph(self.source.device_type)
-        if self.source.impurity:
+        if impurity := self.trace().facts.impurity:
             raise DerivativeError(
-                f"'{self.label}' cannot be differentiated: {self.source.impurity}, so the "
+                f"'{self.label}' cannot be differentiated: {impurity}, so the "
                 "backward pass would see other numbers than the forward pass. Draw them with "
                 "torch's random functions and pass rng=, or pass them in as an argument."
             )
 
-    def responsive(self, wrt: Indices) -> Indices:
-        inexact, body = super().responsive(wrt), self.body
-        if not body.state_count:
+    def _joint_trace(self, wrt: Indices) -> JointTrace:
+        if wrt not in self._joint_traces:
+            self._joint_traces.setdefault(wrt, JointTrace(self, wrt))
+        return self._joint_traces[wrt]
+
+    def outputs_with_tangents(self, wrt: Indices) -> Indices:
+        inexact, layout = super().outputs_with_tangents(wrt), self.origin.layout
+        if not layout.buffer_names:
             return inexact
-        if wrt not in self._responsive:
+        if wrt not in self._with_tangents:
             buffers = [
-                Buffer(name, body.weight_count + i, len(self.outputs) + i)
-                for i, name in enumerate(body.state_names, -body.state_count)
+                Buffer(name, layout.weight_count + i, len(self.outputs) + i)
+                for i, name in enumerate(layout.buffer_names, -len(layout.buffer_names))
                 if self.outputs[i].is_inexact
             ]
-            constant = {buffer.output for buffer in without_derivative(self, wrt, buffers)}
-            self._responsive[wrt] = tuple(i for i in inexact if i not in constant)
-        return self._responsive[wrt]
+            constant = {b.output for b in without_derivative(self, self._joint_trace(wrt), buffers)}
+            self._with_tangents[wrt] = tuple(i for i in inexact if i not in constant)
+        return self._with_tangents[wrt]
 
     def linearize(self, wrt: Indices, of: Indices) -> tuple[Program, Derived]:
-        return residuals.linearize(self, wrt, of) or super().linearize(wrt, of)
+        options = self.origin.options
+        # With these vmap methods, the code itself sees the batch axis and saves other tensors.
+        sees_batch = options.vmap_method in ("expand_dims", "broadcast_all")
+        if options.backend.runs_graphs and not sees_batch:
+            joint = self._joint_trace(wrt)
+            if joint.forward.graph:
+                return residuals.linearize(self, joint, of)
+        return super().linearize(wrt, of)
 
     def widen(self, batched: Indices, size: int, others: int) -> Widened | None:
-        first = self.first_argument
-        if self.body.has_key or self.body.state_count or min(batched, default=0) < first:
+        layout = self.origin.layout
+        first = layout.first_argument
+        if layout.has_key or layout.buffer_names or min(batched, default=0) < first:
             return None
         mapped = set(batched)
         leading = tuple(
@@ -166,7 +180,8 @@ class Call(Program):
         if (batch := self.batch) is None:
             return None
         block = self.derive(ShardCall, (batch,), (batch.size // count,))
-        key = (self.body.weight_count,) if self.body.has_key else ()
+        layout = self.origin.layout
+        key = (layout.weight_count,) if layout.has_key else ()
         batched = key + tuple(i for i, dim in enumerate(batch.inputs) if dim is not None)
         state = tuple(i for i, dim in enumerate(batch.outputs) if dim is None)
         return block.derive(Vmap, batched, count, (), state)
@@ -180,19 +195,17 @@ class ShardCall(Call):
         for axis, size in zip(axes, sizes, strict=True):
             inputs = resized(inputs, axis.inputs, size)
             outputs = resized(outputs, axis.outputs, size)
-        super().__init__(whole.source, whole.body, inputs, outputs)
+        super().__init__(whole.origin, whole.code, inputs, outputs, whole.facts())
         self._whole = whole
-        # Not if it has never been traced, which out_shapes may be there to prevent.
-        if isinstance(traced := whole._graphs.get(self.source.device_type), Graph):
+        if whole.is_traced and (traced := whole.trace().graph):
             batched = {i for axis in axes for i, dim in enumerate(axis.inputs) if dim is not None}
             self._check_promise(traced, batched)
 
     def _check_promise(self, whole: Graph, batched: set[int]) -> None:
-        try:
-            graph = self.graph(self.source.device_type)
-        except TracingError as error:
-            raise self._broken_promise(f"it fails ({error.__cause__ or error})") from error
-        if node := mixing_operator(whole, graph, batched):
+        trace = self.trace()
+        if trace.graph is None:
+            raise self._broken_promise(f"it fails ({trace.cause or trace.obstacle})")
+        if node := mixing_operator(whole, trace.graph, batched):
             raise self._broken_promise(
                 f"its results would differ, as {node.op} mixes rows or counts them"
             )
@@ -204,10 +217,11 @@ class ShardCall(Call):
             )
 
     def _broken_promise(self, fault: str) -> UnsupportedCodeError:
-        options = self.source.options
+        options = self.origin.options
         promise = f"vmap_method={options.vmap_method!r} hands the code a mapped axis"
         shard, whole = (
-            ", ".join(map(str, call.inputs[self.first_argument :])) for call in (self, self._whole)
+            ", ".join(map(str, call.inputs[self.origin.layout.first_argument :]))
+            for call in (self, self._whole)
         )
         return UnsupportedCodeError(
             f"'{self.label}': {PROMISE if options.data_parallel else promise}, but on the shard "
@@ -225,7 +239,7 @@ class WideCall(Call):
             for spec, rows in zip(narrow.inputs, leading, strict=True)
         ]
         outputs = [spec.stacked(size) for spec in narrow.outputs]
-        super().__init__(narrow.source, narrow.body, inputs, outputs)
+        super().__init__(narrow.origin, narrow.code, inputs, outputs, narrow.facts())
         mapped = tuple(0 if rows == size else None for rows in leading)
         widened = [i for i, rows in enumerate(leading) if rows is not None]
         self.axes = (
@@ -236,14 +250,7 @@ class WideCall(Call):
     def _check_output(self, position: int, found: Spec) -> None:
         if found != self.outputs[position]:
             raise UnsupportedCodeError(
-                f"With vmap_method={self.source.options.vmap_method!r}, '{self.label}' must keep "
+                f"With vmap_method={self.origin.options.vmap_method!r}, '{self.label}' must keep "
                 f"the leading axis that its arguments gain. But {self.describe_output(position)} "
                 f"is {found}, not {self.outputs[position]}. Use vmap_method='auto'."
             )
-
-
-def cannot_trace(program: Program, reason: Exception) -> TracingError:
-    return TracingError(
-        f"backend={program.source.options.backend!r} cannot trace '{program.label}': {reason}. "
-        "Use backend='auto' or backend='eager', which run the Python on every call."
-    )

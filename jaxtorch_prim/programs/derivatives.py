@@ -4,31 +4,61 @@ A traced graph has lost custom backwards, hooks and `no_grad`, and torch's forwa
 them. So a JVP is the transpose of the VJP, which is itself a VJP.
 """
 
-import contextlib
+import dataclasses
 from collections.abc import Sequence
 
 import torch
 
-from jaxtorch_prim.errors import TracingError
-from jaxtorch_prim.programs import drift, pullback
-from jaxtorch_prim.programs.graphs.graph import Graph
-from jaxtorch_prim.programs.guard import Guard
-from jaxtorch_prim.programs.linearity import probes, require_adjoint
-from jaxtorch_prim.programs.program import (
-    Child,
-    Derived,
-    Indices,
-    Program,
-    Tensors,
-    Widened,
-    pick,
-    without,
-)
-from jaxtorch_prim.programs.pullback import pull_back, tracked
-from jaxtorch_prim.programs.spec import Spec
+from jaxtorch_prim.autograd import pullback
+from jaxtorch_prim.autograd.linearity import probes, require_adjoint
+from jaxtorch_prim.autograd.pullback import pull_back, tracked
+from jaxtorch_prim.errors import StaleTraceError
+from jaxtorch_prim.ir.graph import Graph
+from jaxtorch_prim.ir.pruning import pruned
+from jaxtorch_prim.ir.spec import Spec
+from jaxtorch_prim.passes.comparing import same_function
+from jaxtorch_prim.programs.program import Child, Derived, Indices, Program, Widened, pick, without
+from jaxtorch_prim.tracing.guard import OperatorGuard, Tensors
+from jaxtorch_prim.tracing.recording import record
+from jaxtorch_prim.tracing.trace import Facts, Trace
 
 
-class _Derivative(Child):
+class DerivedByAutograd(Program):
+    """A program whose derivatives come from running its Python under torch's autograd."""
+
+    def jvp(self, wrt: Indices, of: Indices) -> Derived:
+        return Derived(self.derive(Jvp, wrt, of), tuple(range(len(self.inputs))))
+
+    def transpose(self, linear: Indices, of: Indices) -> Derived:
+        return Derived(self.derive(Transpose, linear, of), without(len(self.inputs), linear))
+
+
+def check_unchanged(call: Program, device_type: str, now: Graph) -> None:
+    """Raises if the code, just recorded as `now`, is another function than when `call` was traced.
+
+    A derivative runs the Python again. If a global or a helper object has changed meanwhile, it
+    would be the derivative of something other than what the value's graph computes.
+    """
+    # A change to the snapshot has an error of its own.
+    if not call.origin.options.backend.runs_graphs or call.origin.snapshot.change():
+        return
+    then = call.trace(device_type)
+    if same_function(
+        then.require_graph(), dataclasses.replace(now, inputs=now.inputs[: len(call.inputs)])
+    ):
+        return
+    # Torch may pick other kernels for tensors that require gradients, so compare like with like.
+    again = record(call, call.inputs, device_type, then.facts).graph
+    if again is None or not same_function(then.require_graph(), again):
+        raise StaleTraceError(
+            f"'{call.label}' computes something else now than when it was first traced, so its "
+            "derivative would not belong to its value. It reads Python state that has changed: a "
+            "global, a closure, a helper object, a random generator or one of torch's settings. "
+            "Pass that as an argument, or call make_primitive again."
+        )
+
+
+class Derivative(Child, DerivedByAutograd):
     """Takes the parent's inputs, then the vectors that it is linear in."""
 
     def __init__(
@@ -45,25 +75,46 @@ class _Derivative(Child):
         self.primal_count = len(parent.inputs)
         self.linear_inputs = tuple(range(self.primal_count, len(self.inputs)))
 
-    def _build_graph(self, device_type: str) -> Graph:
-        self.root.graph(device_type)  # Spares the attempt, and gives the plainer reason.
-        if self.source.options.backend != "eager":
-            drift.check_unchanged(self.root, device_type)
-        return super()._build_graph(device_type)
+    def facts(self) -> Facts:
+        return self.parent.facts() | self.parent.trace().facts
 
-    def check_differentiable(self) -> None:
-        super().check_differentiable()
-        # A backward that leaves torch shows itself by not tracing, on the eager backend too.
-        with contextlib.suppress(TracingError):
-            self.graph(self.source.device_type)
+    def _make_trace(self, device_type: str) -> Trace:
+        root = self.root.trace(device_type)
+        if root.graph is None:
+            return root  # Spares the attempt, and gives the plainer reason.
 
-    def _forward(self, guard: Guard, tensors: Tensors) -> tuple[Tensors, Tensors]:
-        """The leaves at `wrt`, and the outputs at `of`."""
+        def run(recorder: OperatorGuard, tensors: Tensors) -> Tensors:
+            return [*self(recorder, tensors), *(recorder.call_results or ())]
+
+        trace, count = record(run, self.inputs, device_type, self.facts()), len(self.outputs)
+        if graph := trace.graph:
+            # Without the checks, which may read the vectors.
+            unchecked = dataclasses.replace(graph, nodes=[n for n in graph.nodes if not n.is_check])
+            check_unchanged(self.root, device_type, pruned(unchecked, graph.outputs[count:]))
+        return trace.rewritten(lambda graph: pruned(graph, graph.outputs[:count]))
+
+    def __call__(self, guard: OperatorGuard, tensors: Tensors) -> Tensors:
+        nested = any(tensor.requires_grad for tensor in tensors)
         primals = tracked(guard, tensors[: self.primal_count], self.wrt)
-        return pick(primals, self.wrt), pick(self.parent(guard, primals), self.of)
+        leaves, outputs = pick(primals, self.wrt), pick(self.parent(guard, primals), self.of)
+        return self.from_forward(guard, leaves, outputs, tensors[self.primal_count :], nested)
+
+    def from_forward(
+        self,
+        guard: OperatorGuard,
+        leaves: Tensors,
+        outputs: Tensors,
+        vectors: Tensors,
+        nested: bool,
+    ) -> Tensors:
+        """Returns its results, given the inputs at `wrt` and the outputs at `of` of a forward pass.
+
+        `nested` says that these results will be differentiated in turn.
+        """
+        raise NotImplementedError
 
     def _check_connected(
-        self, guard: Guard, gradients: Sequence[torch.Tensor | None], cut: bool
+        self, guard: OperatorGuard, gradients: Sequence[torch.Tensor | None], cut: bool
     ) -> None:
         # Further up, a derivative that is constant is common and right.
         if self.parent is self.root:
@@ -91,17 +142,24 @@ class _Derivative(Child):
         return self.parent.shard(sizes).derive(type(self), self.wrt, self.of)
 
 
-class Vjp(_Derivative):
+class Vjp(Derivative):
+    """Maps cotangents of the outputs at `of` to those of the inputs at `wrt`."""
+
     def __init__(self, parent: Program, wrt: Indices, of: Indices) -> None:
         super().__init__(parent, wrt, of, pick(parent.outputs, of), pick(parent.inputs, wrt))
         self.axes = tuple(a.pulled_back(range(self.primal_count), of, wrt) for a in parent.axes)
 
-    def __call__(self, guard: Guard, tensors: Tensors) -> Tensors:
-        nested = any(tensor.requires_grad for tensor in tensors)
-        leaves, outputs = self._forward(guard, tensors)
+    def from_forward(
+        self,
+        guard: OperatorGuard,
+        leaves: Tensors,
+        outputs: Tensors,
+        vectors: Tensors,
+        nested: bool,
+    ) -> Tensors:
         cut = guard.backward.cut_graph
         # JAX transposes where torch takes the adjoint: they differ by a conjugate on each side.
-        cotangents = [tensor.conj() for tensor in tensors[self.primal_count :]]
+        cotangents = [tensor.conj() for tensor in vectors]
         if nested:
             # So that a backward which autograd cannot see through shows itself.
             cotangents = tracked(guard, cotangents, range(len(cotangents)))
@@ -118,7 +176,9 @@ class Vjp(_Derivative):
         return self.parent.derive(Vjp, pick(self.wrt, keep), self.of)
 
 
-class Jvp(_Derivative):
+class Jvp(Derivative):
+    """Maps tangents of the inputs at `wrt` to those of the outputs at `of`."""
+
     def __init__(self, parent: Program, wrt: Indices, of: Indices) -> None:
         super().__init__(parent, wrt, of, pick(parent.inputs, wrt), pick(parent.outputs, of))
         self.axes = tuple(
@@ -126,11 +186,15 @@ class Jvp(_Derivative):
             for axis in parent.axes
         )
 
-    def __call__(self, guard: Guard, tensors: Tensors) -> Tensors:
-        nested = any(tensor.requires_grad for tensor in tensors)
-        leaves, outputs = self._forward(guard, tensors)
+    def from_forward(
+        self,
+        guard: OperatorGuard,
+        leaves: Tensors,
+        outputs: Tensors,
+        vectors: Tensors,
+        nested: bool,
+    ) -> Tensors:
         cut = guard.backward.cut_graph
-        tangents = tensors[self.primal_count :]
         # The VJP is linear in these. They are not zeros, since some formulas take their logarithm.
         dummies = [probe.requires_grad_() for probe in probes(outputs, "tiny")]
         gradients = pull_back(guard, outputs, leaves, dummies, create_graph=True)
@@ -142,7 +206,7 @@ class Jvp(_Derivative):
             guard,
             _or_zeros(gradients, leaves),
             dummies,
-            tangents,
+            vectors,
             create_graph=nested,
             retain_graph=is_custom,
         )
@@ -153,7 +217,7 @@ class Jvp(_Derivative):
             require_adjoint(
                 guard,
                 (results, cotangents),
-                (tangents, _or_zeros(pulled, leaves)),
+                (vectors, _or_zeros(pulled, leaves)),
                 "A custom backward or a hook is not a linear function that autograd can follow "
                 "(it clips or detaches gradients, for example), so there is no forward-mode "
                 "derivative that agrees with it. jax.grad and jax.vjp work.",
@@ -167,7 +231,7 @@ class Jvp(_Derivative):
         return self.parent.derive(Jvp, self.wrt, pick(self.of, keep))
 
 
-class Transpose(Child):
+class Transpose(Child, DerivedByAutograd):
     """The transpose of a program that the caller says is linear: its VJP at zero, checked."""
 
     def __init__(self, parent: Program, linear: Indices, of: Indices) -> None:
@@ -178,10 +242,13 @@ class Transpose(Child):
         self.vjp = parent.derive(Vjp, linear, of)
         self.axes = tuple(axis.pulled_back(self.fixed, of, linear) for axis in parent.axes)
 
+    def facts(self) -> Facts:
+        return self.vjp.facts()
+
     def shard(self, sizes: Indices) -> Program:
         return self.parent.shard(sizes).derive(Transpose, self.linear, self.of)
 
-    def __call__(self, guard: Guard, tensors: Tensors) -> Tensors:
+    def __call__(self, guard: OperatorGuard, tensors: Tensors) -> Tensors:
         fixed, cotangents = tensors[: len(self.fixed)], tensors[len(self.fixed) :]
 
         def inputs_with(fixed: Tensors, linear: Tensors) -> list[torch.Tensor]:

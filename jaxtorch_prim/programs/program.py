@@ -2,24 +2,18 @@
 
 import weakref
 from collections.abc import Callable, Hashable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
-
-import torch
+from typing import Any, NamedTuple
 
 from jaxtorch_prim.errors import TracingError
-from jaxtorch_prim.programs import tracing
+from jaxtorch_prim.ir.pruning import pruned
+from jaxtorch_prim.ir.spec import Spec
 from jaxtorch_prim.programs.axes import Axis
-from jaxtorch_prim.programs.graphs.graph import Graph
-from jaxtorch_prim.programs.graphs.pruning import pruned
-from jaxtorch_prim.programs.guard import Guard
-from jaxtorch_prim.programs.source import Source
-from jaxtorch_prim.programs.spec import Spec
-
-if TYPE_CHECKING:
-    from jaxtorch_prim.programs.call import Call
+from jaxtorch_prim.programs.origin import Origin
+from jaxtorch_prim.tracing.guard import OperatorGuard, Tensors
+from jaxtorch_prim.tracing.recording import record
+from jaxtorch_prim.tracing.trace import Facts, Trace
 
 Indices = tuple[int, ...]
-Tensors = Sequence[torch.Tensor]
 
 
 class Derived(NamedTuple):
@@ -49,21 +43,23 @@ class Program:
     cache_inputs: Indices = ()
     # The axes that it can be sharded along, outermost first.
     axes: tuple[Axis, ...] = ()
+    # The axis that data_parallel=True promises. Only the user's own call has it.
+    batch: Axis | None = None
 
     def __init__(
-        self, source: Source, label: str, inputs: Sequence[Spec], outputs: Sequence[Spec]
+        self, origin: Origin, label: str, inputs: Sequence[Spec], outputs: Sequence[Spec]
     ) -> None:
-        self.source = source
+        self.origin = origin
         self.label = label
         self.inputs = tuple(inputs)
         self.outputs = tuple(outputs)
-        self._graphs: dict[str, Graph | str] = {}
+        self._traces: dict[str, Trace] = {}
         self._children: weakref.WeakValueDictionary[Hashable, Any] = weakref.WeakValueDictionary()
 
     def __repr__(self) -> str:
         return self.label
 
-    def __call__(self, guard: Guard, tensors: Tensors) -> Tensors:
+    def __call__(self, guard: OperatorGuard, tensors: Tensors) -> Tensors:
         """Runs the user's Python, on tensors that it is free to overwrite.
 
         Being callable also makes JAX's caches hold a program weakly.
@@ -71,29 +67,45 @@ class Program:
         raise NotImplementedError
 
     @property
-    def root(self) -> "Call":
+    def root(self) -> "Program":
+        """The call of the user's code that it is derived from."""
         raise NotImplementedError
+
+    def fingerprint(self) -> str:
+        """Returns text that is the same for the same Python code in any process."""
+        return self.root.fingerprint()
 
     def describe_output(self, position: int) -> str:
         return f"output {position} of {self.label}"
 
-    def graph(self, device_type: str) -> Graph:
-        """Traced once for each device type. Raises TracingError if the code does not trace."""
-        if device_type not in self._graphs:
-            try:
-                self._graphs[device_type] = self._build_graph(device_type)
-            except TracingError as error:
-                self._graphs[device_type] = str(error)
-                raise
-        graph = self._graphs[device_type]
-        if isinstance(graph, str):
-            raise TracingError(graph)
-        return graph
+    def facts(self) -> Facts:
+        """Returns what the traces of the programs that it runs have shown of the user's code."""
+        raise NotImplementedError
 
-    def _build_graph(self, device_type: str) -> Graph:
-        return tracing.record(self.source, device_type, self.inputs, self)
+    def trace(self, device_type: str | None = None) -> Trace:
+        """Traces it once for each device type. The default is the one that gave the shapes."""
+        device_type = device_type or self.origin.device_type
+        if device_type not in self._traces:
+            trace = self._make_trace(device_type)
+            self.origin.snapshot.add_read(trace.captured)
+            self._traces.setdefault(device_type, trace)
+        return self._traces[device_type]
+
+    def _make_trace(self, device_type: str) -> Trace:
+        return record(self, self.inputs, device_type, self.facts())
+
+    def cannot_trace(self, trace: Trace) -> TracingError:
+        """Returns the error of a backend that needs a graph."""
+        error = TracingError(
+            f"backend={self.origin.options.backend.name!r} cannot trace '{self.label}': "
+            f"{trace.obstacle}. Use backend='auto' or backend='eager', which run the Python on "
+            "every call."
+        )
+        error.__cause__ = trace.cause
+        return error
 
     def derive(self, kind: Callable[..., "Program"], *details: Hashable) -> Any:
+        """Returns `kind(self, *details)`, which is one object for as long as it lives."""
         child = self._children.get((kind, details))
         if child is None:
             child = self._children.setdefault((kind, details), kind(self, *details))
@@ -102,24 +114,20 @@ class Program:
     # Derivations. `wrt` and `linear` index inputs; `of` and `keep` index outputs.
 
     def check_differentiable(self) -> None:
-        """Raises if it is not. Also finds out how far its derivatives can be trusted."""
-        raise NotImplementedError
+        """Raises if it has no derivative."""
+        self.root.check_differentiable()
 
-    def responsive(self, wrt: Indices) -> Indices:
+    def outputs_with_tangents(self, wrt: Indices) -> Indices:
         """The outputs that can have a tangent when these inputs do."""
         return tuple(i for i, spec in enumerate(self.outputs) if spec.is_inexact)
 
     def jvp(self, wrt: Indices, of: Indices) -> Derived:
         """Maps the tangents of `wrt` to those of `of`."""
-        from jaxtorch_prim.programs.derivatives import Jvp
-
-        return Derived(self.derive(Jvp, wrt, of), tuple(range(len(self.inputs))))
+        raise NotImplementedError
 
     def transpose(self, linear: Indices, of: Indices) -> Derived:
         """Maps the cotangents of `of` to those of `linear`, which it must be linear in."""
-        from jaxtorch_prim.programs.derivatives import Transpose
-
-        return Derived(self.derive(Transpose, linear, of), without(len(self.inputs), linear))
+        raise NotImplementedError
 
     def linearize(self, wrt: Indices, of: Indices) -> tuple["Program", Derived]:
         """A forward program, whose outputs past this one's are residuals, and the JVP.
@@ -131,12 +139,6 @@ class Program:
     def select(self, keep: Indices) -> "Program":
         """Computes only these outputs."""
         return self if len(keep) == len(self.outputs) else self.derive(Select, keep)
-
-    def vmap(self, batched: Indices, size: int) -> "Program":
-        """Maps over a new leading axis of these inputs."""
-        from jaxtorch_prim.programs.vmap import Vmap
-
-        return self.derive(Vmap, batched, size, (), self.unaffected_caches(batched))
 
     def unaffected_caches(self, batched: Indices) -> Indices:
         """The outputs that are residuals and depend on none of these inputs."""
@@ -150,13 +152,16 @@ class Program:
         return None
 
     def shard(self, sizes: Indices) -> "Program":
-        """For so many rows of each of `axes`. It may leave out an axis that has one row."""
+        """Returns the program for one shard, which has these numbers of rows along `axes`.
+
+        It may leave out an axis that has one row.
+        """
         return self
 
     def in_blocks(self, count: int) -> "Program | None":
-        """With a data-parallel batch as `count` blocks, on a mapped axis that is last in `axes`.
+        """Returns the program with its data-parallel batch cut into `count` blocks, or None.
 
-        Each block has a key and residuals of its own. None if there is no such batch.
+        The blocks are a mapped axis, the last in `axes`. Each has a key and residuals of its own.
         """
         return None
 
@@ -167,15 +172,15 @@ class Child(Program):
     def __init__(
         self, parent: Program, label: str, inputs: Sequence[Spec], outputs: Sequence[Spec]
     ) -> None:
-        super().__init__(parent.source, label, inputs, outputs)
+        super().__init__(parent.origin, label, inputs, outputs)
         self.parent = parent
 
     @property
-    def root(self) -> "Call":
+    def root(self) -> "Program":
         return self.parent.root
 
-    def check_differentiable(self) -> None:
-        self.parent.check_differentiable()
+    def facts(self) -> Facts:
+        return self.parent.facts()
 
 
 class Select(Child):
@@ -187,18 +192,18 @@ class Select(Child):
         self.linear_inputs, self.cache_inputs = parent.linear_inputs, parent.cache_inputs
         self.axes = tuple(axis.selected(keep) for axis in parent.axes)
 
-    def __call__(self, guard: Guard, tensors: Tensors) -> Tensors:
+    def __call__(self, guard: OperatorGuard, tensors: Tensors) -> Tensors:
         return pick(self.parent(guard, tensors), self.keep)
 
-    def _build_graph(self, device_type: str) -> Graph:
-        graph = self.parent.graph(device_type)
-        return pruned(graph, pick(graph.outputs, self.keep))
+    def _make_trace(self, device_type: str) -> Trace:
+        whole = self.parent.trace(device_type)
+        return whole.rewritten(lambda graph: pruned(graph, pick(graph.outputs, self.keep)))
 
     def describe_output(self, position: int) -> str:
         return self.parent.describe_output(self.keep[position])
 
-    def responsive(self, wrt: Indices) -> Indices:
-        return positions(self.keep, self.parent.responsive(wrt))
+    def outputs_with_tangents(self, wrt: Indices) -> Indices:
+        return positions(self.keep, self.parent.outputs_with_tangents(wrt))
 
     def jvp(self, wrt: Indices, of: Indices) -> Derived:
         return self.parent.jvp(wrt, pick(self.keep, of))
@@ -240,5 +245,6 @@ def positions(items: Sequence[int], among: Sequence[int]) -> Indices:
 
 
 def without(count: int, indices: Sequence[int]) -> Indices:
+    """Returns `range(count)` less these indices."""
     dropped = set(indices)
     return tuple(i for i in range(count) if i not in dropped)

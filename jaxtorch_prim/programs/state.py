@@ -8,12 +8,12 @@ import collections
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from jaxtorch_prim.errors import TracingError
-from jaxtorch_prim.programs import tracing
+from jaxtorch_prim.autograd.pullback import tracked
 from jaxtorch_prim.programs.derivatives import Vjp
-from jaxtorch_prim.programs.guard import Guard
-from jaxtorch_prim.programs.program import Indices, Program, Tensors
-from jaxtorch_prim.programs.pullback import tracked
+from jaxtorch_prim.programs.joint import JointTrace
+from jaxtorch_prim.programs.program import Program
+from jaxtorch_prim.tracing.guard import OperatorGuard, Tensors
+from jaxtorch_prim.tracing.recording import try_out
 
 
 class Buffer(NamedTuple):
@@ -23,19 +23,18 @@ class Buffer(NamedTuple):
     output: int
 
 
-def without_derivative(call: Program, wrt: Indices, buffers: Sequence[Buffer]) -> list[Buffer]:
+def without_derivative(call: Program, joint: JointTrace, buffers: Sequence[Buffer]) -> list[Buffer]:
+    """Returns the buffers whose new values autograd does not connect to the joint trace's `wrt`."""
+    if joint.forward.graph:
+        return [buffer for buffer in buffers if not joint.is_connected[buffer.output]]
     unconnected: list[Buffer] = []
 
-    def run(guard: Guard, tensors: Tensors) -> Tensors:
-        results = call(guard, tracked(guard, tensors, wrt))
+    def run(guard: OperatorGuard, tensors: Tensors) -> Tensors:
+        results = call(guard, tracked(guard, tensors, joint.wrt))
         unconnected[:] = [buffer for buffer in buffers if not results[buffer.output].requires_grad]
         return []
 
-    try:
-        tracing.record(call.source, call.source.device_type, call.inputs, run)
-        return unconnected
-    except TracingError:
-        tracing.try_out(call.source, call.inputs, run)
+    try_out(run, call.inputs, call.origin.device_type, joint.forward, call.label)
     # Another branch may connect them. So each keeps its derivative, unless it cannot take one.
     kinds = collections.defaultdict(list)
     for buffer in unconnected:
@@ -53,7 +52,7 @@ def _takes_gradients(call: Program, buffers: Sequence[Buffer]) -> bool:
     outputs = tuple(i for i, spec in enumerate(call.outputs) if spec.is_inexact)
     vjp = call.derive(Vjp, tuple(buffer.input for buffer in buffers), outputs)
     try:
-        tracing.try_out(call.source, vjp.inputs, vjp)
+        try_out(vjp, vjp.inputs, call.origin.device_type, call.trace(), call.label)
     except Exception:  # As where it goes to NumPy, or weighs a loss.
         return False
     return True

@@ -1,27 +1,31 @@
 """A program mapped over a leading axis."""
 
+import contextlib
+import dataclasses
 from collections.abc import Callable
 
 import torch
 
 from jaxtorch_prim.errors import TracingError, UnsupportedCodeError
-from jaxtorch_prim.programs import tracing
+from jaxtorch_prim.passes.vectorise import torch_vmap_is_right, vectorised
 from jaxtorch_prim.programs.axes import Axis
-from jaxtorch_prim.programs.errors import Retry, Unbatchable
-from jaxtorch_prim.programs.graphs.graph import Graph
-from jaxtorch_prim.programs.graphs.vectorise import Vectoriser, torch_vmap_is_right
-from jaxtorch_prim.programs.guard import Guard
+from jaxtorch_prim.programs.origin import Options
 from jaxtorch_prim.programs.program import (
     Child,
     Derived,
     Indices,
     Program,
     Select,
-    Tensors,
     positions,
     without,
 )
-from jaxtorch_prim.programs.source import Options
+from jaxtorch_prim.tracing.guard import OperatorGuard, Tensors
+from jaxtorch_prim.tracing.trace import Discovery, Trace
+
+
+def mapped(program: Program, batched: Indices, size: int) -> Program:
+    """Returns the program mapped over a new leading axis of these inputs."""
+    return program.derive(Vmap, batched, size, (), program.unaffected_caches(batched))
 
 
 def maps_sequentially(options: Options) -> bool:
@@ -50,40 +54,37 @@ class Vmap(Child):
             size, _leading(len(inputs), batched), _leading(len(outputs), self.stacked), summed
         )
         self.axes = (own, *(axis.behind(batched, self.stacked) for axis in parent.axes))
-        self._may_vectorise = size > 0 and not maps_sequentially(self.source.options)
-        self._python_vectorises = self._may_vectorise and not summed and self._suits_torch_vmap()
+        self._may_vectorise = size > 0 and not maps_sequentially(self.origin.options)
+        self._suits_python_vmap = self._may_vectorise and not summed and self._suits_torch_vmap()
 
     def _suits_torch_vmap(self) -> bool:
-        """For the eager backend: a plain call, whose trace has nothing that torch gets wrong."""
+        """Whether it runs the Python of a plain call, with no operator that torch maps wrongly."""
         program: Program = self
         batched: set[int] = set()
         while isinstance(program, (Vmap, Select)):
             batched.update(program.batched if isinstance(program, Vmap) else ())
             program = program.parent
-        is_eager = self.source.options.backend == "eager"
-        if not is_eager or program is not self.root or self.root.body.has_key:
+        origin = self.origin
+        if origin.options.backend.runs_graphs or program is not self.root or origin.layout.has_key:
             return False
-        try:
-            return torch_vmap_is_right(program.graph(self.source.device_type), batched)
-        except TracingError:
-            return False
+        graph = program.trace().graph
+        return graph is not None and torch_vmap_is_right(graph, batched)
 
     def describe_output(self, position: int) -> str:
         return self.parent.describe_output(position)
 
-    def __call__(self, guard: Guard, tensors: Tensors) -> Tensors:
-        if self._python_vectorises:
-            mapped = set(self.batched)
-            axes = tuple(0 if i in mapped else None for i in range(len(tensors)))
+    def __call__(self, guard: OperatorGuard, tensors: Tensors) -> Tensors:
+        if self._suits_python_vmap and not guard.facts.defeats_torch_vmap:
+            rows = set(self.batched)
+            axes = tuple(0 if i in rows else None for i in range(len(tensors)))
             try:
                 return torch.vmap(lambda *row: tuple(self.parent(guard, row)), axes)(*tensors)
-            except (UnsupportedCodeError, Retry):
+            except (UnsupportedCodeError, Discovery):
                 raise
             except Exception:
                 # The loop raises it again if the code is at fault, and not `torch.vmap`.
-                self._python_vectorises = False
-                raise guard.stop(Retry()) from None
-        weights = self.root.body.weight_count
+                raise guard.discover(defeats_torch_vmap=True) from None
+        weights = self.origin.layout.weight_count
 
         def run_on_copies(*row: torch.Tensor) -> Tensors:
             return self.parent(guard, [*row[:weights], *(t.clone() for t in row[weights:])])
@@ -99,9 +100,9 @@ class Vmap(Child):
             torch.zeros(spec.shape, dtype=wide.get(i, dtypes[i]), device=device)
             for i, spec in enumerate(self.outputs)
         ]
-        row, mapped = list(tensors), self.batched
+        row = list(tensors)
         for index in range(self.size):
-            for i in mapped:
+            for i in self.batched:
                 # Copied, since code that uses as_strided counts from the start of the storage.
                 row[i] = tensors[i][index].clone()
             produced = [tensor.detach() for tensor in run(*row)]
@@ -111,17 +112,17 @@ class Vmap(Child):
                 results[i] += produced[i]
         return [result.to(dtype) for result, dtype in zip(results, dtypes, strict=True)]
 
-    def _build_graph(self, device_type: str) -> Graph:
-        graph = self.parent.graph(device_type)
-        if not self._may_vectorise:
-            raise Unbatchable("it must run row by row" if self.size else "there are no rows")
-        vectoriser = Vectoriser(graph, self.batched, self.size, self.summed, self.common)
-        try:
-            return tracing.record(
-                self.source, device_type, self.inputs, vectoriser.replay, is_users_code=False
-            )
-        except TracingError as error:
-            raise Unbatchable(str(error)) from error
+    def _make_trace(self, device_type: str) -> Trace:
+        row = self.parent.trace(device_type)
+        if row.graph is None:
+            return row
+        how = self.inputs, self.batched, self.size, self.summed, self.common
+        if self._may_vectorise:
+            with contextlib.suppress(TracingError):
+                return row.rewritten(lambda graph: vectorised(graph, device_type, *how))
+        return dataclasses.replace(
+            row, graph=None, obstacle="it runs row by row", runs_by_rows=True
+        )
 
     def _mapped(
         self, inner: Derived, batched: Indices, vectors: Indices, summed: Indices
@@ -130,8 +131,8 @@ class Vmap(Child):
         rows = positions(inner.kept, batched) + tuple(len(inner.kept) + i for i in vectors)
         return Derived(inner.program.derive(Vmap, rows, self.size, summed, ()), inner.kept)
 
-    def responsive(self, wrt: Indices) -> Indices:
-        return self.parent.responsive(wrt)
+    def outputs_with_tangents(self, wrt: Indices) -> Indices:
+        return self.parent.outputs_with_tangents(wrt)
 
     def jvp(self, wrt: Indices, of: Indices) -> Derived:
         inner = self.parent.jvp(wrt, of)
@@ -146,13 +147,13 @@ class Vmap(Child):
 
     def linearize(self, wrt: Indices, of: Indices) -> tuple[Program, Derived]:
         forward, inner = self.parent.linearize(wrt, of)
-        if forward is self.parent:
-            return self, self.jvp(wrt, of)
         common = forward.unaffected_caches(self.batched)
         first = len(self.outputs)
         stacked = (i for i in without(len(forward.outputs), common) if i >= first)
         batched = self.batched + tuple(len(self.inputs) + i - first for i in stacked)
         jvp = self._mapped(inner, batched, positions(wrt, self.batched), positions(of, self.summed))
+        if forward is self.parent:
+            return self, jvp
         return forward.derive(Vmap, self.batched, self.size, self.summed, common), jvp
 
     def select(self, keep: Indices) -> Program:

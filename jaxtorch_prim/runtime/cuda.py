@@ -5,9 +5,9 @@ from collections.abc import Callable
 
 import torch
 
-from jaxtorch_prim.programs.program import Tensors
-from jaxtorch_prim.programs.source import Source
+from jaxtorch_prim.programs.origin import Origin
 from jaxtorch_prim.runtime.handler import address_in, native
+from jaxtorch_prim.tracing.guard import Tensors
 
 SHIM_FUNCTIONS = (
     "aoti_torch_get_current_cuda_stream",
@@ -30,15 +30,15 @@ def prepare() -> None:
 
 
 def ordered(
-    run: Callable[..., Tensors], source: Source, device: torch.device, reads_unwatched: bool
+    run: Callable[..., Tensors], origin: Origin, device: torch.device, reads_unwatched: bool
 ) -> Callable[..., Tensors]:
     """Orders a call against torch's own streams, which XLA's stream never waits for by itself.
 
-    `reads_unwatched` says that it may read torch's memory beyond the source's watched tensors.
+    `reads_unwatched` says that it may read torch's memory beyond the snapshot's tensors.
     """
-    if source.options.sync_default_stream:
+    if origin.options.sync_default_stream:
         run = _on_default_stream(run, device)
-    elif not (source.watch.tensors or reads_unwatched):
+    elif not (origin.snapshot.tensors or reads_unwatched):
         return run
 
     def run_in_order(*operands: torch.Tensor) -> Tensors:

@@ -8,17 +8,16 @@ import secrets
 import threading
 import weakref
 from collections.abc import Callable
-from typing import NamedTuple
 
 import torch
 
-from jaxtorch_prim.backends.placement import Placement
-from jaxtorch_prim.backends.plan import Plan, choose
 from jaxtorch_prim.errors import UnsupportedCodeError
+from jaxtorch_prim.ir.spec import Spec
 from jaxtorch_prim.kernels.copy import copy_into
-from jaxtorch_prim.programs.program import Program, Tensors
-from jaxtorch_prim.programs.spec import Spec
+from jaxtorch_prim.programs.program import Program
 from jaxtorch_prim.runtime import cuda, handler, profiling
+from jaxtorch_prim.runtime.plan import Plan
+from jaxtorch_prim.tracing.guard import Tensors
 
 _keys: weakref.WeakKeyDictionary[Program, dict[str, str]] = weakref.WeakKeyDictionary()
 _uses: collections.Counter[str] = collections.Counter()
@@ -26,18 +25,13 @@ _keys_lock = threading.Lock()
 _PROCESS_MARK = secrets.token_hex(8)
 
 
-class Published(NamedTuple):
-    key: str
-    # The key resolves for as long as this lives.
-    pin: object
-    placement: Placement
-
-
-def publish(program: Program, device_type: str, *, for_export: bool) -> Published:
+def publish(
+    program: Program, device_type: str, plan: Plan, *, for_export: bool
+) -> tuple[str, object]:
+    """Returns the key, and a pin. The key resolves for as long as the pin lives."""
     handler.install()
     if device_type == "cuda":
         cuda.prepare()
-    plan = choose(program, device_type)
     key = _key(program, device_type, plan)
     if for_export:
         # A key says nothing of weights' values, so an artefact must match in no other process.
@@ -50,15 +44,15 @@ def publish(program: Program, device_type: str, *, for_export: bool) -> Publishe
     )
     if plan.native is not None:
         handler.native.attach_compiled(pin, plan.native)
-    return Published(key, pin, plan.placement)
+    return key, pin
 
 
 def _key(program: Program, device_type: str, plan: Plan) -> str:
-    """The same in every run of a script, so the persistent cache hits, and never used twice."""
+    """Returns a key that no other program has had, and that each run of a script gives again."""
     with _keys_lock:
         keys = _keys.setdefault(program, {})
         if device_type not in keys:
-            code = str(plan.graph) if plan.graph else program.root.body.fingerprint()
+            code = str(plan.graph) if plan.graph else program.fingerprint()
             parts = program.label, device_type, program.inputs, program.outputs, code
             digest = hashlib.blake2b(repr(parts).encode(), digest_size=8).hexdigest()
             keys[device_type] = f"{digest}-{_uses[digest]}"
@@ -67,18 +61,18 @@ def _key(program: Program, device_type: str, plan: Plan) -> str:
 
 
 def _build(program: Program, device_type: str, plan: Plan, index: int) -> Callable[..., Tensors]:
-    """Only the wrappers that this program needs, since each costs a tenth of a small call."""
-    source, is_cuda = program.source, device_type == "cuda"
+    """Adds only the wrappers that this program needs. Each costs a tenth of a small call."""
+    origin, is_cuda = program.origin, device_type == "cuda"
     device = torch.device("cuda", index) if is_cuda else torch.device("cpu")
     run = plan.build(device)
     if is_cuda:
-        run = cuda.ordered(run, source, device, plan.may_read_torch_memory)
+        run = cuda.ordered(run, origin, device, plan.may_read_torch_memory)
     # The user's own code may use a GPU wherever the arrays are.
     if is_cuda or not plan.runs_only_aten:
         run = cuda.explaining_memory(run)
-    if not source.watch.tensors or source.options.has_side_effect:
+    if not origin.snapshot.tensors or origin.options.has_side_effect:
         return run
-    check = source.watch.check
+    check = origin.snapshot.check
 
     def run_on_unchanged_weights(*operands: torch.Tensor) -> Tensors:
         check()

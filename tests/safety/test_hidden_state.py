@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from jaxtorch_prim import make_primitive, make_torch_function, to_torch
-from jaxtorch_prim.api import signatures
-from jaxtorch_prim.programs.operators import operator
-from jaxtorch_prim.programs.randomness import Draw
+from jaxtorch_prim.frontend import signatures
+from jaxtorch_prim.ir.draws import Draw
+from jaxtorch_prim.ir.operators import operator
 from support import DEVICE, assert_close, normal, tensor
 
 

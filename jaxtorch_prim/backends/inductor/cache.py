@@ -25,6 +25,7 @@ from jaxtorch_prim.backends.inductor.compiler import (
 )
 from jaxtorch_prim.backends.inductor.recipe import Manifest, Recipe
 from jaxtorch_prim.errors import SetupError
+from jaxtorch_prim.ir import operator_table as table
 
 _NOTICE_SECONDS = 3
 _log = logging.getLogger("jaxtorch_prim")
@@ -124,7 +125,10 @@ def _platform(device_type: str) -> tuple[object, ...]:
     """Torch's build, the processor that the code is tuned to, and this backend's own source."""
     first_core = Path("/proc/cpuinfo").read_text().partition("\n\n")[0].splitlines()
     processor = [line for line in first_core if line.startswith(("vendor", "flags", "Features"))]
-    sources = [*sorted(Path(__file__).parent.glob("*.py")), Path(compat.__file__)]
+    sources = [
+        *sorted(Path(__file__).parent.glob("*.py")),
+        *map(Path, (compat.__file__, table.__file__)),
+    ]
     own = _digest(b"".join(path.read_bytes() for path in sources))
     gpu = torch.cuda.get_device_capability(0) if device_type == "cuda" else None
     build = torch.__version__, torch.version.git_version, platform.libc_ver()

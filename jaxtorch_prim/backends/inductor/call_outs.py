@@ -8,10 +8,10 @@ import torch
 from jaxtorch_prim._compat.inductor import handles_of, tensors_of
 from jaxtorch_prim._compat.jax_internals import forbid_jax
 from jaxtorch_prim._compat.torch_modes import clean_thread_state
-from jaxtorch_prim.backends.functional import Opaque
 from jaxtorch_prim.backends.inductor.recipe import CallOut, Layout, Slot, operator_named
-from jaxtorch_prim.programs.graphs.rows import restrided
-from jaxtorch_prim.programs.operators import map_leaves
+from jaxtorch_prim.ir.kinds import Pure
+from jaxtorch_prim.ir.layouts import restrided
+from jaxtorch_prim.ir.trees import map_leaves
 
 aten = torch.ops.aten
 
@@ -22,7 +22,7 @@ class Rerun(Exception):
 
 class CallOuts:
     def __init__(
-        self, calls: Sequence[CallOut], opaques: Sequence[Opaque], device: torch.device
+        self, calls: Sequence[CallOut], opaques: Sequence[Pure], device: torch.device
     ) -> None:
         self._calls, self._device = calls, device
         self._opaques = opaques
@@ -45,7 +45,7 @@ class CallOuts:
         return handles_of([self._fitted(result, layout) for result, layout in pairs if layout])
 
     def _run_builtin(
-        self, call: CallOut, opaque: Opaque | None, operands: list[torch.Tensor]
+        self, call: CallOut, opaque: Pure | None, operands: list[torch.Tensor]
     ) -> Sequence[Any]:
         if opaque:
             # A row loop over a view returns copies, so none of these is an operand's memory.
@@ -67,7 +67,7 @@ class CallOuts:
         return restrided(result.resolve_conj().resolve_neg(), layout.strides)
 
 
-def describe(calls: Sequence[CallOut], opaques: Sequence[Opaque]) -> str:
+def describe(calls: Sequence[CallOut], opaques: Sequence[Pure]) -> str:
     ops = (c.op if isinstance(c.op, str) else opaques[c.op].node.overload for c in calls)
     return ", ".join(dict.fromkeys(map(str, ops)))
 

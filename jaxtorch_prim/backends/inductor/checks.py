@@ -10,29 +10,19 @@ from typing import Any
 import torch
 
 from jaxtorch_prim._compat.torch_operators import OpOverload
-from jaxtorch_prim.programs.graphs.graph import Node
-from jaxtorch_prim.programs.operators import operator
-from jaxtorch_prim.programs.overlap import overlaps_itself
+from jaxtorch_prim.ir import operator_table as table
+from jaxtorch_prim.ir.graph import Node
+from jaxtorch_prim.ir.layouts import overlaps_itself
+from jaxtorch_prim.ir.operators import operator
+from jaxtorch_prim.tracing.probing import lacks_fake
 
-Require = Callable[[torch.Tensor], None]
+AddCheck = Callable[[torch.Tensor], None]
 
-# Inductor counts a negative index from the end, for these too. The argument that holds it.
-_NO_NEGATIVE_INDEX = {
-    "embedding": "indices",
-    "embedding_dense_backward": "indices",
-    **dict.fromkeys(("gather", "index_select", "index_add", "index_copy", "index_reduce"), "index"),
-    **dict.fromkeys(("scatter", "scatter_add", "scatter_reduce"), "index"),
-    **dict.fromkeys(("nll_loss_forward", "nll_loss2d_forward"), "target"),
-    **dict.fromkeys(("nll_loss_backward", "nll_loss2d_backward"), "target"),
-    **dict.fromkeys(("max_unpool2d", "max_unpool3d"), "indices"),
-    "multi_margin_loss": "target",
-}
-_DIVISIONS = ("div", "floor_divide", "remainder", "fmod")
 _APPROXIMATE_ERF = (torch.float16, torch.bfloat16, torch.float32)
 _PAST_ANY_END = 2**31 - 1
 
 
-def checked(op: OpOverload, args: Any, kwargs: dict[str, Any], require: Require) -> Any:
+def checked(op: OpOverload, args: Any, kwargs: dict[str, Any], require: AddCheck) -> Any:
     """Calls the operator. `require` is given what must be true."""
     info = operator(op)
     if info.name == "_assert_async":
@@ -44,7 +34,8 @@ def checked(op: OpOverload, args: Any, kwargs: dict[str, Any], require: Require)
     if _updates_a_copy(op) and torch.is_tensor(args[0]) and overlaps_itself(args[0]):
         # Inductor would skip the copy, and write all rows of a broadcast to one place.
         args = args[0].clone(memory_format=torch.contiguous_format), *args[1:]
-    if info.name in _NO_NEGATIVE_INDEX:
+    if op in table.NO_NEGATIVE_INDEX:
+        # Inductor would count it from the end.
         args = _with_strict_index(op, args, kwargs, require)
     elif info.name == "mkldnn_rnn_layer_backward":
         # Without grad mode the forward kernel gives no workspace. Its call-out makes one.
@@ -53,7 +44,7 @@ def checked(op: OpOverload, args: Any, kwargs: dict[str, Any], require: Require)
     elif info.name == "binary_cross_entropy" and args[0].is_cpu:
         for probabilities in args[:2]:
             require((probabilities >= 0) & (probabilities <= 1))
-    elif info.name in _DIVISIONS:
+    elif op in table.DIVISIONS:
         result = op(*args, **kwargs)
         is_integer = not (result.is_floating_point() or result.is_complex())
         return (
@@ -63,9 +54,11 @@ def checked(op: OpOverload, args: Any, kwargs: dict[str, Any], require: Require)
 
 
 def is_compiled_wrongly(node: Node) -> bool:
-    """Whether Inductor's version of this call can give other values than PyTorch's kernel."""
+    """Whether Inductor's version of it can fail, or give other values than PyTorch's kernel."""
     if not isinstance(node.op, OpOverload):
         return False
+    if lacks_fake(node.op, node.args):
+        return True
     info = operator(node.op)
     rounding = info.argument("rounding_mode", node.args, node.kwargs)
     if info.name.removesuffix("_") in ("floor_divide", "remainder") or rounding == "floor":
@@ -77,18 +70,18 @@ def is_compiled_wrongly(node: Node) -> bool:
     if info.name in ("avg_pool2d_backward", "avg_pool3d_backward"):
         # It divides a window that overhangs the padding by its full size.
         return bool(info.argument("ceil_mode", node.args, node.kwargs))
-    if "upsample" not in info.name:
+    if node.op not in table.UPSAMPLING:
         return False
     # The two disagree on scale factors that the sizes do not imply, and on uneven steps.
     sizes = [value.shape[2:] for value in (node.args[0], node.result)]
-    before, after = sizes[::-1] if "backward" in info.name else sizes
+    before, after = sizes if node.op in table.UPSAMPLING_FORWARD else sizes[::-1]
     scales = [info.argument(n, node.args, node.kwargs) for n in info.positions if "scales" in n]
     is_implied = all(
         scale is None or scale * old == new
         for scale, old, new in zip(scales, before, after, strict=False)
     )
     is_even = all(max(pair) % min(pair) == 0 for pair in zip(before, after, strict=True))
-    return not is_implied or ("nearest" in info.name and not is_even)
+    return not is_implied or (node.op in table.NEAREST_UPSAMPLING and not is_even)
 
 
 def _updates_a_copy(op: OpOverload) -> bool:
@@ -97,7 +90,7 @@ def _updates_a_copy(op: OpOverload) -> bool:
     if op.is_view or torch.Tag.pointwise in op.tags or info.positions.get("self") != 0:
         return False
     has_twin = info.overload_of(f"{info.name}_") is not None
-    return has_twin or info.name.endswith("_scatter") or "index_put" in info.name
+    return has_twin or op in table.VIEW_SCATTERS or op in table.INDEX_PUTS
 
 
 def _erf(x: torch.Tensor) -> torch.Tensor:
@@ -107,9 +100,9 @@ def _erf(x: torch.Tensor) -> torch.Tensor:
     return torch.where(x.abs() < 0.25, 2 / math.sqrt(math.pi) * x * series, x.erf())
 
 
-def _with_strict_index(op: OpOverload, args: Any, kwargs: dict[str, Any], require: Require) -> Any:
+def _with_strict_index(op: OpOverload, args: Any, kwargs: dict[str, Any], require: AddCheck) -> Any:
     info = operator(op)
-    position = info.positions[_NO_NEGATIVE_INDEX[info.name]]
+    position = info.positions[table.NO_NEGATIVE_INDEX.get(op)]
     index = args[position]
     is_allowed = index >= 0
     if "ignore_index" in info.positions:
@@ -130,7 +123,7 @@ def _with_strict_index(op: OpOverload, args: Any, kwargs: dict[str, Any], requir
 
 
 def _divided(
-    op: OpOverload, args: Any, kwargs: dict[str, Any], like: torch.Tensor, require: Require
+    op: OpOverload, args: Any, kwargs: dict[str, Any], like: torch.Tensor, require: AddCheck
 ) -> torch.Tensor:
     """The processor traps on a zero divisor, and on the least integer over -1."""
     dividend, divisor, *rest = args

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import torch
 
-from jaxtorch_prim.backends.inductor.recipe import Manifest, Recipe
+from jaxtorch_prim.backends.inductor.recipe import Manifest, Recipe, RecipePickler
 from jaxtorch_prim.errors import SetupError
 
 # It takes seconds to start, and programs tend to come in bursts. But it holds much memory.
@@ -85,7 +85,7 @@ class _Worker:
     def ask(self, job: Job) -> Manifest | str:
         assert self._process.stdin and self._process.stdout
         try:
-            self._process.stdin.write(pickle.dumps(job))
+            RecipePickler(self._process.stdin).dump(job)
             self._process.stdin.flush()
             return pickle.load(self._process.stdout)
         except (EOFError, BrokenPipeError):

@@ -7,7 +7,7 @@ from jaxtorch_prim._compat.inductor import Buffer
 from jaxtorch_prim._compat.torch_operators import OpOverload
 from jaxtorch_prim.backends.inductor import products
 from jaxtorch_prim.backends.inductor.recipe import CallOut, Layout, Slot
-from jaxtorch_prim.programs.operators import leaves, with_leaves
+from jaxtorch_prim.ir.trees import leaves, with_leaves
 
 # cuda/compiled.cc declares the same struct, and passes one in place of a proxy executor.
 _PRELUDE = """

@@ -7,6 +7,7 @@ from collections.abc import Callable, Hashable
 
 import torch
 
+from jaxtorch_prim import _native
 from jaxtorch_prim._compat.inductor import HAS_HANDLES, handles_of
 from jaxtorch_prim._compat.torch_modes import clean_thread_state
 from jaxtorch_prim.backends.inductor import call_outs
@@ -14,12 +15,12 @@ from jaxtorch_prim.backends.inductor.cache import library_for
 from jaxtorch_prim.backends.inductor.compiler import CompilationFailed
 from jaxtorch_prim.backends.inductor.layouts import as_laid_out, in_memory_order
 from jaxtorch_prim.backends.inductor.recipe import prepare
-from jaxtorch_prim.backends.placement import Placement
-from jaxtorch_prim.backends.workload import is_small
-from jaxtorch_prim.programs.device_copies import on_device
-from jaxtorch_prim.programs.graphs.graph import Graph
-from jaxtorch_prim.programs.program import Tensors
-from jaxtorch_prim.programs.spec import Spec
+from jaxtorch_prim.ir.graph import Graph
+from jaxtorch_prim.ir.spec import Spec
+from jaxtorch_prim.passes.workload import is_small
+from jaxtorch_prim.runtime.device_copies import on_device
+from jaxtorch_prim.runtime.plan import Placement
+from jaxtorch_prim.tracing.guard import Tensors
 
 Run = Callable[..., Tensors]
 
@@ -70,8 +71,6 @@ class Executable:
         return call_outs.describe(self._manifest.call_outs, self._opaques)
 
     def _load(self, constants: Tensors) -> object:
-        from jaxtorch_prim import _native
-
         on_cuda, has_checks = self._device_type == "cuda", self._manifest.has_checks
         arrays = self._operands, self._result_specs, handles_of(list(constants))
         try:
@@ -81,8 +80,6 @@ class Executable:
 
     def build(self, build_fallback: Callable[[torch.device], Run], device: torch.device) -> Run:
         """Compiled code only tells that a call failed. The fallback runs it again, to say why."""
-        from jaxtorch_prim._native import run_compiled
-
         library = self.library or self._load(
             [on_device(t, device) if t.device.type == device.type else t for t in self._constants]
         )
@@ -100,7 +97,7 @@ class Executable:
             ]
             addresses = [t.data_ptr() for t in operands], [t.data_ptr() for t in results]
             try:
-                if run_compiled(library, index, *addresses, call_out):
+                if _native.run_compiled(library, index, *addresses, call_out):
                     return results
             except call_outs.Rerun:
                 pass

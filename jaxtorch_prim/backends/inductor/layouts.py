@@ -11,8 +11,9 @@ from typing import Any
 import torch
 
 from jaxtorch_prim._compat.torch_operators import OpOverload
-from jaxtorch_prim.backends.placement import Placement
-from jaxtorch_prim.programs.graphs.graph import Graph, Node, Value
+from jaxtorch_prim.ir.graph import Graph, Node, Value
+from jaxtorch_prim.ir.verify import graph_pass
+from jaxtorch_prim.runtime.plan import Placement
 
 aten = torch.ops.aten
 
@@ -35,20 +36,19 @@ def placement_of(graph: Graph, residuals: Sequence[int]) -> Placement:
     )
 
 
+@graph_pass
 def in_memory_order(graph: Graph, placement: Placement) -> Graph:
     """The graph on row-major arrays that are the same memory as those that XLA passes.
 
-    Its Values keep their traced strides, so it is fit only for `functional_graph`.
+    Its Values keep their traced strides, so it is fit only for `functionalised`.
     """
     inputs, outputs, before, after = list(graph.inputs), list(graph.outputs), [], []
     for i in placement.operand_layouts:
         value = inputs[i]
-        shape = _permuted(value).shape
-        strides = torch.empty(shape, device="meta").stride()
-        inputs[i] = dataclasses.replace(value, shape=shape, strides=strides, storage=object())
+        inputs[i] = value.permuted(_CHANNELS_LAST).row_major()
         before.append(Node(aten.permute.default, (inputs[i], _CHANNELS_FIRST), {}, value))
     for i in placement.layouts:
-        outputs[i] = _permuted(graph.outputs[i])
+        outputs[i] = graph.outputs[i].permuted(_CHANNELS_LAST)
         after.append(Node(aten.permute.default, (graph.outputs[i], _CHANNELS_LAST), {}, outputs[i]))
     nodes = [*before, *graph.nodes, *after]
     return dataclasses.replace(graph, inputs=inputs, nodes=nodes, outputs=outputs)
@@ -70,8 +70,3 @@ def _activations(node: Node) -> Sequence[Value]:
     if node.op is aten.convolution.default:
         return node.args[0], node.result
     return node.args[:2] if node.op is aten.convolution_backward.default else ()
-
-
-def _permuted(value: Value, order: Sequence[int] = _CHANNELS_LAST) -> Value:
-    shape, strides = (tuple(axes[i] for i in order) for axes in (value.shape, value.strides))
-    return dataclasses.replace(value, shape=shape, strides=strides)

@@ -1,22 +1,20 @@
-"""A graph as plain data, which the compiler's process takes and the cache is keyed by."""
+"""A graph in the form that the compiler's process takes and the cache is keyed by."""
 
 import dataclasses
 import operator
+import pickle
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import fx
 
 from jaxtorch_prim._compat.torch_operators import OpOverload
-from jaxtorch_prim.backends.functional import Opaque, functional_graph
 from jaxtorch_prim.backends.inductor.checks import is_compiled_wrongly
-from jaxtorch_prim.programs.graphs.graph import Graph
-from jaxtorch_prim.programs.guard import Require
-from jaxtorch_prim.programs.operators import leaves
-
-# The steps that are no operator of torch's.
-ITEM, REQUIRE, OPAQUE = "item", "require", "opaque"
+from jaxtorch_prim.ir.graph import Graph, Node, Value
+from jaxtorch_prim.ir.kinds import Function, Pure
+from jaxtorch_prim.ir.trees import map_leaves
+from jaxtorch_prim.ir.verify import graph_pass
+from jaxtorch_prim.passes.functionalise import functionalised
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,8 +25,8 @@ class Layout:
     device_type: str
 
     @classmethod
-    def of(cls, tensor: torch.Tensor) -> "Layout":
-        return cls(tuple(tensor.shape), tensor.stride(), tensor.dtype, tensor.device.type)
+    def of(cls, value: Value) -> "Layout":
+        return cls(value.shape, value.strides, value.dtype, value.device.type)
 
     def empty(self) -> torch.Tensor:
         return torch.empty_strided(
@@ -38,74 +36,65 @@ class Layout:
 
 @dataclasses.dataclass(frozen=True)
 class Slot:
-    """Stands for a value: the inputs are numbered first, and then the result of each step."""
+    """Stands for one of the tensors that a call-out is given."""
 
     number: int
 
 
-class Step(NamedTuple):
-    op: str
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
+@dataclasses.dataclass(frozen=True)
+class Opaque:
+    """Stands for a `Pure` node, which the compiler's process could not run, by its number."""
+
+    number: int
+
+    def __call__(self, *operands: torch.Tensor) -> Any:
+        return torch.ops.jaxtorch_prim.opaque(self.number, list(operands))
 
 
 class Recipe(NamedTuple):
-    """Its inputs are the graph's and then the constants, so no weight's value is compiled in."""
+    """A graph without writes. Its constants have become inputs, so no weight is compiled in."""
 
     device_type: str
-    inputs: list[Layout]
-    steps: list[Step]
-    outputs: list[Slot]
+    graph: Graph
+
+    def __repr__(self) -> str:
+        return f"{self.device_type} {self.graph} {[*map(Layout.of, self.graph.values())]}"
 
 
 class Prepared(NamedTuple):
     recipe: Recipe
     constants: list[torch.Tensor]
-    # What the OPAQUE steps run, by number.
-    opaques: list[Opaque]
+    # What each Opaque runs.
+    opaques: list[Pure]
 
 
+@graph_pass
 def prepare(graph: Graph, device_type: str) -> Prepared:
-    module = functional_graph(graph, torch.device(device_type), keeps_opaque=is_compiled_wrongly)
-    by_kind: dict[str, list[fx.Node]] = {"placeholder": [], "get_attr": [], "call_function": []}
-    *nodes, output = module.graph.nodes
-    for node in nodes:
-        by_kind[node.op].append(node)
-    operands, attributes, calls = by_kind.values()
-    slots = {node: Slot(i) for i, node in enumerate([*operands, *attributes, *calls])}
-    opaques: list[Opaque] = []
+    graph = functionalised(graph, device_type, keeps_whole=is_compiled_wrongly)
+    opaques: list[Pure] = []
 
-    def step(node: fx.Node) -> Step:
-        args, kwargs = _plain((node.args, node.kwargs), slots)
-        if node.target is operator.getitem:
-            return Step(ITEM, args, {})
-        if not isinstance(node.target, Opaque):
-            return Step(str(node.target), args, kwargs)
-        if isinstance(node.target.node.op, Require):
-            return Step(REQUIRE, args, {})
-        opaques.append(node.target)
-        results = [*map(Layout.of, node.meta["val"])]
-        return Step(OPAQUE, (len(opaques) - 1, list(args), results), {})
+    def portable(node: Node) -> Node:
+        if isinstance(node.op, Pure):
+            opaques.append(node.op)
+            return dataclasses.replace(node, op=Function(Opaque(len(opaques) - 1)))
+        # A library runs on any device of its type.
+        arguments = node.args, node.kwargs
+        args, kwargs = map_leaves(lambda d: torch.device(d.type), arguments, torch.device)
+        return dataclasses.replace(node, args=args, kwargs=kwargs)
 
-    inputs = [Layout.of(node.meta["val"]) for node in (*operands, *attributes)]
-    outputs = [slots[node] for node in leaves(output.args, fx.Node)]
-    recipe = Recipe(device_type, inputs, [*map(step, calls)], outputs)
-    return Prepared(recipe, [getattr(module, str(node.target)) for node in attributes], opaques)
+    plain = Graph(
+        [*graph.inputs, *graph.constants], {}, [*map(portable, graph.nodes)], graph.outputs
+    )
+    return Prepared(Recipe(device_type, plain), list(graph.constants.values()), opaques)
 
 
 def operator_named(name: str) -> OpOverload:
     return operator.attrgetter(name)(torch.ops)
 
 
-def _plain(item: Any, slots: dict[fx.Node, Slot]) -> Any:
-    """Without FX's own containers, and with no device index."""
-    if isinstance(item, fx.Node):
-        return slots[item]
-    if isinstance(item, dict):
-        return {name: _plain(value, slots) for name, value in item.items()}
-    if isinstance(item, (list, tuple)):
-        return (list if isinstance(item, list) else tuple)(_plain(part, slots) for part in item)
-    return torch.device(item.type) if isinstance(item, torch.device) else item
+class RecipePickler(pickle.Pickler):
+    def reducer_override(self, item: Any) -> Any:
+        return (operator_named, (str(item),)) if isinstance(item, OpOverload) else NotImplemented
 
 
 class CallOut(NamedTuple):

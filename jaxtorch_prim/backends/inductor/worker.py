@@ -6,20 +6,24 @@ import pickle
 import sys
 import traceback
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 
 from jaxtorch_prim._compat.inductor import compile_library
+from jaxtorch_prim._compat.torch_operators import OpOverload
 from jaxtorch_prim._compat.torch_tensors import storage_id
 from jaxtorch_prim.backends.inductor import products
-from jaxtorch_prim.backends.inductor import recipe as recipes
 from jaxtorch_prim.backends.inductor.checks import checked
 from jaxtorch_prim.backends.inductor.compiler import Job
 from jaxtorch_prim.backends.inductor.cpp import Editor
 from jaxtorch_prim.backends.inductor.layouts import with_channels_last
-from jaxtorch_prim.backends.inductor.recipe import Layout, Manifest, Recipe, Slot, Step
-from jaxtorch_prim.programs.operators import leaves, map_leaves
+from jaxtorch_prim.backends.inductor.recipe import Layout, Manifest, Opaque
+from jaxtorch_prim.ir import operator_table as table
+from jaxtorch_prim.ir.graph import Graph, Node, Value
+from jaxtorch_prim.ir.interpreter import Interpreter
+from jaxtorch_prim.ir.kinds import Function, Require
+from jaxtorch_prim.ir.trees import leaves
 
 _SETTINGS = {
     "compile_threads": 1,
@@ -32,9 +36,7 @@ _SETTINGS = {
     "aot_inductor.embed_kernel_binary": True,
 }
 
-_ALLOCATE_THEIR_RESULTS = ("convolution", "attention", recipes.OPAQUE)
-
-# The results of each OPAQUE step of the current job.
+# The results of each Opaque of the current job.
 _opaque_results: dict[int, list[Layout]] = {}
 
 
@@ -66,61 +68,61 @@ def _compile(job: Job) -> Manifest:
     backends: Any = torch.backends
     backends.mkldnn.enabled, backends.cudnn.enabled = context.libraries
     settings = _SETTINGS | {"cpp.threads": context.threads, "aot_inductor.output_path": job.library}
-    editor, replay = Editor(torch.ops.jaxtorch_prim.opaque.default), _Replay(job.recipe)
+    editor, replay = Editor(torch.ops.jaxtorch_prim.opaque.default), _Replay(job.recipe.graph)
     compile_library(
-        lambda *inputs: replay.run(inputs),
-        lambda: [layout.empty() for layout in job.recipe.inputs],
+        lambda *inputs: replay.run_with_checks(inputs),
+        lambda: [Layout.of(value).empty() for value in job.recipe.graph.inputs],
         settings,
         editor,
     )
     return Manifest(bool(replay.conditions), editor.call_outs)
 
 
-class _Replay:
-    def __init__(self, recipe: Recipe) -> None:
-        self._recipe = recipe
+class _Replay(Interpreter[torch.Tensor]):
+    """Runs a recipe on fake tensors, as the function that Inductor traces and compiles."""
+
+    def __init__(self, graph: Graph) -> None:
+        super().__init__(graph)
         # The storages that a kernel of libtorch's has allocated.
         self._foreign: set[int] = set()
         self.conditions: list[torch.Tensor] = []
 
-    def run(self, inputs: Sequence[torch.Tensor]) -> tuple[torch.Tensor, ...]:
-        """The dense results and then, if there are checks, whether all of them passed."""
-        values: list[Any] = list(inputs)
-        for step in self._recipe.steps:
-            args, kwargs = map_leaves(lambda s: values[s.number], (step.args, step.kwargs), Slot)
-            values.append(self._call(Step(step.op, args, kwargs)))
-            if any(name in step.op for name in _ALLOCATE_THEIR_RESULTS):
-                self._foreign.update(map(storage_id, leaves(values[-1], torch.Tensor)))
-        outputs = [self._output(values[slot.number]) for slot in self._recipe.outputs]
+    def run_with_checks(self, inputs: Sequence[torch.Tensor]) -> tuple[torch.Tensor, ...]:
+        """Returns the dense results and then, if there are checks, whether all of them passed."""
+        outputs = self.run(inputs)
         if self.conditions:
             outputs.append(functools.reduce(torch.logical_and, self.conditions).cpu())
         return tuple(outputs)
 
-    def _output(self, tensor: torch.Tensor) -> torch.Tensor:
+    def output(self, position: int, value: Value) -> torch.Tensor:
         """A copy that Inductor makes is fused, and goes to XLA's buffer. It drops a `clone`."""
+        tensor = self.read(value)
         is_foreign = storage_id(tensor) in self._foreign and tensor.is_floating_point()
         return (tensor * 1 if is_foreign and tensor.element_size() > 1 else tensor).contiguous()
 
+    def call(self, node: Node) -> Any:
+        op, (args, kwargs) = node.op, self.arguments(node)
+        if isinstance(op, Require):
+            return self._require(args[0])
+        if isinstance(op, Function):
+            # One without results gets a token for its result, so that it is not dropped.
+            layouts = [*map(Layout.of, node.results)] or [Layout((), (), torch.bool, "cpu")]
+            _opaque_results[cast(Opaque, op.call).number] = layouts
+            made = self._from_libtorch(op(*args))
+            return made if node.results else self._require(made[0])
+        assert isinstance(op, OpOverload)
+        if op in table.RESHAPES:
+            return args[0].reshape(args[1])  # Inductor may have chosen a layout that has no view.
+        args = with_channels_last(op, args)
+        if (result := products.product(op, args, kwargs)) is not None:
+            return self._from_libtorch(result) if products.is_from_onednn(args) else result
+        result = checked(op, args, kwargs, self._require)
+        allocates = op in table.CONVOLUTIONS or op in table.ATTENTION
+        return self._from_libtorch(result) if allocates else result
+
+    def _from_libtorch(self, result: Any) -> Any:
+        self._foreign.update(map(storage_id, leaves(result, torch.Tensor)))
+        return result
+
     def _require(self, holds: torch.Tensor) -> None:
         self.conditions.append(holds.all())
-
-    def _call(self, step: Step) -> Any:
-        op, args, kwargs = step
-        if op == recipes.ITEM:
-            return args[0][args[1]]
-        if op == recipes.REQUIRE:
-            return self._require(args[0])
-        if op != recipes.OPAQUE:
-            overload = recipes.operator_named(op)
-            args = with_channels_last(overload, args)
-            result = products.product(overload, args, kwargs)
-            if result is None:
-                return checked(overload, args, kwargs, self._require)
-            if products.is_from_onednn(args):
-                self._foreign.add(storage_id(result))
-            return result
-        number, operands, results = args
-        # One without results gets a token for its result, so that it is not dropped.
-        _opaque_results[number] = results or [Layout((), (), torch.bool, "cpu")]
-        made = torch.ops.jaxtorch_prim.opaque(number, operands)
-        return made if results else self._require(made[0])

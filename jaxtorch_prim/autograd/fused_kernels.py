@@ -1,0 +1,109 @@
+"""Derivatives for backward kernels that PyTorch cannot differentiate, such as fused attention's.
+
+Torch's switch to unfused attention is process-wide, and other threads are running models too.
+So a hook on the node replaces its gradients, in this graph only, by equal ones that autograd can
+differentiate.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from jaxtorch_prim._compat.torch_operators import OpOverload, decomposition
+from jaxtorch_prim._compat.torch_tensors import saved_by
+from jaxtorch_prim.errors import DerivativeError
+from jaxtorch_prim.ir.operators import operator
+from jaxtorch_prim.tracing.guard import OperatorGuard
+
+aten = torch.ops.aten
+
+Gradients = Callable[[Any, torch.Tensor], Sequence[torch.Tensor]]
+
+
+def make_twice_differentiable(guard: OperatorGuard, node: Any) -> Any:
+    """Returns the handle of the hook that does it, or None if the node needs none."""
+    is_attention = node.name().startswith("ScaledDotProduct")
+    gradients = _attention_gradients if is_attention else _GRADIENTS.get(node.name())
+    if gradients is None:
+        return None
+    if saved_by(node, "dropout_p"):
+        raise DerivativeError(
+            "Fused attention with dropout has neither forward mode nor second derivatives. Use "
+            "f.eval(), or call it under torch.nn.attention.sdpa_kernel(SDPBackend.MATH)."
+        )
+
+    def replace(produced: Sequence[Any], received: Sequence[Any]) -> tuple[Any, ...] | None:
+        if received[0] is None:
+            return None
+        ran_python = guard.backward.ran_python
+        pairs = zip(produced, gradients(node, received[0]), strict=False)
+        replaced = tuple(None if old is None else _reduced_like(new, old) for old, new in pairs)
+        # This hook is known to be linear, and calls for no check.
+        guard.backward.ran_python = ran_python
+        return replaced
+
+    return node.register_hook(replace)
+
+
+def _decomposed_gradients(op: OpOverload, node: Any, cotangent: torch.Tensor) -> Sequence[Any]:
+    """For an operator that is differentiable in its first argument alone."""
+    first, *rest = (saved_by(node, name) for name in operator(op).positions)
+    result = decomposition(op)(first, *rest)
+    result = result[0] if isinstance(result, tuple) else result
+    return torch.autograd.grad(result, first, cotangent, create_graph=True, materialize_grads=True)
+
+
+def _distance_gradients(node: Any, cotangent: torch.Tensor) -> Sequence[torch.Tensor]:
+    differences = saved_by(node, "x1").unsqueeze(-2) - saved_by(node, "x2").unsqueeze(-3)
+    distances = torch.linalg.vector_norm(differences, saved_by(node, "p"), dim=-1)
+    (each,) = torch.autograd.grad(
+        distances, differences, cotangent, create_graph=True, materialize_grads=True
+    )
+    return each.sum(-2), -each.sum(-3)
+
+
+def _attention_gradients(node: Any, cotangent: torch.Tensor) -> list[torch.Tensor]:
+    """For the query, key, value and bias, which only some kernels differentiate."""
+    precise = torch.promote_types(cotangent.dtype, torch.float32)
+    query, key, value = (saved_by(node, name).to(precise) for name in ("query", "key", "value"))
+    cotangent = cotangent.to(precise)
+    groups = query.shape[-3] // key.shape[-3]
+    if groups > 1:
+        key, value = key.repeat_interleave(groups, -3), value.repeat_interleave(groups, -3)
+    scale = saved_by(node, "scale")
+    scale = query.shape[-1] ** -0.5 if scale is None else scale
+    scores = query @ key.mT * scale
+    bias = saved_by(node, "attn_mask", saved_by(node, "attn_bias"))
+    if bias is not None:
+        scores = scores + bias
+    if saved_by(node, "is_causal"):
+        future = torch.ones(scores.shape[-2:], dtype=torch.bool, device=scores.device).triu(1)
+        scores = scores.masked_fill(future, -math.inf)
+    # A row that is masked out entirely attends to nothing.
+    empty = scores.isneginf().all(-1, keepdim=True)
+    weights = scores.masked_fill(empty, 0).softmax(-1).masked_fill(empty, 0)
+    d_weights = cotangent @ value.mT
+    d_scores = weights * (d_weights - (d_weights * weights).sum(-1, keepdim=True))
+    shared = [d_scores.mT @ query * scale, weights.mT @ cotangent]
+    if groups > 1:
+        shared = [gradient.unflatten(-3, (-1, groups)).sum(-3) for gradient in shared]
+    return [d_scores @ key * scale, *shared, d_scores]
+
+
+def _reduced_like(gradient: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
+    return gradient.sum_to_size(like.shape).to(like.dtype)
+
+
+_GRADIENTS: dict[str, Gradients] = {
+    "CdistBackward0": _distance_gradients,
+    "HardsigmoidBackward0": functools.partial(_decomposed_gradients, aten.hardsigmoid.default),
+    "MultiMarginLossBackward0": functools.partial(
+        _decomposed_gradients, aten.multi_margin_loss.default
+    ),
+    "MultilabelMarginLossBackward0": functools.partial(
+        _decomposed_gradients, aten.multilabel_margin_loss_forward.default
+    ),
+}

@@ -1,0 +1,40 @@
+"""Plans a graph as a library that Inductor has compiled, or as a replay where that fails."""
+
+import functools
+import warnings
+
+from jaxtorch_prim.backends.inductor.compiler import CompilationFailed
+from jaxtorch_prim.backends.inductor.executable import executable_for
+from jaxtorch_prim.backends.inductor.layouts import placement_of
+from jaxtorch_prim.backends.libtorch import LibtorchBackend
+from jaxtorch_prim.backends.replay import codegen
+from jaxtorch_prim.programs.program import Program
+from jaxtorch_prim.runtime.plan import Placement, Plan
+from jaxtorch_prim.tracing.trace import Trace
+
+
+class InductorBackend(LibtorchBackend):
+    def plan_graph(
+        self, program: Program, trace: Trace, device_type: str, for_one_row: bool
+    ) -> Plan:
+        graph, origin = trace.require_graph(), program.origin
+        uncompiled = functools.partial(codegen.build, graph)
+        placement = Placement() if for_one_row else placement_of(graph, program.cache_inputs)
+        try:
+            executable = executable_for(graph, placement, device_type, program.label)
+        except CompilationFailed as failure:
+            why = f"Inductor could not compile it: {failure}"
+            warnings.warn(f"'{program.label}' runs on the graph backend. {why}", stacklevel=1)
+            return Plan("graph", why, graph, uncompiled, trace.facts)
+        native = None
+        if operators := executable.python_operators:
+            how = f"the compiled code runs from Python, which it needs for {operators}"
+        elif origin.snapshot.tensors:
+            how = "it runs without the GIL, once Python has checked that no weight has changed"
+        elif device_type == "cuda" and (graph.constants or origin.options.sync_default_stream):
+            how = "it runs without the GIL, once Python has ordered it against torch's streams"
+        else:
+            how, native = "it runs from the handler, without the GIL", executable.library
+        build = functools.partial(executable.build, uncompiled)
+        why = f"backend={self.name!r} was asked for; {how}"
+        return Plan(self.name, why, graph, build, trace.facts, placement, native)

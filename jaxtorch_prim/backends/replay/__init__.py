@@ -1,0 +1,1 @@
+"""The graph and auto backends, which replay a graph on libtorch's kernels."""

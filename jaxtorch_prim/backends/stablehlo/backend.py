@@ -1,0 +1,160 @@
+"""`backend="xla"`, and what becomes of a check that fails at run time."""
+
+import contextlib
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import torch
+from jax import lax
+
+from jaxtorch_prim._compat.jax_internals import is_exporting
+from jaxtorch_prim._compat.jax_lowering import lower_with_x64
+from jaxtorch_prim._compat.torch_modes import clean_thread_state
+from jaxtorch_prim.backends.stablehlo.arrays import Array, convert, extremes, is_inexact, opmath
+from jaxtorch_prim.backends.stablehlo.fallback import call_libtorch
+from jaxtorch_prim.backends.stablehlo.seeded import with_draws_as_constants
+from jaxtorch_prim.backends.stablehlo.translator import Check, Translator, without_writes
+from jaxtorch_prim.errors import LoweringError
+from jaxtorch_prim.ir.graph import Node, Value
+from jaxtorch_prim.ir.kinds import Require, targets
+from jaxtorch_prim.programs.program import Program, pick
+from jaxtorch_prim.programs.vmap import Vmap
+from jaxtorch_prim.runtime.custom_call import PLATFORMS
+
+
+class StableHloBackend:
+    """Inlines a graph into JAX's own program, so that it needs no libtorch when it runs."""
+
+    name = "xla"
+    runs_graphs = needs_graph = True
+    # A node that is left to libtorch gets a new key at each lowering.
+    lowers_repeatably = False
+    platforms: tuple[str | None, ...] = (None,)
+
+    def lower(self, platform: None, context: Any, *operands: Any, program: Program) -> Any:
+        platforms = context.platforms or context.module_context.platforms
+        without_libtorch = [name for name in platforms if name not in PLATFORMS]
+        without_libtorch += ["jax.export"] if is_exporting(context) else []
+        # The weights become constants now, and must be the ones that the call was traced with.
+        program.origin.snapshot.check()
+
+        def function(*arrays: Array) -> list[Array]:
+            inliner = _Inliner(program, platforms, can_raise=not without_libtorch)
+            results = inliner.checked(arrays)
+            if inliner.left and without_libtorch:
+                raise LoweringError(
+                    f"'{program.label}' cannot be lowered for {', '.join(without_libtorch)}, where "
+                    f"there is no libtorch to run these nodes:\n{_listed(inliner.left)}\nRewrite "
+                    "the code without them, or compute that part in JAX."
+                )
+            return results
+
+        # A graph has int64 and float64 inside, whatever its operands and results are.
+        with _plain_settings():
+            return lower_with_x64(function, context, operands)
+
+    def explain(self, program: Program) -> str:
+        inliner = _Inliner(program, [program.origin.device_type], can_raise=True)
+        with _plain_settings(), jax.enable_x64(True):
+            structs = [jax.ShapeDtypeStruct(s.shape, jnp.dtype(s.dtype)) for s in program.inputs]
+            jax.make_jaxpr(lambda *arrays: inliner.checked(arrays))(*structs)
+        return (
+            f"Backend: xla, because backend='xla' was asked for.\n\nCustom calls into libtorch:\n"
+            f"{_listed(inliner.left) or '    None.'}\n\nATen graph:\n{program.trace().graph}"
+        )
+
+
+def _listed(left: Sequence[str]) -> str:
+    return "\n".join(f"    {line}" for line in dict.fromkeys(left))
+
+
+@contextlib.contextmanager
+def _plain_settings() -> Iterator[None]:
+    """Keeps the caller's settings from the rules."""
+    with (
+        jax.numpy_dtype_promotion("standard"),
+        jax.numpy_rank_promotion("allow"),
+        jax.disable_jit(False),
+        jax.transfer_guard("allow"),
+        clean_thread_state(),
+    ):
+        yield
+
+
+class _Inliner:
+    def __init__(self, program: Program, platforms: Sequence[str], *, can_raise: bool) -> None:
+        self._program, self._can_raise = program, can_raise
+        self._translator = Translator(platforms)
+        self.left: list[str] = []
+
+    def checked(self, arrays: Sequence[Array]) -> list[Array]:
+        """XLA cannot raise, so a check that fails spoils every result."""
+        checks: list[Check] = []
+        results = self._run(self._program, arrays, checks)
+        if not checks:
+            return results
+        passed = functools.reduce(jnp.logical_and, (check.holds for check in checks))
+        if self._can_raise and not any(is_inexact(result) and result.size for result in results):
+            # No NaN will show it.
+            passed = lax.cond(passed, lambda: True, lambda: self._raise(checks))
+        return [jnp.where(passed, result, _spoilt(result)) for result in results]
+
+    def _raise(self, checks: Sequence[Check]) -> Array:
+        flag = Value((), (), 0, torch.bool, torch.device("cpu"), object())
+        raised = []
+        for message in dict.fromkeys(check.message for check in checks):
+            holds = jnp.stack([check.holds for check in checks if check.message == message]).all()
+            node = Node(Require(message), (flag,), {}, None)
+            raised += call_libtorch(self._program, node, [holds])
+            self.left.append(f"require: only to raise, since no result can hold a NaN. {message}")
+        return jnp.stack(raised).all()
+
+    def _run(self, program: Program, arrays: Sequence[Array], checks: list[Check]) -> list[Array]:
+        def otherwise(node: Node, operands: list[Array], reason: str) -> Sequence[Array]:
+            self.left.append(f"{node.op}: {reason}")
+            results = call_libtorch(program, node, operands)
+            if targets(node):
+                return results
+            # It raises by itself, but XLA would drop a call whose result nothing reads.
+            checks.append(Check(results[0], f"{node.op} failed."))
+            return []
+
+        # The one graph serves every platform, so that backward finds what forward saved.
+        trace = program.trace()
+        if trace.runs_by_rows:
+            assert isinstance(program, Vmap)
+            return self._loop(program, arrays, checks)
+        if trace.graph is None:
+            raise program.cannot_trace(trace)
+        graph = without_writes(with_draws_as_constants(trace.graph), program.origin.device_type)
+        return self._translator.run(graph, arrays, checks, otherwise)
+
+    def _loop(self, program: Vmap, arrays: Sequence[Array], checks: list[Check]) -> list[Array]:
+        inner: list[Check] = []
+        dtypes = [jnp.dtype(spec.dtype) for spec in program.outputs]
+        carried = program.summed + program.common
+
+        def step(totals: dict[int, Array], rows: Sequence[Array]) -> Any:
+            given = dict(zip(program.batched, rows, strict=True))
+            results = self._run(program.parent, [given.get(*i) for i in enumerate(arrays)], inner)
+            new = {i: results[i].astype(totals[i].dtype) for i in carried}
+            new |= {i: totals[i] + new[i] for i in program.summed}
+            stacked = {i: results[i] for i in program.stacked}
+            return new, (stacked, [check.holds for check in inner])
+
+        zeros = {i: jnp.zeros(program.outputs[i].shape, opmath(dtypes[i])) for i in carried}
+        totals, (stacked, flags) = lax.scan(
+            step, zeros, pick(arrays, program.batched), program.size
+        )
+        checks += (Check(f.all(), c.message) for f, c in zip(flags, inner, strict=True))
+        return [(totals | stacked)[i].astype(dtype) for i, dtype in enumerate(dtypes)]
+
+
+def _spoilt(like: Array) -> Array:
+    if is_inexact(like):
+        return convert(complex("nan+nanj"), like.dtype)
+    least, greatest = extremes(like.dtype)
+    return convert(greatest if like.dtype.kind == "u" else least, like.dtype)

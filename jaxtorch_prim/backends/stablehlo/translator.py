@@ -1,0 +1,248 @@
+"""Runs a graph on JAX arrays.
+
+A node is translated by a rule if there is one. Otherwise PyTorch's own definition of it is traced,
+and translated in turn. A node for which neither works is left to the caller.
+"""
+
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import torch
+from jax.extend.core import jaxpr_as_fun
+
+from jaxtorch_prim._compat.torch_modes import no_dispatch_modes
+from jaxtorch_prim._compat.torch_operators import OpOverload
+from jaxtorch_prim.backends.stablehlo import nodes, rules, strides  # noqa: F401 (importing the rules fills the table)
+from jaxtorch_prim.backends.stablehlo.arrays import Array, constant, convert, jax_dtype, struct
+from jaxtorch_prim.backends.stablehlo.table import (
+    NoTranslation,
+    RuleContext,
+    named_arguments,
+    rule_for,
+)
+from jaxtorch_prim.errors import UnsupportedCodeError
+from jaxtorch_prim.ir import operator_table as table
+from jaxtorch_prim.ir.draws import Draw
+from jaxtorch_prim.ir.graph import Graph, Node, Value
+from jaxtorch_prim.ir.interpreter import Interpreter
+from jaxtorch_prim.ir.kinds import Pure, Require, Rows, targets
+from jaxtorch_prim.ir.spec import Spec
+from jaxtorch_prim.ir.trees import leaves, map_leaves, with_leaves
+from jaxtorch_prim.passes.functionalise import functionalised
+from jaxtorch_prim.tracing.recording import replay
+
+aten = torch.ops.aten
+
+_CPU = torch.device("cpu")
+
+
+class Check(NamedTuple):
+    """Where `holds` is false, torch would have raised."""
+
+    holds: Array
+    message: str
+
+
+# Computes a node's targets from its operands, given why it has no translation.
+Otherwise = Callable[[Node, list[Array], str], Sequence[Array]]
+
+
+class _Work(NamedTuple):
+    node: Node
+    # The positions of its results that nothing reads.
+    unread: frozenset[int]
+
+
+class _Translation(NamedTuple):
+    # From a node's operands to its targets, followed by a flag for each message.
+    function: Callable[..., list[Array]]
+    messages: list[str]
+
+
+def without_writes(graph: Graph, device_type: str) -> Graph:
+    """Returns a graph that `Translator.run` takes. A node that writes is translated whole."""
+    is_plain = not any(
+        n.writes or n.addresses_by_stride or n.op in table.LAZY_VIEWS for n in graph.nodes
+    )
+    return graph if is_plain else functionalised(graph, device_type, lambda node: bool(node.writes))
+
+
+class _Run(Interpreter[Array]):
+    """Holds each storage as the array of the value that allocated it. Views are read from that."""
+
+    def __init__(
+        self, graph: Graph, compute: Callable[[_Work, list[Array]], Sequence[Array]]
+    ) -> None:
+        super().__init__(graph)
+        self._compute = compute
+        self._bases: dict[object, Value] = {}
+        self._read = {value.storage for node in graph.nodes for value in node.operands}
+        self._read.update(value.storage for value in graph.outputs)
+
+    def constant(self, tensor: torch.Tensor) -> Array:
+        with no_dispatch_modes():
+            return jnp.asarray(constant(tensor))
+
+    def define(self, value: Value, item: Array) -> None:
+        self._bases[value.storage], self.known[value] = value, item
+
+    def read(self, value: Value) -> Array:
+        if value not in self.known:
+            base = self._bases[value.storage]
+            self.known[value] = strides.view_of(self.known[base], base, value)
+        return self.known[value]
+
+    def run_node(self, node: Node) -> None:
+        if node.results and not (allocated := node.allocations):
+            return
+        unread = frozenset(i for i, v in enumerate(node.results) if v.storage not in self._read)
+        work = _Work(node.op.node if isinstance(node.op, Pure) else node, unread)
+        arrays = self._compute(work, [*map(self.read, node.operands)])
+        for value, array in zip(node.results, arrays, strict=True):
+            if value in allocated:
+                self.define(value, array)
+
+
+class Translator:
+    """Lasts for one lowering, since the rules read torch's precision settings."""
+
+    def __init__(self, platforms: Sequence[str]) -> None:
+        self._platforms = tuple(platforms)
+        # By what a translation depends on, so that the layers of a model share theirs.
+        self._known: dict[Hashable, _Translation | str] = {}
+
+    def run(
+        self, graph: Graph, inputs: Sequence[Array], checks: list[Check], otherwise: Otherwise
+    ) -> list[Array]:
+        def compute(work: _Work, operands: list[Array]) -> Sequence[Array]:
+            try:
+                return self._apply(work, operands, checks)
+            except NoTranslation as reason:
+                return otherwise(work.node, operands, str(reason))
+
+        return _Run(graph, compute).run(inputs)
+
+    def _apply(self, work: _Work, operands: Sequence[Array], checks: list[Check]) -> list[Array]:
+        node, key = work.node, (nodes.signature(work.node), work.unread)
+        if key not in self._known:
+            # For as long as it is being translated, in case its definition leads back to it.
+            self._known[key] = f"{node.op} has no translation"
+            try:
+                self._known[key] = self._translation(work)
+            except NoTranslation as reason:
+                self._known[key] = str(reason)
+            except UnsupportedCodeError:
+                raise
+            except Exception as error:
+                # Such as a dtype that XLA lacks this operation for. Libtorch has the answer.
+                summary = str(error).strip().partition("\n")[0]
+                self._known[key] = f"{node.op} does not translate with these arguments ({summary})"
+        translation = self._known[key]
+        if isinstance(translation, str):
+            raise NoTranslation(translation)
+        arrays = translation.function(*operands)
+        count = len(arrays) - len(translation.messages)
+        checks += map(Check, arrays[count:], translation.messages)
+        return arrays[:count]
+
+    def _translation(self, work: _Work) -> _Translation:
+        checks: list[Check] = []
+
+        def function(*operands: Array) -> list[Array]:
+            return [*self._translate(work, operands, checks), *(check.holds for check in checks)]
+
+        jaxpr = jax.make_jaxpr(function)(*map(struct, work.node.operands))
+        return _Translation(jaxpr_as_fun(jaxpr), [check.message for check in checks])
+
+    def _translate(
+        self, work: _Work, operands: Sequence[Array], checks: list[Check]
+    ) -> list[Array]:
+        def require(holds: Any, message: str) -> None:
+            checks.append(Check(jnp.all(holds), message))
+
+        node = work.node
+        wanted, op = targets(node), node.op
+        if wanted and all(0 in value.shape for value in wanted):
+            return [_fitted(None, value) for value in wanted]
+        if isinstance(op, Require):
+            require(operands[0], op.message)
+            return []
+        if isinstance(op, Rows):
+            return self._each_row(work._replace(node=nodes.one_row(node, op)), op, operands, checks)
+        args, kwargs = with_leaves((node.args, node.kwargs), operands, Value)
+        key = None
+        if isinstance(op, Draw):
+            key = _key(args[0], op.number)
+            op, args = op.op, args[1:]
+        if not isinstance(op, OpOverload):
+            raise NoTranslation("it draws from torch's own generator, which the code has seeded")
+        run_torch = functools.partial(self._run_torch, checks)
+        if (rule := rule_for(op)) is not None:
+            out = struct(wanted[0]) if wanted else jax.ShapeDtypeStruct((), bool)
+            given, layout = named_arguments(op, args, kwargs), nodes.starts_contiguous(node)
+            context = layout, work.unread, self._platforms
+            result = rule(RuleContext(op, given, out, require, run_torch, key, *context))
+        elif key is None and (function := nodes.definition(node, op)) is not None:
+            result = run_torch(function, *args, **kwargs)
+        else:
+            raise NoTranslation(f"{op} has no translation")
+        arrays = nodes.matched(node, result)
+        return [_fitted(array, value) for array, value in zip(arrays, wanted, strict=True)]
+
+    def _each_row(
+        self, row: _Work, rows: Rows, operands: Sequence[Array], checks: list[Check]
+    ) -> list[Array]:
+        inner: list[Check] = []
+
+        def function(*arrays: Array) -> tuple[list[Array], list[Array]]:
+            return self._apply(row, arrays, inner), [check.holds for check in inner]
+
+        mapped = tuple(None if strides is None else 0 for strides in rows.strides)
+        arrays, flags = jax.vmap(function, mapped, axis_size=rows.size)(*operands)
+        checks += (Check(f.all(), c.message) for f, c in zip(flags, inner, strict=True))
+        return arrays
+
+    def _run_torch(
+        self, checks: list[Check], function: Callable[..., Any], /, *args: Any, **kwargs: Any
+    ) -> Any:
+        arrays = list(leaves((args, kwargs), jax.Array))
+        results = []
+
+        def run(_: Any, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+            arguments = with_leaves((args, kwargs), tensors, jax.Array)
+            fake_args, fake_kwargs = map_leaves(lambda _: _CPU, arguments, torch.device)
+            with torch.no_grad():
+                results.append(function(*fake_args, **fake_kwargs))
+            if results[-1] is NotImplemented:
+                raise NotImplementedError("PyTorch's definition does not cover them")
+            return list(leaves(results[-1], torch.Tensor))
+
+        specs = [Spec.of(array) for array in arrays]
+        try:
+            graph = without_writes(replay(run, specs, "cpu"), "cpu")
+        except UnsupportedCodeError as error:
+            raise NoTranslation(f"PyTorch's definition of it is not pure ({error})") from error
+        return with_leaves(results[-1], self.run(graph, arrays, checks, _give_up), torch.Tensor)
+
+
+def _give_up(node: Node, operands: list[Array], reason: str) -> Sequence[Array]:
+    """One libtorch kernel for the whole operator is better than some for its parts."""
+    raise NoTranslation(reason)
+
+
+def _key(words: Array, number: int) -> Array:
+    key = jax.random.wrap_key_data(words[:2], impl="threefry2x32")
+    return functools.reduce(jax.random.fold_in, [*words[2:], number], key)
+
+
+def _fitted(array: Any, value: Value) -> Array:
+    dtype = jax_dtype(value.dtype)
+    if array is None or 0 in value.shape:
+        return jnp.zeros(value.shape, dtype)
+    array = convert(array, dtype)
+    if [size for size in array.shape if size != 1] == [size for size in value.shape if size != 1]:
+        return array.reshape(value.shape)
+    return jnp.broadcast_to(array, value.shape)

@@ -1,0 +1,195 @@
+"""One call's private copy of a module, with that call's weights in it."""
+
+import collections
+from collections.abc import Collection, Iterator, Mapping
+
+import torch
+from torch import nn
+
+from jaxtorch_prim._compat.torch_modes import new_leaf
+from jaxtorch_prim._compat.torch_tensors import (
+    gradient_hooks,
+    is_batched,
+    mark_as_parameter,
+    storage_id,
+    unbatched,
+)
+from jaxtorch_prim.autograd.pullback import autograd_nodes
+from jaxtorch_prim.errors import BufferUpdateError, UnsupportedCodeError
+from jaxtorch_prim.frontend import weights
+from jaxtorch_prim.frontend.replica import replicate
+from jaxtorch_prim.frontend.weights import PARAMETER, Slot
+from jaxtorch_prim.ir.layouts import overlap
+from jaxtorch_prim.programs.origin import Options
+from jaxtorch_prim.runtime.device_copies import on_device
+from jaxtorch_prim.tracing.guard import OperatorGuard
+from jaxtorch_prim.tracing.recording import Trial
+
+
+class BoundModule:
+    def __init__(
+        self,
+        module: nn.Module,
+        given: Mapping[str, torch.Tensor],
+        state_names: Collection[str],
+        guard: OperatorGuard,
+        options: Options,
+        device_copies: dict[tuple[str, torch.device], torch.Tensor],
+    ) -> None:
+        """`given` replaces weights by name. The buffers in `state_names` may be updated."""
+        self._guard, self._state_names, self._device_copies = guard, state_names, device_copies
+        self._is_pure = not options.has_side_effect
+        self._is_parallel = options.data_parallel
+        self._writable = () if self._is_parallel else state_names
+        originals = {slot.name: slot for slot in weights.slots(module)}
+        bound = {name: self._bind(slot, given.get(name)) for name, slot in originals.items()}
+        for name, other in _overlapping(originals, self._writable):
+            guard.protect(bound[name], UnsupportedCodeError, _shares_memory(name, other))
+        kept = {storage_id(s.tensor) for n, s in originals.items() if n not in given}
+        for name in given:
+            if storage_id(originals[name].tensor) not in kept:
+                guard.forbid(originals[name].tensor, _reaches_original(name))
+        replaced = {id(originals[name].tensor): name for name in given}
+
+        def forbid_if_stale(tensor: torch.Tensor) -> None:
+            origins = (id(getattr(node, "variable", None)) for node in autograd_nodes([tensor]))
+            name = next((replaced[origin] for origin in origins if origin in replaced), None)
+            if name is not None and storage_id(tensor) not in kept:
+                guard.forbid(tensor, _computed_earlier(name))
+
+        tensors = {id(slot.tensor): bound[name] for name, slot in originals.items()}
+        self.module = replicate(module, tensors, forbid_if_stale)
+        self._slots = list(weights.slots(self.module))
+        self._storages = [_storage(slot.tensor) for slot in self._slots]
+        # Only a trial can afford to look for writes that go around torch's operators.
+        is_trial = isinstance(guard, Trial)
+        self._snapshots = {n: t.detach().clone() for n, t in bound.items()} if is_trial else {}
+
+    def _bind(self, slot: Slot, given: torch.Tensor | None) -> torch.Tensor:
+        original, guard = slot.tensor, self._guard
+        if given is None:
+            tensor = self._own(slot)
+        elif original.dtype == torch.int64 and given.dtype == torch.int32:
+            tensor = given.long()
+        else:
+            tensor = given
+        if slot.name in self._writable:
+            return tensor.clone()
+        if not self._is_pure:
+            return tensor
+        if slot.kind == PARAMETER:
+            if not tensor.requires_grad and not is_batched(tensor):
+                # As in the module, for code that calls autograd or picks kernels by the flag.
+                tensor = new_leaf(tensor, original.requires_grad)
+            elif hooks := gradient_hooks(original):
+                tensor = tensor.view_as(tensor)
+                for hook in hooks:
+                    tensor.register_hook(hook)
+            mark_as_parameter(tensor)
+            vars(tensor).update((k, v) for k, v in vars(original).items() if k not in vars(tensor))
+        guard.protect(tensor, *_writes_to(slot, self._is_parallel))
+        return tensor
+
+    def _own(self, slot: Slot) -> torch.Tensor:
+        tensor, device = slot.tensor, self._guard.device
+        if tensor.device.type != device.type and tensor.dim():
+            raise UnsupportedCodeError(
+                f"The {slot.kind} '{slot.name}' is on {tensor.device}, but the call runs on "
+                f"{device}. Move the module with module.to('{device.type}'), or the arrays with "
+                "jax.device_put."
+            )
+        if not self._is_pure:
+            return tensor
+        if isinstance(self._guard, Trial) or tensor.is_inference():
+            return tensor.detach().to(device if tensor.dim() else tensor.device, copy=True)
+        if tensor.device.type == device.type and device.index not in (None, tensor.device.index):
+            tensor = self._device_copies[slot.name, device] = on_device(tensor, device)
+        return tensor.detach()
+
+    def new_state(self) -> dict[str, torch.Tensor]:
+        """The buffers that may change, after checking that nothing else has."""
+        state: dict[str, torch.Tensor] = {}
+        for slot, storage in zip(self._slots, self._storages, strict=True):
+            # TorchScript's tables have no get().
+            now = slot.table[slot.attribute] if slot.attribute in slot.table else None  # noqa: SIM401
+            if slot.name in self._writable:
+                if now is None or now.shape != slot.tensor.shape:
+                    raise UnsupportedCodeError(
+                        f"The buffer '{slot.name}' changes shape or is removed, and JAX state "
+                        "cannot. Allocate it at its full size and write into it."
+                    )
+                if state.setdefault(slot.name, now) is not now:
+                    raise UnsupportedCodeError(
+                        f"The buffer '{slot.name}' is registered twice, so it is one array in JAX, "
+                        "but the code gives the two different values. Register a clone of it."
+                    )
+            elif self._is_pure and (now is None or _storage(now) != storage or self._differs(slot)):
+                error, message = _writes_to(slot, self._is_parallel)
+                raise error(message)
+            elif slot.name in self._state_names:
+                state[slot.name] = slot.tensor
+        return state
+
+    def _differs(self, slot: Slot) -> bool:
+        before, now = self._snapshots.get(slot.name), slot.tensor
+        if before is None or now.layout != torch.strided:
+            return False
+        return bool(((before != now) & (before == before)).any())
+
+
+def _storage(tensor: torch.Tensor) -> int:
+    return storage_id(unbatched(tensor))
+
+
+def _overlapping(slots: Mapping[str, Slot], names: Collection[str]) -> Iterator[tuple[str, str]]:
+    """Each of these weights that shares elements with another, and that other."""
+    by_storage: dict[int, list[Slot]] = collections.defaultdict(list)
+    for slot in slots.values() if names else ():
+        by_storage[_storage(slot.tensor)].append(slot)
+    by_storage.pop(0, None)
+    for name in names:
+        tensor = slots[name].tensor
+        for other in by_storage[_storage(tensor)]:
+            if other.name != name and overlap(tensor, other.tensor):
+                yield name, other.name
+
+
+def _shares_memory(name: str, other: str) -> str:
+    return (
+        f"The torch code writes to the buffer '{name}', which shares memory with '{other}'. In JAX "
+        "they are two arrays. Register one buffer, and take views of it inside forward."
+    )
+
+
+def _computed_earlier(name: str) -> str:
+    return (
+        f"The torch code reads a tensor that was computed earlier from the module's own '{name}' "
+        "and kept on the module, so it would ignore the value that was passed for it. Clear that "
+        "cache, or detach the tensor if it is meant to be a constant."
+    )
+
+
+def _writes_to(slot: Slot, is_parallel: bool) -> tuple[type[Exception], str]:
+    if slot.kind == PARAMETER:
+        return UnsupportedCodeError, (
+            f"The torch code writes to the parameter '{slot.name}', as Embedding(max_norm=...) "
+            "does. Apply the change to the params dict in JAX, or set has_side_effect=True."
+        )
+    if is_parallel:
+        return UnsupportedCodeError, (
+            f"The torch code updates the buffer '{slot.name}', and with data_parallel=True each "
+            "shard would give it another value. Use f.eval(), or drop the option and call "
+            "f.apply_stateful inside jax.shard_map, with jax.lax.pmean on the new buffers."
+        )
+    return BufferUpdateError, (
+        f"The torch code updates the buffer '{slot.name}'. Call f.apply_stateful(params, buffers, "
+        "...) with that buffer, which returns its new value, or use f.eval()."
+    )
+
+
+def _reaches_original(name: str) -> str:
+    return (
+        f"The torch code reaches the module's own '{name}' through a closure, a global, a helper "
+        "object or a stored view, so it would ignore the value that was passed for it. Reach it "
+        "through self, or through the module that method= is given, and take views inside forward."
+    )

@@ -1,0 +1,154 @@
+"""The user's function or module, at one signature, as a function of flat tensors."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterator
+from inspect import getattr_static
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from jaxtorch_prim._compat.jax_internals import forbid_jax
+from jaxtorch_prim.errors import UnsupportedCodeError
+from jaxtorch_prim.frontend import structure
+from jaxtorch_prim.frontend.bound_module import BoundModule
+from jaxtorch_prim.frontend.captured_buffers import captured_buffers_fixed
+from jaxtorch_prim.frontend.replica import replicate
+from jaxtorch_prim.frontend.results import ResultLayout
+from jaxtorch_prim.frontend.weak_types import weakly_typed
+from jaxtorch_prim.ir.spec import Spec
+from jaxtorch_prim.programs.origin import CallLayout, Options
+from jaxtorch_prim.tracing.guard import OperatorGuard, Tensors
+from jaxtorch_prim.tracing.recorder import Recorder
+from jaxtorch_prim.tracing.recording import Trial
+
+
+@dataclasses.dataclass(frozen=True)
+class WrappedCode:
+    """What was given to `make_primitive`."""
+
+    # With a module: the name of its method, or a function that takes it before the arguments.
+    function: Callable[..., Any] | str
+    module: nn.Module | None
+    widen_ints: bool
+    # Each submodule's `training` at wrapping, or the argument for `module.train`.
+    mode: dict[str, bool] | bool
+
+    def run(self, module: nn.Module | None, args: Any, kwargs: dict[str, Any]) -> Any:
+        if isinstance(self.function, str):
+            return getattr(module, self.function)(*args, **kwargs)
+        return self.function(*args if module is None else (module, *args), **kwargs)
+
+
+class Signature(NamedTuple):
+    """Everything about a call that one trace depends on."""
+
+    layout: CallLayout
+    x64: bool
+    inputs: tuple[Spec, ...]
+    # The inputs that stand for Python numbers.
+    weak: tuple[int, ...]
+    args: Any
+    kwargs: Any
+
+
+def training_flags(module: nn.Module) -> dict[str, bool]:
+    return {name: part.training for name, part in module.named_modules()}
+
+
+class FlatCode:
+    """Rebuilds the arguments and module from tensors, runs the code, and flattens its result."""
+
+    def __init__(self, code: WrappedCode, signature: Signature, options: Options) -> None:
+        self._code, self._signature, self._options = code, signature, options
+        self.layout = signature.layout
+        # The module's own weights on other devices, held so that the next call finds them.
+        self._device_copies: dict[tuple[str, torch.device], torch.Tensor] = {}
+        self.results = ResultLayout(signature.x64)
+        # Derivatives are traced later, and must see the attributes that the call saw.
+        self._template = None if code.module is None else replicate(code.module, {})
+
+    def describe_output(self, position: int) -> str:
+        paths = self.results.paths or []
+        if position < len(paths):
+            return structure.show(paths[position])
+        return f"the buffer '{self.layout.buffer_names[position - len(paths)]}'"
+
+    def fingerprint(self) -> str:
+        module = self._code.module
+        function = self._code.function if module is None else getattr_static(module, "forward")
+        bytecode = getattr(getattr(function, "__code__", None), "co_code", b"")
+        return f"{getattr(function, '__qualname__', type(function).__name__)} {bytecode.hex()}"
+
+    def arguments(self, leaves: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        remaining = iter(leaves)
+        args = structure.unflatten(self._signature.args, remaining)
+        return args, structure.unflatten(self._signature.kwargs, remaining)
+
+    def __call__(self, guard: OperatorGuard, tensors: Tensors) -> Tensors:
+        code, count = self._code, self.layout.weight_count
+        guard.begin_call(tensors[count] if self.layout.has_key else None)
+        arrays = tensors[self.layout.first_argument :]
+        if code.widen_ints and not self._signature.x64:
+            arrays = [t.long() if t.dtype == torch.int32 else t for t in arrays]
+        args, kwargs = self.arguments(arrays)
+        numbers = [tensors[i] for i in self._signature.weak if i >= count]
+        with forbid_jax():
+            if code.module is None:
+                with _watched(guard, None, numbers, tensors):
+                    result = code.run(None, args, kwargs)
+                return self.results.flatten(result, guard)
+            is_declared = self._options.has_side_effect
+            if is_declared and not count and code.mode == training_flags(code.module):
+                return self.results.flatten(code.run(code.module, args, kwargs), guard)
+            given = dict(zip(self.layout.weight_names, tensors, strict=False))
+            module = self._template if isinstance(guard, Recorder) else code.module
+            assert module is not None
+            bound = BoundModule(
+                module,
+                given,
+                frozenset(self.layout.buffer_names),
+                guard,
+                self._options,
+                self._device_copies,
+            )
+            _set_mode(bound.module, code.mode)
+            with _watched(guard, bound.module, numbers, tensors):
+                result = code.run(bound.module, args, kwargs)
+            results = self.results.flatten(result, guard)
+        state = bound.new_state()
+        for name in self.layout.buffer_names:
+            narrow = self.results.narrowed(state[name], f"The buffer '{name}'", guard)
+            results.append(_widened(narrow, given[name].dtype, name))
+        return results
+
+
+def _widened(buffer: torch.Tensor, dtype: torch.dtype, name: str) -> torch.Tensor:
+    """Returns it in the dtype that it came in with, since a loop's state keeps its type."""
+    if buffer.dtype != dtype and torch.promote_types(buffer.dtype, dtype) != dtype:
+        raise UnsupportedCodeError(
+            f"The buffer '{name}' goes from {dtype} to {buffer.dtype}, and JAX state cannot. "
+            f"Register and pass it as {buffer.dtype}, or cast its new value in the torch code."
+        )
+    return buffer.to(dtype)
+
+
+@contextlib.contextmanager
+def _watched(
+    guard: OperatorGuard, private: nn.Module | None, numbers: Tensors, operands: Tensors
+) -> Iterator[None]:
+    # That hook is process-wide, and only traces and trials run one at a time.
+    is_ahead = isinstance(guard, (Recorder, Trial))
+    buffers = captured_buffers_fixed(guard, private) if is_ahead else contextlib.nullcontext()
+    with buffers, weakly_typed(numbers, operands):
+        yield
+
+
+def _set_mode(module: nn.Module, mode: dict[str, bool] | bool) -> None:
+    if isinstance(mode, bool):
+        module.train(mode)
+        return
+    for name, part in module.named_modules():
+        if part.training != mode.get(name, part.training):
+            part.training = mode[name]

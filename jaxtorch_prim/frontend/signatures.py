@@ -1,0 +1,211 @@
+"""From a Python call to a program and its operands, tracing once for each signature."""
+
+import warnings
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import torch
+
+from jaxtorch_prim._compat.jax_internals import (
+    CONCRETE_TYPES,
+    concrete_avals,
+    raise_if_jax_is_forbidden,
+)
+from jaxtorch_prim.errors import InvalidValueError, UnsupportedCodeError
+from jaxtorch_prim.frontend import structure, weights
+from jaxtorch_prim.frontend.flat_code import FlatCode, Signature, WrappedCode
+from jaxtorch_prim.frontend.operands import is_array, key_words, operand
+from jaxtorch_prim.frontend.weights import BUFFER, PARAMETER
+from jaxtorch_prim.programs.call import Call
+from jaxtorch_prim.programs.origin import CallLayout, Options, Origin
+from jaxtorch_prim.snapshot.snapshot import Snapshot
+
+MAX_LEAVES = 100_000
+_CACHE_LIMIT = 128
+# So many traces that differ in static values alone are a loop variable, not a set of modes.
+_CHURN_LIMIT = 16
+_NO_KEYWORDS = structure.flatten({}, is_array, ("kwargs",), {})
+
+
+class Found(NamedTuple):
+    """A traced call, and the operands to bind it to."""
+
+    program: Call
+    code: FlatCode
+    operands: list[Any]
+    # No transformation is under way, and the operands are JAX's own arrays.
+    is_concrete: bool
+
+
+class _Checked(NamedTuple):
+    program: Call
+    code: FlatCode
+    # Where each operand is among the arrays as they were passed.
+    order: list[int]
+
+
+class CallCache:
+    """The calls that one wrapper has traced."""
+
+    def __init__(self, code: WrappedCode, options: Options, out_shapes: Any) -> None:
+        self._code, self._options, self._out_shapes = code, options, out_shapes
+        # Replaced, never changed: keys compare in Python, so other threads run mid-lookup.
+        self._cache: dict[Signature, tuple[Call, FlatCode]] = {}
+        # The same entries by the types of concrete arrays, which need no second check.
+        self._checked: dict[Any, _Checked] = {}
+        self._has_warned = False
+
+    def lookup(
+        self,
+        parameters: Mapping[str, Any],
+        buffers: Mapping[str, Any],
+        rng: Any,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+    ) -> Found:
+        has_key, arguments, skeletons = rng is not None, args, None
+        # A call with positional arrays alone, the usual kind, needs no taking apart.
+        if has_key or kwargs or not CONCRETE_TYPES.issuperset(map(type, args)):
+            skeletons, leaves = self._flatten(rng, args, kwargs)
+            arguments = (*leaves.values(),)
+        arrays = [*parameters.values(), *buffers.values(), *arguments]
+        avals = concrete_avals(arrays)
+        key = (*parameters,), (*buffers,), has_key, jax.enable_x64.value, avals, skeletons
+        known = None if avals is None else self._checked.get(key)
+        if known is not None and not known.program.origin.snapshot.change():
+            return Found(known.program, known.code, [arrays[i] for i in known.order], True)
+
+        raise_if_jax_is_forbidden()
+        if skeletons is None:
+            skeletons, leaves = self._flatten(rng, args, kwargs)
+        # Sorted as JAX sorts a dict, so that calls inside and outside jit share a program.
+        layout = CallLayout(_sorted(parameters), _sorted(buffers), has_key)
+        given = [*_paths(parameters, buffers), *leaves]
+        positions = {path: position for position, path in enumerate(given)}
+        paths = [*_paths(layout.parameter_names, layout.buffer_names), *leaves]
+        by_path = {path: arrays[positions[path]] for path in paths}
+        entry, operands = self._find(layout, skeletons, by_path)
+        if avals is not None:
+            kept = self._checked if len(self._checked) < _CACHE_LIMIT else {}
+            self._checked = kept | {key: _Checked(*entry, [positions[path] for path in paths])}
+        return Found(*entry, operands, avals is not None)
+
+    def _flatten(
+        self, rng: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[tuple[Any, Any], dict[structure.Path, Any]]:
+        leaves: dict[structure.Path, Any] = {}
+        if rng is not None:
+            leaves["rng",] = key_words(rng, self._options.name)
+        skeletons = (
+            structure.flatten(args, is_array, ("args",), leaves),
+            structure.flatten(kwargs, is_array, ("kwargs",), leaves) if kwargs else _NO_KEYWORDS,
+        )
+        return skeletons, leaves
+
+    def _find(
+        self,
+        layout: CallLayout,
+        skeletons: tuple[Any, Any],
+        leaves: dict[structure.Path, Any],
+    ) -> tuple[tuple[Call, FlatCode], list[Any]]:
+        name = self._options.name
+        if len(leaves) > MAX_LEAVES:
+            raise InvalidValueError(
+                f"'{name}' got {len(leaves)} arrays, and takes {MAX_LEAVES} at most. Stack them."
+            )
+        checked = [
+            operand(array, lambda path=path: f"'{name}': {structure.show(path)}")
+            for path, array in leaves.items()
+        ]
+        signature = Signature(
+            layout,
+            jax.enable_x64.value,
+            tuple(spec for _, spec in checked),
+            tuple(
+                i for i, (array, spec) in enumerate(checked) if not spec.shape and _is_weak(array)
+            ),
+            *skeletons,
+        )
+        entry = self._cache.get(signature)
+        if entry is None or entry[0].origin.snapshot.change():
+            entry = self._trace(signature)
+            cache = self._cache | {signature: entry}
+            if len(cache) > _CACHE_LIMIT:
+                del cache[next(iter(cache))]
+            self._cache, self._checked = cache, {}
+        return entry, [array for array, _ in checked]
+
+    def _trace(self, signature: Signature) -> tuple[Call, FlatCode]:
+        self._warn_of_churn(signature)
+        module, name, layout = self._code.module, self._options.name, signature.layout
+        flat = FlatCode(self._code, signature, self._options)
+        given = dict(zip(layout.weight_names, signature.inputs, strict=False))
+        slots = [] if module is None else list(weights.slots(module))
+        if module is not None:
+            for kind, names in ((PARAMETER, layout.parameter_names), (BUFFER, layout.buffer_names)):
+                weights.check_against(module, kind, {n: given[n] for n in names}, name)
+        replaced = [slot.tensor for slot in slots if slot.name in given]
+        roots: dict[str, Any] = {"function": self._code.function}
+        for skeleton, root in ((signature.args, "args"), (signature.kwargs, "kwargs")):
+            roots |= {structure.show(path): x for path, x in structure.statics(skeleton, (root,))}
+        # Code with side effects is free to change its module.
+        watched = None if self._options.has_side_effect else module
+        errors = []
+        for device_type in _likely_device_types([s.tensor for s in slots if s.name not in given]):
+            origin = Origin(self._options, layout, device_type, Snapshot(watched, replaced, roots))
+            try:
+                return Call(origin, flat, signature.inputs, self._declared(flat, signature)), flat
+            except UnsupportedCodeError as error:
+                error.args = (f"'{name}': {error}",)
+                raise
+            except Exception as error:
+                errors.append(error)
+        raise errors[0]
+
+    def _declared(self, flat: FlatCode, signature: Signature) -> list[Any] | None:
+        out_shapes = self._out_shapes
+        if out_shapes is None:
+            return None
+        if callable(out_shapes):
+            specs = signature.inputs[signature.layout.first_argument :]
+            structs = (jax.ShapeDtypeStruct(spec.shape, jnp.dtype(spec.dtype)) for spec in specs)
+            args, kwargs = flat.arguments(structs)
+            out_shapes = out_shapes(*args, **kwargs)
+        state = [signature.inputs[i] for i in signature.layout.buffer_inputs]
+        return [*flat.results.declare(out_shapes), *state]
+
+    def _warn_of_churn(self, signature: Signature) -> None:
+        known = list(self._cache)
+        alike = sum(other.inputs == signature.inputs for other in known)
+        if self._has_warned or (alike < _CHURN_LIMIT and len(known) < _CACHE_LIMIT):
+            return
+        self._has_warned = True
+        warnings.warn(
+            f"'{self._options.name}' keeps being traced and compiled again, because its signature "
+            "keeps changing. Pass a Python number that varies as an array, with jnp.asarray, and "
+            "pad arrays to a few fixed shapes.",
+            stacklevel=7,
+        )
+
+
+def _sorted(weights: Mapping[str, Any]) -> tuple[str, ...]:
+    return tuple(sorted(weights, key=str))
+
+
+def _paths(parameters: Iterable[str], buffers: Iterable[str]) -> list[structure.Path]:
+    return [*(("params", n) for n in parameters), *(("buffers", n) for n in buffers)]
+
+
+def _is_weak(array: Any) -> bool:
+    return bool(jax.typeof(array).weak_type)
+
+
+def _likely_device_types(own_weights: list[torch.Tensor]) -> list[str]:
+    """Returns the device types to try for shapes. Where a call runs is unknown until lowering."""
+    for tensor in own_weights:
+        if tensor.dim():
+            return [tensor.device.type]
+    has_gpu = jax.default_backend() == "gpu" and torch.cuda.is_available()
+    return ["cuda", "cpu"] if has_gpu else ["cpu"]

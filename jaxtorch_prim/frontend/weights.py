@@ -1,0 +1,122 @@
+"""A module's parameters and buffers, by torch's names."""
+
+import difflib
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import torch
+from torch import nn
+
+from jaxtorch_prim._compat.jax_internals import CONCRETE_TYPES
+from jaxtorch_prim._compat.torch_modules import buffer_table, parameter_table
+from jaxtorch_prim.errors import InvalidTypeError, InvalidValueError
+from jaxtorch_prim.frontend.operands import copy_to_host, is_array
+
+PARAMETER, BUFFER = "parameter", "buffer"
+
+
+class Slot(NamedTuple):
+    """One place where a module holds a tensor. A tied weight has several, under one name."""
+
+    kind: str
+    name: str
+    table: Any
+    attribute: str
+    tensor: torch.Tensor
+
+
+def slots(module: nn.Module) -> Iterator[Slot]:
+    names: dict[int, str] = {}
+    for kind, table_of in ((PARAMETER, parameter_table), (BUFFER, buffer_table)):
+        for prefix, owner in module.named_modules():
+            table = table_of(owner)
+            for attribute, tensor in table.items():
+                if tensor is not None:
+                    name = names.setdefault(id(tensor), f"{prefix}.{attribute}".removeprefix("."))
+                    yield Slot(kind, name, table, attribute, tensor)
+
+
+def named(module: nn.Module, kind: str) -> dict[str, torch.Tensor]:
+    found = {slot.name: slot.tensor for slot in slots(module) if slot.kind == kind}
+    for name, tensor in found.items():
+        if nn.parameter.is_lazy(tensor) or tensor.is_meta:
+            raise InvalidValueError(
+                f"The {kind} '{name}' has no values yet. Load the module's weights, or call a "
+                "lazy module once in torch, before wrapping it."
+            )
+    return found
+
+
+def copies(module: nn.Module, kind: str) -> dict[str, jax.Array]:
+    """By way of the host, which is what leaves an array committed to no device."""
+    with jax.ensure_compile_time_eval():
+        return {
+            name: jnp.array(copy_to_host(tensor, f"The {kind} '{name}'"))
+            for name, tensor in named(module, kind).items()
+        }
+
+
+def check_mapping(values: Any, kind: str, function: str) -> None:
+    if type(values) is dict and CONCRETE_TYPES.issuperset(map(type, values.values())):
+        return
+    if not isinstance(values, Mapping):
+        source = "f.params()" if kind == PARAMETER else "f.buffers()"
+        raise InvalidTypeError(
+            f"'{function}' takes its {kind}s as a dict from names to arrays, like {source}, and "
+            f"got a {type(values).__name__}."
+        )
+    # One value stands for each type, since this runs on every call.
+    samples = dict(zip(map(type, values.values()), values.items(), strict=True))
+    for name, value in samples.values():
+        if not is_array(value):
+            raise InvalidTypeError(
+                f"'{function}': the {kind} {name!r} is a {type(value).__name__}, not an array. "
+                "The dict is flat, and a name that is left out keeps the module's value."
+            )
+
+
+def check_against(module: nn.Module, kind: str, values: Mapping[str, Any], function: str) -> None:
+    """`values` are anything with a shape and a dtype."""
+    own = named(module, kind)
+    for name, value in values.items():
+        if name not in own:
+            close = difflib.get_close_matches(str(name), own, n=1)
+            raise InvalidValueError(
+                f"'{function}' has no {kind} named {name!r}."
+                + (f" Did you mean {close[0]!r}?" if close else "")
+                + " The names are those of f.params() and f.buffers(); a tied weight has only one."
+            )
+        tensor = own[name]
+        if tuple(value.shape) != tuple(tensor.shape):
+            raise InvalidValueError(
+                f"'{function}': the {kind} {name!r} has shape {tuple(value.shape)}, but the "
+                f"module's has shape {tuple(tensor.shape)}. To map over weights, use jax.vmap."
+            )
+        is_inexact = tensor.is_floating_point() or tensor.is_complex()
+        is_complex = "complex" in str(value.dtype)
+        if (is_complex or "float" in str(value.dtype), is_complex) != (
+            is_inexact,
+            tensor.is_complex(),
+        ):
+            raise InvalidTypeError(
+                f"'{function}': the {kind} {name!r} has dtype {value.dtype}, but the module's has "
+                f"{tensor.dtype}. Convert it with .astype()."
+            )
+
+
+def as_tensor(array: Any, where: str) -> torch.Tensor:
+    if isinstance(array, torch.Tensor):
+        return array
+    if isinstance(array, jax.core.Tracer):
+        raise InvalidTypeError(
+            f"{where} is a tracer. Call f.load outside jax.jit, jax.grad and jax.vmap."
+        )
+    host = np.array(array, order="C")
+    raw = torch.from_numpy(host.reshape(-1).view(np.uint8))
+    dtype = getattr(torch, host.dtype.name)
+    return (
+        raw.view(dtype).reshape(host.shape) if host.size else torch.empty(host.shape, dtype=dtype)
+    )

@@ -1,0 +1,1 @@
+"""The one graph form, the facts about its operators, its interpreter and its verifier."""

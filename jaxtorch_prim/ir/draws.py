@@ -1,0 +1,96 @@
+"""Random operators as pure functions of a JAX key.
+
+The n-th draw of a call is seeded from the key and n, on a generator of its own. So eager and
+graph runs agree, a backward pass sees its forward pass's numbers, and unused draws can go.
+"""
+
+import contextlib
+import dataclasses
+import hashlib
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from jaxtorch_prim._compat.torch_operators import OpOverload
+from jaxtorch_prim.ir import operator_table as table
+from jaxtorch_prim.ir.operators import operator
+from jaxtorch_prim.ir.trees import leaves, map_leaves
+
+# Held while torch's global generators are in a state that the user did not put them in.
+GLOBAL_GENERATORS = threading.RLock()
+
+
+@contextlib.contextmanager
+def borrowed_generators(device: torch.device) -> Iterator[None]:
+    """Puts torch's global generators back as they were, afterwards."""
+    devices = [device] if device.type == "cuda" and torch.cuda.is_initialized() else []
+    with GLOBAL_GENERATORS, torch.random.fork_rng(devices, device_type="cuda"):
+        yield
+
+
+@dataclasses.dataclass(frozen=True)
+class Draw:
+    """A random operator that takes a key before its own arguments."""
+
+    op: OpOverload
+    number: int
+
+    def __call__(self, key: torch.Tensor | None, *args: Any, **kwargs: Any) -> Any:
+        words = None if key is None else key.tolist()
+        # Hashed, since the CPU generator reads only 32 bits of a seed.
+        digest = hashlib.blake2b(repr((words, self.number)).encode(), digest_size=8).digest()
+        seed = int.from_bytes(digest) >> 1
+        if self.op in table.ATTENTION:
+            # Its kernels draw by position, and need the strides that they were given.
+            return self._seeded(seed, args, kwargs)
+        # Others fill memory in its own order, and the numbers must not depend on layout.
+        dense_args, dense_kwargs = map_leaves(torch.Tensor.contiguous, (args, kwargs), torch.Tensor)
+        result = self._seeded(seed, dense_args, dense_kwargs)
+        written = operator(self.op).written
+        originals = {}
+        for tensor, dense in zip(
+            written(args, kwargs), written(dense_args, dense_kwargs), strict=True
+        ):
+            if dense is not tensor:
+                originals[id(dense)] = tensor.copy_(dense)
+        return map_leaves(lambda tensor: originals.get(id(tensor), tensor), result, torch.Tensor)
+
+    def _seeded(self, seed: int, args: Any, kwargs: dict[str, Any]) -> Any:
+        devices = [tensor.device for tensor in leaves(args, torch.Tensor)]
+        device = torch.device(kwargs.get("device") or next(iter(devices), "cpu"))
+        if (overload := operator(self.op).with_generator) is not None:
+            generator = torch.Generator(device).manual_seed(seed)
+            return overload(*args, **kwargs | {"generator": generator})
+        with borrowed_generators(device):
+            shared = torch.default_generator
+            if device.type == "cuda":
+                index = torch.cuda.current_device() if device.index is None else device.index
+                shared = torch.cuda.default_generators[index]
+            shared.manual_seed(seed)
+            return self.op(*args, **kwargs)
+
+    def __str__(self) -> str:
+        return f"draw[{self.number}, {self.op}]"
+
+
+@dataclasses.dataclass(frozen=True)
+class SeededDraw:
+    """A random CPU operator in code that has called `torch.manual_seed` itself.
+
+    It takes the generator's state before its own arguments, and advances it in place.
+    """
+
+    op: OpOverload
+
+    def __call__(self, state: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        overload = operator(self.op).with_generator
+        assert overload is not None
+        generator = torch.Generator().set_state(state.clone())
+        result = overload(*args, **kwargs | {"generator": generator})
+        state.copy_(generator.get_state())
+        return result
+
+    def __str__(self) -> str:
+        return f"seeded_draw[{self.op}]"

@@ -1,0 +1,211 @@
+"""A graph: the operators that PyTorch ran, in order, with in-place writes left as they were."""
+
+import dataclasses
+import hashlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+
+from jaxtorch_prim._compat.torch_operators import LAZY_ZEROS, NEG_VIEW, OpOverload
+from jaxtorch_prim.ir import operator_table as table
+from jaxtorch_prim.ir.operators import operator
+from jaxtorch_prim.ir.spec import Spec
+from jaxtorch_prim.ir.trees import leaves, map_leaves
+
+aten = torch.ops.aten
+
+
+@dataclasses.dataclass(frozen=True, eq=False, slots=True)
+class Value:
+    """A tensor in a graph. Values with the same `storage` are views of one another."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int
+    dtype: torch.dtype
+    device: torch.device
+    storage: object
+
+    @property
+    def layout(self) -> tuple[object, ...]:
+        """Everything about it but its storage."""
+        return self.shape, self.strides, self.offset, self.dtype, self.device
+
+    @property
+    def span(self) -> int:
+        """How many elements of its storage lie from the start up to its last one."""
+        if 0 in self.shape:
+            return 0
+        steps = zip(self.shape, self.strides, strict=True)
+        return self.offset + 1 + sum((size - 1) * stride for size, stride in steps)
+
+    @property
+    def memory_order(self) -> tuple[int, ...]:
+        """Its axes, from the one with the longest stride."""
+        return tuple(sorted(range(len(self.shape)), key=lambda axis: -self.strides[axis]))
+
+    @property
+    def is_dense(self) -> bool:
+        """Whether it covers the start of its storage, with no gap and no overlap."""
+        return self._is_packed(self.memory_order)
+
+    @property
+    def is_row_major(self) -> bool:
+        return self._is_packed(range(len(self.shape)))
+
+    def permuted(self, order: Sequence[int]) -> "Value":
+        shape, strides = (tuple(axes[i] for i in order) for axes in (self.shape, self.strides))
+        return dataclasses.replace(self, shape=shape, strides=strides)
+
+    def row_major(self, shape: Sequence[int] | None = None) -> "Value":
+        """Returns a value like it, or of another shape, that is row-major in a new storage."""
+        shape = self.shape if shape is None else tuple(shape)
+        strides = torch.empty(shape, device="meta").stride()
+        return Value(shape, strides, 0, self.dtype, self.device, object())
+
+    def _is_packed(self, order: Sequence[int]) -> bool:
+        step = 1
+        for axis in reversed(order):
+            if self.shape[axis] != 1 and self.strides[axis] != step:
+                return 0 in self.shape
+            step *= self.shape[axis]
+        return self.offset == 0
+
+
+@dataclasses.dataclass(frozen=True, eq=False, slots=True)
+class Node:
+    """One call. Its arguments and result hold a Value wherever the real ones hold a tensor."""
+
+    # An instance of one of `kinds.KINDS`.
+    op: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    result: Any
+    # The storages that it changes.
+    writes: frozenset[object] = frozenset()
+
+    @property
+    def operands(self) -> list[Value]:
+        return list(leaves((self.args, self.kwargs), Value))
+
+    @property
+    def results(self) -> list[Value]:
+        return list(leaves(self.result, Value))
+
+    @property
+    def allocations(self) -> list[Value]:
+        """The results that are no view of an operand."""
+        known = {value.storage for value in self.operands}
+        return [value for value in self.results if value.storage not in known]
+
+    @property
+    def is_check(self) -> bool:
+        """Whether it is there only for the error that it may raise."""
+        return not self.writes and not self.results
+
+    @property
+    def overload(self) -> OpOverload | None:
+        """The torch operator that it runs, under any seeding or looping."""
+        op: Any = self.op
+        while op is not None and not isinstance(op, OpOverload):
+            op = getattr(op, "op", None)
+        return op
+
+    @property
+    def name(self) -> str:
+        """That operator's name, if it is one of ATen's. Otherwise empty."""
+        op = self.overload
+        return operator(op).name if op is not None and op.namespace == "aten" else ""
+
+    @property
+    def addresses_by_stride(self) -> bool:
+        return self.op in table.BY_STRIDES
+
+    @property
+    def is_foreign(self) -> bool:
+        """Whether it runs code that is not PyTorch's own: a `torch.library` operator."""
+        return (op := self.overload) is not None and op.namespace not in ("aten", "prims")
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Graph:
+    """Nodes in the order that they run. None writes to an input or to a constant."""
+
+    inputs: list[Value]
+    constants: dict[Value, torch.Tensor]
+    nodes: list[Node]
+    outputs: list[Value]
+
+    @property
+    def written(self) -> set[object]:
+        return {storage for node in self.nodes for storage in node.writes}
+
+    @property
+    def addressed_by_stride(self) -> set[object]:
+        """The storages that some node reads by explicit strides, so whose layout is meaningful."""
+        return {
+            value.storage
+            for node in self.nodes
+            if node.addresses_by_stride
+            for value in node.operands
+        }
+
+    @property
+    def has_lazy_values(self) -> bool:
+        """Whether a tensor's memory may lack its values: conjugated, negated or all zeros."""
+        return (
+            any(value.dtype.is_complex for value in self.values())
+            or any(node.op is NEG_VIEW or node.op is LAZY_ZEROS for node in self.nodes)
+            or any(tensor.is_neg() for tensor in self.constants.values())
+        )
+
+    def values(self) -> Iterator[Value]:
+        yield from self.inputs
+        yield from self.constants
+        for node in self.nodes:
+            yield from node.results
+
+    def __str__(self) -> str:
+        names = {value: _Name(f"v{i}") for i, value in enumerate(dict.fromkeys(self.values()))}
+
+        def declare(values: Any) -> str:
+            return ", ".join(f"{names[value]}: {Spec.of(value)}" for value in values)
+
+        lines = [f"{declare([value])} = constant" for value in self.constants]
+        for node in self.nodes:
+            args, kwargs = map_leaves(names.__getitem__, (node.args, node.kwargs), Value)
+            shown = [*map(repr, args), *(f"{name}={item!r}" for name, item in kwargs.items())]
+            target = f"{declare(node.results)} = " if node.results else ""
+            lines.append(f"{target}{node.op}({', '.join(shown)})")
+        lines.append(f"return {', '.join(names[value] for value in self.outputs)}")
+        return "\n    ".join([f"def graph({declare(self.inputs)}):", *lines])
+
+
+def paired(values: Any, tensors: Any) -> list[tuple[Value, Any]]:
+    """Matches a node's result with a computed one, which may hold tensors where it has None."""
+    if isinstance(values, Value):
+        return [(values, tensors)]
+    if not isinstance(values, (list, tuple)):
+        return []
+    return [pair for v, t in zip(values, tensors, strict=True) for pair in paired(v, t)]
+
+
+def mark_literal(constant: torch.Tensor) -> None:
+    vars(constant)["is_literal"] = True
+
+
+def is_literal(constant: torch.Tensor) -> bool:
+    """Whether a constant belongs to its graph alone, and is no weight or captured tensor."""
+    return "is_literal" in vars(constant)
+
+
+def contents_digest(tensor: torch.Tensor) -> bytes:
+    """Returns a digest of the bits, which tell 0.0 from -0.0 and find NaN equal to itself."""
+    dense = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor.detach())
+    return hashlib.blake2b(dense.view(-1).view(torch.uint8).numpy().data).digest()
+
+
+class _Name(str):
+    def __repr__(self) -> str:
+        return str(self)

@@ -1,0 +1,42 @@
+"""Questions about the strides of tensors, and a copy into given strides."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from numpy.lib.stride_tricks import as_strided
+
+
+def overlaps_itself(tensor: torch.Tensor) -> bool:
+    """Whether two of its elements may have one address. True too for some rare layouts."""
+    reach = 0
+    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+        if size > 1 and stride <= reach:
+            return True
+        reach += (size - 1) * stride
+    return False
+
+
+def overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
+    """Whether two tensors of one storage share an element."""
+    origin = np.zeros(1, np.uint8)
+
+    def addresses(tensor: torch.Tensor) -> np.ndarray:
+        """Returns one for each byte. NumPy only computes with them, and reads none."""
+        width = tensor.element_size()
+        steps = (*(stride * width for stride in tensor.stride()), 1)
+        start = as_strided(origin, (2,), (int(tensor.storage_offset()) * width,))[1:]
+        return as_strided(start, (*tensor.shape, width), steps)
+
+    return bool(np.shares_memory(addresses(a), addresses(b)))
+
+
+def restrided(tensor: torch.Tensor, strides: Sequence[int]) -> torch.Tensor:
+    """The tensor with these strides, copied if it has others."""
+    if tensor.stride() == strides:
+        return tensor
+    result = tensor.new_empty_strided(tensor.shape, strides)
+    # A broadcast axis holds one element, and may be written only once.
+    once = tuple(slice(1) if stride == 0 else slice(None) for stride in strides)
+    result[once] = tensor[once]
+    return result

@@ -1,0 +1,212 @@
+"""Every fact about an ATen operator that its schema and tags do not tell.
+
+A fact is a set of operators: `node.op in table.RESHAPES`. An entry is `name.overload`, or a plain
+`name` for all of that operator's overloads. A name that the installed torch lacks matches nothing.
+"""
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+from jaxtorch_prim._compat.torch_operators import OpOverload, schema
+
+
+class Operators:
+    """A set of overloads. With `values`, each group of names also maps to a value."""
+
+    def __init__(self, *groups: "str | Operators", values: Mapping[str, Any] | None = None) -> None:
+        self.entries: dict[str, Any] = {}
+        for names, value in [*((group, True) for group in groups), *(values or {}).items()]:
+            entries = names.entries if isinstance(names, Operators) else names.split()
+            self.entries.update(dict.fromkeys(entries, value))
+
+    def __contains__(self, op: object) -> bool:
+        return self.get(op) is not None
+
+    def get(self, op: object) -> Any:
+        """Returns the operator's value, or None if it is not in the set."""
+        if not isinstance(op, OpOverload):
+            return None
+        overload, name = _entry_names(op)
+        return self.entries.get(overload, self.entries.get(name))
+
+
+@functools.cache
+def _entry_names(op: OpOverload) -> tuple[str, str]:
+    name = schema(op).name.removeprefix("aten::")
+    return f"{name}.{schema(op).overload_name or 'default'}", name
+
+
+def _with_backward(names: str) -> str:
+    return " ".join(f"{name} {name}_backward" for name in names.split())
+
+
+# Families of kernels.
+
+MATRIX_PRODUCTS = Operators("mm addmm addmm_ bmm baddbmm baddbmm_ addbmm addbmm_")
+_SDPA = """_scaled_dot_product_flash_attention _scaled_dot_product_flash_attention_for_cpu
+    _scaled_dot_product_efficient_attention _scaled_dot_product_cudnn_attention
+    _scaled_dot_product_fused_attention_overrideable"""
+FUSED_ATTENTION = Operators(_SDPA)
+CPU_ATTENTION = Operators(_with_backward("_scaled_dot_product_flash_attention_for_cpu"))
+# These are given their forward pass's seed, so they draw nothing although their tag says so.
+ATTENTION_BACKWARD = Operators(
+    *(f"{name}_backward" for name in _SDPA.split()),
+    "_cudnn_attention_backward _efficient_attention_backward _flash_attention_backward",
+)
+ATTENTION = Operators(
+    FUSED_ATTENTION,
+    ATTENTION_BACKWARD,
+    "_cudnn_attention_forward _efficient_attention_forward _flash_attention_forward",
+    "_native_multi_head_attention",
+)
+CONVOLUTIONS = Operators(
+    "convolution convolution_backward _convolution cudnn_convolution cudnn_convolution_transpose",
+    "cudnn_convolution_relu cudnn_convolution_add_relu mkldnn_convolution",
+)
+# Their first argument is a matrix to factor or to solve with.
+LINEAR_ALGEBRA = Operators(
+    "_linalg_det _linalg_eigh _linalg_eigvals _linalg_slogdet _linalg_solve_ex _linalg_svd",
+    "linalg_cholesky_ex linalg_eig linalg_eigvals linalg_householder_product linalg_inv_ex",
+    "linalg_ldl_factor_ex linalg_ldl_solve linalg_lstsq linalg_lu linalg_lu_factor_ex",
+    "linalg_lu_solve linalg_matrix_exp linalg_matrix_sqrth linalg_pinv linalg_polar linalg_qr",
+    "linalg_solve_triangular cholesky cholesky_inverse geqrf",
+)
+DETERMINANTS = Operators("_linalg_det.default _linalg_slogdet.default")
+DIVISIONS = Operators("div floor_divide remainder fmod")
+INDEX_PUTS = Operators(
+    "index_put index_put_ _index_put_impl _index_put_impl_ _unsafe_index_put",
+    "_unsafe_masked_index_put_accumulate",
+)
+# Their result is their first argument, with one view of it replaced.
+VIEW_SCATTERS = Operators("slice_scatter select_scatter diagonal_scatter as_strided_scatter")
+_NEAREST = """upsample_nearest1d upsample_nearest2d upsample_nearest3d _upsample_nearest_exact1d
+    _upsample_nearest_exact2d _upsample_nearest_exact3d"""
+_ANTIALIASED = "_upsample_bilinear2d_aa _upsample_bicubic2d_aa _upsample_lanczos2d_aa"
+_UPSAMPLING = f"""{_NEAREST} {_ANTIALIASED} upsample_linear1d upsample_bilinear2d
+    upsample_bicubic2d upsample_trilinear3d"""
+UPSAMPLING_FORWARD = Operators(_UPSAMPLING, "_upsample_inter_area2d")
+UPSAMPLING = Operators(UPSAMPLING_FORWARD, _with_backward(_UPSAMPLING))
+NEAREST_UPSAMPLING = Operators(_with_backward(_NEAREST))
+ANTIALIASED_UPSAMPLING = Operators(_with_backward(_ANTIALIASED))
+
+# Views, memory and writes.
+
+IDENTITIES = Operators("detach detach_ alias")
+COPIES = Operators("clone.default _to_copy.default")
+# Views that fail on a layout that `reshape` would copy.
+RESHAPES = Operators("view.default _unsafe_view.default")
+SQUEEZES = Operators("squeeze unsqueeze")
+TRANSPOSES = Operators("t transpose")
+SPLITS = Operators("unbind split split_with_sizes unsafe_split unsafe_split_with_sizes")
+# What they show is not what their memory holds.
+LAZY_VIEWS = Operators("_conj _neg_view")
+# They read their operand's storage by explicit strides, so its layout is meaningful.
+BY_STRIDES = Operators("as_strided as_strided_ as_strided_copy as_strided_scatter")
+RESIZES = Operators("resize_ resize_as_ _resize_output_")
+# Their results are views, although their schemas do not say so.
+HIDDEN_VIEWS = Operators("unsafe_split unsafe_split_with_sizes")
+# They update their running statistics when training, although their schemas do not say so.
+HIDDEN_WRITES = Operators(
+    "native_batch_norm cudnn_batch_norm miopen_batch_norm batch_norm_update_stats",
+    "batch_norm_gather_stats batch_norm_gather_stats_with_counts",
+)
+# Their results are made to be written to.
+UNINITIALISED = Operators("empty.memory_format empty_strided.default empty_like.default")
+# They read their operand's shape and dtype, never its values.
+SHAPE_ONLY = Operators(
+    "empty_like zeros_like ones_like full_like",
+    "new_empty new_empty_strided new_zeros new_ones new_full",
+)
+RANDOM_LIKE = Operators("rand_like randn_like randint_like")
+
+# Which results can go into memory that the kernel is given.
+
+# One pass that reads each element before it writes it, so `out` may be an operand too.
+ONE_PASS = Operators(
+    "add sub mul div neg abs reciprocal sqrt rsqrt exp log sin cos erf relu leaky_relu",
+    _with_backward("tanh sigmoid gelu silu"),
+    "threshold_backward",
+)
+# Their `out` variants write in place, and their fake results have the real ones' shapes.
+HAS_REAL_OUT = Operators(ONE_PASS, "mm addmm bmm baddbmm cat sum _softmax _log_softmax")
+# Some other kernels hand an operand back, although their schemas and fakes say otherwise.
+RETURNS_OWN_MEMORY = Operators(
+    HAS_REAL_OUT,
+    "clone",
+    _with_backward("convolution native_batch_norm native_layer_norm native_group_norm"),
+)
+
+# Residuals.
+
+# ATen's other operators with several results return workspaces, whose real size no trace can tell.
+RESULTS_OF_KNOWN_SIZE = Operators(
+    "native_layer_norm native_group_norm native_batch_norm _fused_rms_norm native_dropout",
+    "_scaled_dot_product_flash_attention_for_cpu max_pool2d_with_indices max_pool3d_with_indices",
+    "adaptive_max_pool2d adaptive_max_pool3d nll_loss_forward nll_loss2d_forward",
+    "max min sort topk kthvalue median cummax cummin var_mean std_mean",
+    "linalg_cholesky_ex linalg_inv_ex linalg_qr linalg_lu_factor_ex linalg_lu",
+    "_linalg_eigh _linalg_svd _linalg_solve_ex _linalg_det _linalg_slogdet",
+)
+# Each costs about what writing a residual would.
+CHEAP = Operators("_to_copy clone tril triu where masked_fill add sub mul neg")
+# They may combine any element of one operand with any of another, so small operands are much work.
+ALL_PAIRS = Operators(
+    ATTENTION,
+    CONVOLUTIONS,
+    LINEAR_ALGEBRA,
+    _with_backward("mkldnn_rnn_layer _cudnn_rnn"),
+    "_cdist_forward _cdist_backward _pdist_forward _pdist_backward _euclidean_dist _trilinear",
+    "_grouped_mm _int_mm _scaled_mm _weight_int4pack_mm_for_cpu _weight_int8pack_mm",
+)
+
+# Batching.
+
+# Torch's rule differs from a loop over the rows. See `batch_rules` for faults with conditions.
+BATCHES_WRONGLY = Operators("_cdist_backward linalg_lu_solve")
+# Linear in their one tensor operand.
+LINEAR = Operators(
+    "t.default transpose.int permute.default unsqueeze.default squeeze.dim select.int",
+    "slice.Tensor select_backward.default slice_backward.default clone.default",
+)
+
+# Mixing the rows of a data-parallel batch.
+
+# Beside reductions, these work along `dim` or `dims`. Sorting and indexing are left out: code that
+# routes rows to experts uses them, and keeps its rows apart.
+ALONG_DIM = Operators(
+    "_softmax _safe_softmax _log_softmax flip roll cumsum cumprod logcumsumexp cummax cummin",
+    "_fft_r2c _fft_c2c _fft_c2r",
+)
+# Which argument they work along, and which of its dimensions.
+ALONG_FIXED_DIM = Operators(
+    values={"mm bmm mv": (0, -1), "addmm baddbmm": (1, -1), "mkldnn_rnn_layer": (0, 0)}
+)
+# How many of the last dimensions their window covers.
+POOLING = Operators(
+    values={f"avg_pool{n}d max_pool{n}d max_pool{n}d_with_indices": n for n in (1, 2, 3)}
+)
+BATCH_NORMS = Operators(
+    "native_batch_norm cudnn_batch_norm miopen_batch_norm _native_batch_norm_legit"
+)
+# They put rows side by side, and compute nothing with two of them.
+JOINS = Operators(
+    VIEW_SCATTERS,
+    "stack cat scatter scatter_ scatter_add scatter_add_",
+    "scatter_reduce scatter_reduce_ masked_scatter masked_scatter_",
+)
+
+# Indices.
+
+# Their caller has promised that every index is in range.
+UNCHECKED_INDEX = Operators("_unsafe_index _unsafe_index_put")
+# They raise on a negative index, which this argument holds.
+NO_NEGATIVE_INDEX = Operators(
+    values={
+        "embedding embedding_dense_backward max_unpool2d max_unpool3d": "indices",
+        "gather index_select index_add index_copy index_reduce": "index",
+        "scatter scatter_add scatter_reduce": "index",
+        "nll_loss_forward nll_loss2d_forward nll_loss_backward nll_loss2d_backward": "target",
+        "multi_margin_loss": "target",
+    }
+)

@@ -1,0 +1,1 @@
+"""Rewrites and analyses of graphs. None of them runs the user's code."""

@@ -1,0 +1,148 @@
+"""The few batching rules of our own, where torch has none or has no way to know better.
+
+`summed` gives the sum of a value's rows. That is what a shared weight's gradient is, and folding
+the batch into the contraction spares one gradient for each row.
+"""
+
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import torch
+
+from jaxtorch_prim._compat.torch_operators import CDIST_BACKWARD, TO_COPY, OpOverload
+from jaxtorch_prim.ir import operator_table as table
+from jaxtorch_prim.ir.graph import Node, Value
+from jaxtorch_prim.ir.operators import operator
+from jaxtorch_prim.ir.trees import map_leaves
+
+aten = torch.ops.aten
+
+_WIDE_RANGE = (torch.bfloat16, torch.float32, torch.float64)
+
+
+class Batched(Protocol):
+    """The graph that is being vectorised, as a rule sees it."""
+
+    size: int
+
+    def read(self, value: Value) -> torch.Tensor:
+        """Returns the value, which has a batch axis only if `is_batched`."""
+
+    def is_batched(self, value: Value) -> bool: ...
+
+    def rows(self, value: Value) -> torch.Tensor:
+        """Returns the value with a batch axis, whether or not its rows differ."""
+
+    def total(self, value: Value) -> torch.Tensor:
+        """Returns the sum of its rows, where possible without computing them one by one."""
+
+
+def torch_rule_is_wrong(node: Node, is_batched: Callable[[Value], bool]) -> bool:
+    """The cases in which `torch.vmap` is known to differ from a loop, without an error."""
+    if not isinstance(node.op, OpOverload):
+        return False
+    name, operands = operator(node.op).name, node.operands
+    if node.op in table.INDEX_PUTS:
+        # After a slice, it puts the values' axes in the wrong order.
+        return None in operator(node.op).argument("indices", node.args, node.kwargs)
+    if name == "embedding":
+        # It joins the tables, so an index that is out of range reads another row's table.
+        return all(map(is_batched, operands))
+    if name in ("index_fill", "index_fill_") and isinstance(value := node.args[-1], Value):
+        # It fills one tensor once for each row.
+        return is_batched(value)
+    if name == "roll":
+        # It rolls the batch of scalars.
+        return not operands[0].shape
+    if node.op in table.BATCHES_WRONGLY:
+        return True
+    # A 0-d operand promotes as a scalar does, and stops doing so once it has a batch axis.
+    is_mixed = len({value.dtype for value in operands} - {torch.bool}) > 1
+    has_scalars = any(is_batched(value) and not value.shape for value in operands)
+    return is_mixed and has_scalars and torch.Tag.pointwise in node.op.tags
+
+
+def batched(graph: Batched, node: Node) -> Any:
+    """The node's result with a batch axis, or None to leave it to torch."""
+    if node.op is aten.as_strided.default:
+        source, value = node.args[0], node.result
+        step = graph.read(source).stride(0)
+        return graph.read(source).as_strided(
+            (graph.size, *value.shape), (step, *value.strides), value.offset
+        )
+    if node.op is aten.addmm.default and not node.kwargs:
+        bias, left, right = node.args
+        if len(bias.shape) == 1 and not graph.is_batched(bias) and not graph.is_batched(right):
+            product = torch.addmm(
+                graph.read(bias), graph.read(left).flatten(0, 1), graph.read(right)
+            )
+            return product.view(graph.size, *node.result.shape)
+    if node.op in table.CPU_ATTENTION:
+        return _batched_attention(graph, node)
+    if node.op is aten.linalg_lu_solve.default:
+        return _batched_lu_solve(graph, node)
+    if node.op is CDIST_BACKWARD:
+        # Torch's rule reads a cotangent as if the points had a batch axis too.
+        rank = len(node.args[0].shape)
+        args = map_leaves(lambda value: _aligned(graph, value, rank).contiguous(), node.args, Value)
+        return node.op(*args)
+    return None
+
+
+def _aligned(graph: Batched, value: Value, rank: int) -> torch.Tensor:
+    """Its rows, with axes of size 1 in front of each row's own, up to that rank."""
+    return graph.rows(value).reshape(graph.size, *(1,) * (rank - len(value.shape)), *value.shape)
+
+
+def _batched_lu_solve(graph: Batched, node: Node) -> torch.Tensor:
+    """The kernel steps between factors by the stride of their last batch axis, even of size 1."""
+    factors, pivots, right = node.args
+    rank, given = len(node.result.shape), (graph.read(factors), graph.read(pivots))
+    if graph.is_batched(factors) or graph.is_batched(pivots):
+        columns = _aligned(graph, factors, rank).mT.clone(memory_format=torch.contiguous_format)
+        given = columns.mT, _aligned(graph, pivots, rank - 1).contiguous()
+    return node.op(*given, _aligned(graph, right, rank), **node.kwargs)
+
+
+def _batched_attention(graph: Batched, node: Node) -> Any:
+    """Attention has a batch axis of its own, which the new one is folded into."""
+    count = node.args[0].shape[0]
+    mask = node.kwargs.get("attn_mask")
+
+    def folded(value: Value) -> torch.Tensor:
+        rows = graph.rows(value)
+        if value is mask:
+            shape = (1,) * (4 - len(value.shape)) + value.shape
+            rows = rows.reshape(graph.size, *shape).expand(graph.size, count, *shape[1:])
+        rows = rows.flatten(0, 1)
+        # The kernel reads its last axis as if it were dense.
+        return rows if rows.stride(-1) == 1 or rows.dim() < 4 else rows.contiguous()
+
+    args, kwargs = map_leaves(folded, (node.args, node.kwargs), Value)
+    return [result.unflatten(0, (graph.size, count)) for result in node.op(*args, **kwargs)]
+
+
+def summed(graph: Batched, node: Node, value: Value) -> torch.Tensor | None:
+    """The sum of the rows of one of the node's results, or None if there is no shorter way."""
+    op, args = node.op, node.args
+    if op in table.LINEAR:
+        return op(graph.total(args[0]), *args[1:], **node.kwargs)
+    if op in table.RESHAPES:
+        return graph.total(args[0]).reshape(value.shape)
+    if op is aten.add.Tensor and len(node.operands) == 2:
+        return op(graph.total(args[0]), graph.total(args[1]), **node.kwargs)
+    # Not from float16, in which the sum could overflow.
+    if op is TO_COPY and args[0].dtype in _WIDE_RANGE:
+        return op(graph.total(args[0]), **node.kwargs)
+    if op is aten.mm.default:
+        left, right = graph.rows(args[0]), graph.rows(args[1])
+        return left.transpose(0, 1).flatten(1, 2) @ right.flatten(0, 1)
+    # With scale_grad_by_freq, counts would run across rows.
+    if op is aten.embedding_dense_backward.default and not args[4]:
+        return op(graph.rows(args[0]).contiguous(), graph.rows(args[1]).contiguous(), *args[2:])
+    is_convolution = op is aten.convolution_backward.default
+    if is_convolution and value is not node.result[0] and not graph.is_batched(args[2]):
+        mask = [result is value for result in node.result]
+        cotangent, image = (graph.rows(operand).flatten(0, 1) for operand in args[:2])
+        return op(cotangent, image, graph.read(args[2]), *args[3:-1], mask)[mask.index(True)]
+    return None

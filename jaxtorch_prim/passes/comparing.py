@@ -1,0 +1,106 @@
+"""Compares two graphs that were recorded from the same code at different times."""
+
+import collections
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from jaxtorch_prim._compat.torch_modes import clean_thread_state
+from jaxtorch_prim._compat.torch_tensors import storage_id
+from jaxtorch_prim.ir.graph import Graph, Node, Value, contents_digest, is_literal
+from jaxtorch_prim.ir.interpreter import Interpreter
+from jaxtorch_prim.ir.pruning import needed
+from jaxtorch_prim.ir.spec import Spec
+from jaxtorch_prim.ir.trees import map_leaves
+from jaxtorch_prim.passes.vectorise import dependent_storages
+
+
+def counterparts(then: Graph, now: Graph) -> dict[Value, Value]:
+    """Maps each Value of one graph to the other's. Empty unless the graphs are exactly alike."""
+    is_alike = then is now or _text(then) == _text(now)
+    return dict(zip(then.values(), now.values(), strict=True)) if is_alike else {}
+
+
+def _text(graph: Graph) -> tuple[str, list[bytes]]:
+    return str(graph), [*map(_constant_digest, graph.constants.values())]
+
+
+def _constant_digest(tensor: torch.Tensor) -> Any:
+    layout = tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.dtype
+    identity = contents_digest(tensor) if is_literal(tensor) else storage_id(tensor)
+    return identity, layout, tensor.is_conj(), tensor.is_neg()
+
+
+def same_function(then: Graph, now: Graph) -> bool:
+    """Whether they do the same to their inputs, with constants that are equal.
+
+    How they come by the constants may differ: the first trace fills caches that the second reads.
+    """
+    if _text(then) == _text(now):
+        return True
+    (steps, fixed), (new_steps, new_fixed) = _split(then), _split(now)
+    if steps != new_steps:
+        return False
+    with clean_thread_state(), torch.no_grad():
+        return all(map(_same_tensor, _evaluate(then, fixed), _evaluate(now, new_fixed)))
+
+
+def _split(graph: Graph) -> tuple[list[str], list[Value]]:
+    """The steps from the inputs to the results with a derivative, and the constants they read."""
+    varying = dependent_storages(graph, range(len(graph.inputs)))
+    results = [v if v.storage in varying and Spec.of(v).is_inexact else None for v in graph.outputs]
+    names = {value: f"v{i}" for i, value in enumerate(graph.inputs)}
+    steps, fixed = [], []
+
+    def name(value: Value) -> str:
+        if value.storage in varying:
+            return names.setdefault(value, f"v{len(names)}")
+        fixed.append(value)
+        return str(Spec.of(value))
+
+    for node in _leading_to(graph, [value for value in results if value]):
+        if not varying.isdisjoint([*node.writes, *(value.storage for value in node.results)]):
+            call = map_leaves(name, (node.args, node.kwargs, node.result), Value)
+            steps.append(f"{node.op}{call}")
+    return [*steps, repr(map_leaves(name, results, Value))], fixed
+
+
+def _leading_to(graph: Graph, values: Sequence[Value]) -> list[Node]:
+    return needed([node for node in graph.nodes if not node.is_check], values)
+
+
+def _evaluate(graph: Graph, values: Sequence[Value]) -> list[torch.Tensor]:
+    """Computes these values, which depend on no input."""
+    varying = dependent_storages(graph, range(len(graph.inputs)))
+    nodes = [node for node in graph.nodes if varying.isdisjoint(v.storage for v in node.results)]
+    nodes = _leading_to(dataclasses.replace(graph, nodes=nodes), values)
+    return _Evaluator(Graph([], graph.constants, nodes, list(values))).run([])
+
+
+class _Evaluator(Interpreter[torch.Tensor]):
+    """Drops each value after its last use, since they may be computed from large weights."""
+
+    def __init__(self, graph: Graph) -> None:
+        super().__init__(graph)
+        operands = (value for node in graph.nodes for value in node.operands)
+        self._reads = collections.Counter([*graph.outputs, *operands])
+
+    def read(self, value: Value) -> torch.Tensor:
+        if value not in self.known:  # Only its shape is read.
+            return torch.empty(value.shape, dtype=value.dtype, device=value.device)
+        self._reads[value] -= 1
+        return self.known[value] if self._reads[value] else self.known.pop(value)
+
+
+def _same_tensor(a: torch.Tensor, b: torch.Tensor) -> bool:
+    """Whether they agree as nearly as two runs of a kernel that adds in any order."""
+    if _constant_digest(a) == _constant_digest(b):
+        return True
+    if not Spec.of(a).is_inexact:
+        return torch.equal(a, b.to(a.device))
+    rtol = max(1e-5, torch.finfo(a.dtype).eps)
+    a, b = (t.to(a.device, torch.complex128 if t.is_complex() else torch.float64) for t in (a, b))
+    typical = a.abs().nan_to_num(0, 0, 0).median().nan_to_num(0).item()
+    return torch.allclose(a, b, rtol, rtol * min(typical, 1), equal_nan=True)

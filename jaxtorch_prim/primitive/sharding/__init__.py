@@ -1,0 +1,1 @@
+"""How a call runs on a mesh: the types of its results, and the program for each shard."""

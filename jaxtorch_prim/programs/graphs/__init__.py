@@ -1,1 +1,0 @@
-"""Graphs of ATen operators: recording them, and rewriting them."""

@@ -1,0 +1,142 @@
+"""Records a call's forward and backward passes in one run of the user's code.
+
+JAX asks for the forward pass first, and only later says which cotangents there are. So the forward
+recording stays open, with autograd's graph of fake tensors, and the backward pass continues it. A
+value in one is then the very same Value in the other.
+"""
+
+import dataclasses
+from typing import NamedTuple
+
+import torch
+
+from jaxtorch_prim._compat.torch_tensors import write_count
+from jaxtorch_prim.autograd.pullback import tracked
+from jaxtorch_prim.ir.graph import Graph, Value
+from jaxtorch_prim.ir.pruning import pruned
+from jaxtorch_prim.passes import comparing, cutting
+from jaxtorch_prim.programs.derivatives import Derivative, check_unchanged
+from jaxtorch_prim.programs.program import Indices, Program, pick
+from jaxtorch_prim.tracing.guard import Tensors
+from jaxtorch_prim.tracing.recorder import Recorder
+from jaxtorch_prim.tracing.recording import continue_recording
+from jaxtorch_prim.tracing.trace import Discovery, Facts, Trace, with_discoveries
+
+
+class _Tape(NamedTuple):
+    """An open recording of the forward pass. Its graph returns the outputs, and then `saved`."""
+
+    trace: Trace
+    recorder: Recorder
+    primals: list[torch.Tensor]
+    outputs: list[torch.Tensor]
+    saved: list[torch.Tensor]
+
+
+class Backward(NamedTuple):
+    """A derivative's whole graph, and the Value in it of each Value of the forward graph."""
+
+    trace: Trace
+    counterparts: dict[Value, Value]
+
+
+class JointTrace:
+    """For one call and one choice of inputs to differentiate in. It does not hold the call."""
+
+    def __init__(self, call: Program, wrt: Indices) -> None:
+        self.wrt = wrt
+        self.residuals: list[cutting.Residual] = []
+        # The call's outputs and then the residuals, or why the forward pass does not trace.
+        self.forward = call.trace()
+        if self.forward.graph is None:
+            return
+        tape = _record_forward(call, wrt)
+        self._recorded = self.forward = tape.trace
+        # For each output, whether autograd connects it to `wrt`.
+        self.is_connected = [output.requires_grad for output in tape.outputs]
+        # A backward pass may change what the forward pass saved, so a tape serves only once.
+        self._unused = [tape] if tape.trace.graph else []
+        self._backward: dict[tuple[type, Indices, Indices], Backward] = {}
+        if tape.trace.graph:
+            graph, self.residuals = cutting.with_residuals(tape.trace.graph, len(call.outputs))
+            self.forward = tape.trace.rewritten(lambda _: graph)
+
+    def backward(self, derivative: Derivative) -> Backward:
+        key = type(derivative), derivative.wrt, derivative.of
+        if key not in self._backward:
+            found = self._continue(derivative) or Backward(derivative.trace(), {})
+            self._backward.setdefault(key, found)
+        return self._backward[key]
+
+    def _continue(self, derivative: Derivative) -> Backward | None:
+        """None if it does not trace. The derivative's own trace then says why."""
+        # The second attempt is for a backward pass that writes to a tensor made from literals.
+        for folds_literals in (True, False):
+            try:
+                tape = self._unused.pop()
+            except IndexError:
+                tape = _record_forward(derivative.parent, self.wrt)
+            tape.recorder.folds_literals &= folds_literals
+            try:
+                return self._record_backward(tape, derivative) if tape.trace.graph else None
+            except Discovery:
+                continue
+        return None
+
+    def _record_backward(self, tape: _Tape, derivative: Derivative) -> Backward | None:
+        def run(recorder: Recorder, vectors: Tensors) -> Tensors:
+            leaves, outputs = pick(tape.primals, derivative.wrt), pick(tape.outputs, derivative.of)
+            # With what was saved, so that no write to it is pruned as unused.
+            return [*derivative.from_forward(recorder, leaves, outputs, vectors, False), *saved]
+
+        saved, count = list(tape.saved), len(derivative.outputs)
+        first_node = len(tape.recorder.nodes)
+        vectors = derivative.inputs[derivative.primal_count :]
+        trace = continue_recording(tape.recorder, run, vectors)
+        if trace.graph is None:
+            return None
+        changed = {storage for node in tape.recorder.nodes[first_node:] for storage in node.writes}
+        pairs = comparing.counterparts(self._recorded.require_graph(), tape.trace.require_graph())
+        defined = set(trace.graph.values())
+        return Backward(
+            trace.rewritten(
+                lambda graph: dataclasses.replace(graph, outputs=graph.outputs[:count])
+            ),
+            {a: b for a, b in pairs.items() if b in defined and b.storage not in changed},
+        )
+
+
+def _record_forward(call: Program, wrt: Indices) -> _Tape:
+    def attempt(facts: Facts) -> _Tape:
+        primals: list[torch.Tensor] = []
+        outputs: list[torch.Tensor] = []
+        saved: list[torch.Tensor] = []
+
+        def pack(tensor: torch.Tensor) -> tuple[torch.Tensor, int]:
+            saved.append(tensor.detach())
+            return saved[-1], write_count(tensor)
+
+        def run(recorder: Recorder, tensors: Tensors) -> Tensors:
+            primals.extend(tracked(recorder, tensors, wrt))
+            with torch.autograd.graph.saved_tensors_hooks(pack, _unpack):
+                outputs.extend(call(recorder, primals))
+            return [*outputs, *saved]
+
+        recorder = Recorder(torch.device(call.origin.device_type), facts)
+        trace = continue_recording(recorder, run, call.inputs)
+        return _Tape(trace, recorder, primals, outputs, saved)
+
+    tape = with_discoveries(attempt, call.facts() | call.trace().facts)
+    graph: Graph | None = tape.trace.graph
+    if graph:
+        results = pruned(graph, graph.outputs[: len(call.outputs)])
+        check_unchanged(call, call.origin.device_type, results)
+    return tape
+
+
+def _unpack(packed: tuple[torch.Tensor, int]) -> torch.Tensor:
+    """Autograd leaves this check out for a tensor that a hook has packed."""
+    tensor, writes = packed
+    if write_count(tensor) != writes:
+        raise RuntimeError("a value that the backward pass needs was changed in place")
+    return tensor

@@ -1,0 +1,77 @@
+"""What all the programs derived from one call of a wrapped function share."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol
+
+from jaxtorch_prim.snapshot.snapshot import Snapshot
+
+
+class Backend(Protocol):
+    """A way to run programs. Code outside `backends/` asks these questions, and never its name."""
+
+    # As in `make_primitive(backend=...)`, and for messages.
+    name: str
+    # Whether it runs a program's graph where there is one, and not the user's Python.
+    runs_graphs: bool
+    # Whether code that does not trace is an error.
+    needs_graph: bool
+    # Whether lowering a program again gives the same text, which a cached executable relies on.
+    lowers_repeatably: bool
+    # The JAX platforms that it lowers for. None stands for all of them.
+    platforms: tuple[str | None, ...]
+
+    def lower(self, platform: Any, context: Any, *operands: Any, program: Any) -> Sequence[Any]:
+        """The program's lowering rule for one device."""
+
+    def explain(self, program: Any) -> str:
+        """Says how the program runs and why, for `f.explain`."""
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Options:
+    """The options of `make_primitive` that programs and rules read."""
+
+    name: str
+    backend: Backend
+    vmap_method: str = "auto"
+    has_side_effect: bool = False
+    sync_default_stream: bool = False
+    data_parallel: bool = False
+
+
+class CallLayout(NamedTuple):
+    """Which flat operand is what: parameters, buffers, maybe a key, and then the arguments.
+
+    The results are the code's own, followed by the new values of those buffers.
+    """
+
+    parameter_names: tuple[str, ...] = ()
+    buffer_names: tuple[str, ...] = ()
+    has_key: bool = False
+
+    @property
+    def weight_names(self) -> tuple[str, ...]:
+        return self.parameter_names + self.buffer_names
+
+    @property
+    def weight_count(self) -> int:
+        """Also the position of the key, if there is one."""
+        return len(self.parameter_names) + len(self.buffer_names)
+
+    @property
+    def buffer_inputs(self) -> range:
+        return range(len(self.parameter_names), self.weight_count)
+
+    @property
+    def first_argument(self) -> int:
+        return self.weight_count + self.has_key
+
+
+class Origin(NamedTuple):
+    options: Options
+    layout: CallLayout
+    # The device type that shapes are inferred on, since abstract evaluation knows of none.
+    device_type: str
+    # The user's objects that the programs read, as they were when they were traced.
+    snapshot: Snapshot

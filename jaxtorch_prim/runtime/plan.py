@@ -1,0 +1,56 @@
+"""What a backend hands to the handler: how to run one program on one type of device."""
+
+from collections.abc import Callable, Mapping
+from types import MappingProxyType
+from typing import NamedTuple
+
+import torch
+
+from jaxtorch_prim.ir.graph import Graph
+from jaxtorch_prim.passes.workload import is_small
+from jaxtorch_prim.tracing.guard import Tensors
+from jaxtorch_prim.tracing.trace import Facts
+
+
+class Placement(NamedTuple):
+    """The results that a program writes into XLA's buffers itself."""
+
+    # Their positions. The program takes these buffers after its operands.
+    results: tuple[int, ...] = ()
+    # The axes of those that are not row-major, from the slowest to the fastest.
+    layouts: Mapping[int, tuple[int, ...]] = MappingProxyType({})
+    # Operands that are updated in place, and the results that they become.
+    aliases: Mapping[int, int] = MappingProxyType({})
+    # As `layouts`, for the operands that it wants in another order.
+    operand_layouts: Mapping[int, tuple[int, ...]] = MappingProxyType({})
+
+
+Build = Callable[[torch.device], Callable[..., Tensors]]
+
+
+class Plan(NamedTuple):
+    """`build(device)` returns a function from the operands to the results."""
+
+    # For `explain`: the backend that will really run, and why.
+    backend: str
+    reason: str
+    graph: Graph | None
+    build: Build
+    facts: Facts
+    placement: Placement = Placement()
+    # Compiled code that the handler can run in place of `build`'s function, with no GIL.
+    native: object | None = None
+
+    @property
+    def runs_only_aten(self) -> bool:
+        """Whether none of the user's code runs, which might keep a tensor or read its own."""
+        return self.graph is not None and not any(node.is_foreign for node in self.graph.nodes)
+
+    @property
+    def is_small(self) -> bool:
+        return self.graph is not None and is_small(self.graph)
+
+    @property
+    def may_read_torch_memory(self) -> bool:
+        """Whether it can read tensors other than its operands."""
+        return not self.runs_only_aten or bool(self.graph and self.graph.constants)

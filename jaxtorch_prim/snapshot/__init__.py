@@ -1,0 +1,1 @@
+"""Finds the user's objects that the code can reach, and says which of them has changed."""

@@ -1,0 +1,236 @@
+"""Watches every operator that the user's code runs, whether on real tensors or to record them."""
+
+import contextlib
+import dataclasses
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch.utils.checkpoint import CheckpointFunction
+
+from jaxtorch_prim._compat.torch_modes import DispatchMode, call_from_mode
+from jaxtorch_prim._compat.torch_operators import CUDNN_RNN, OpOverload
+from jaxtorch_prim._compat.torch_tensors import (
+    FakeTensor,
+    backward_id,
+    is_engine_frame,
+    storage_id,
+    unbatched,
+)
+from jaxtorch_prim.errors import DerivativeError, UnsupportedCodeError
+from jaxtorch_prim.ir.draws import Draw
+from jaxtorch_prim.ir.kinds import Require
+from jaxtorch_prim.ir.operators import operator
+from jaxtorch_prim.ir.trees import leaves
+from jaxtorch_prim.tracing.draws import DrawCounter, missing_key
+from jaxtorch_prim.tracing.trace import Discovery, Facts
+
+aten = torch.ops.aten
+
+Tensors = Sequence[torch.Tensor]
+
+CAPTURED_WRITE = (
+    "The torch code writes to a tensor that it captured, such as a buffer of a module in a "
+    "closure. Wrap that module itself and call f.apply_stateful, pass the tensor as an argument "
+    "and return its new value, or set has_side_effect=True."
+)
+_KEPT_FAKE = (
+    "The torch code uses a tensor that it kept, in a global or a helper object, while it was being "
+    "traced, and that has no values. Keep such caches on the module itself, or clear the cache and "
+    "pass backend='eager' with out_shapes=, which skips tracing."
+)
+REENTRANT_CHECKPOINT = (
+    "Reentrant checkpointing hides the weights inside it from differentiation. Pass "
+    "use_reentrant=False to torch.utils.checkpoint."
+)
+
+
+@dataclasses.dataclass
+class BackwardReport:
+    """What the backward passes of a run did, beyond PyTorch's own formulas."""
+
+    # A custom Function or a hook ran operators.
+    ran_python: bool = False
+    # Floating-point values came into one from outside torch.
+    imported_values: bool = False
+    # One ran without building a graph.
+    cut_graph: bool = False
+    # The largest rounding error among the dtypes that they used.
+    epsilon: float = 0.0
+
+
+class OperatorGuard(DispatchMode):
+    """Refuses writes that would outlast the call, and ties random draws to the call's key."""
+
+    def __init__(self, device: torch.device, facts: Facts, has_side_effect: bool = False) -> None:
+        super().__init__()
+        self.device, self.facts = device, facts
+        self._has_side_effect = has_side_effect
+        # What the user's call returned, the first time that this run made it.
+        self.call_results: Tensors | None = None
+        self.draws = DrawCounter()
+        self.backward = BackwardReport()
+        # Tensors that are older than this run, by id.
+        self.captured: dict[int, torch.Tensor] = {}
+        # The generators that the code passed to operators, with their states at first sight.
+        self.generators: dict[torch.Generator, torch.Tensor] = {}
+        # Storages of the tensors that derivatives are being taken for.
+        self.tracked: set[int] = set()
+        self._key: torch.Tensor | None = None
+        self._own: set[int] = {0}
+        self._read_only: dict[int, tuple[type[Exception], str]] = {}
+        self._forbidden: dict[int, str] = {}
+        self._outer_backward = backward_id()
+        self._stop: Exception | None = None
+
+    # What programs tell the guard.
+
+    def begin_call(self, key: torch.Tensor | None) -> None:
+        self._key = None if key is None else key.cpu()
+        self.draws.restart()
+        self._read_only.clear()
+        self._forbidden.clear()
+
+    def adopt(self, tensors: Iterable[torch.Tensor]) -> None:
+        """Declares tensors private to this run."""
+        self._own.update(map(storage_id, tensors))
+
+    def owns(self, tensor: torch.Tensor) -> bool:
+        return storage_id(tensor) in self._own
+
+    def protect(self, tensor: torch.Tensor, error: type[Exception], message: str) -> None:
+        """Makes a write to this tensor's memory an error."""
+        self._read_only[storage_id(unbatched(tensor))] = error, message
+
+    def forbid(self, tensor: torch.Tensor, message: str) -> None:
+        """Makes any use of this tensor's memory an error."""
+        self._forbidden[storage_id(tensor)] = message
+
+    def require(self, holds: torch.Tensor, message: str) -> None:
+        """Makes the call fail unless every element of `holds` is true."""
+        Require(message)(unbatched(holds))
+
+    def stop(self, error: Exception) -> Exception:
+        """Returns `error` to be raised, and has the run end with it even if the code catches it."""
+        self._stop = self._stop or error
+        return error
+
+    def discover(self, **facts: Any) -> Exception:
+        """Returns the error to raise so that the run starts again, with these facts known."""
+        return self.stop(Discovery(Facts(**facts)))
+
+    @contextlib.contextmanager
+    def watching(self, *, mark_draws: bool) -> Iterator[None]:
+        marking = self.draws.marking(self.device) if mark_draws else contextlib.nullcontext()
+        try:
+            with marking, self:
+                yield
+        except Exception as error:
+            if self._stop is None or self._stop is error:
+                raise
+        finally:
+            stop, self._stop = self._stop, None
+        if stop is not None:
+            raise stop
+
+    # What a recorder does differently.
+
+    def execute(self, op: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        return call_from_mode(op, args, kwargs)
+
+    def draw_without_key(self, op: OpOverload) -> None:
+        if not self.facts.has_idle_draws:
+            raise self.stop(missing_key(op))
+
+    def draw_from_own_seed(self, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
+        if isinstance(generator := kwargs.get("generator"), torch.Generator):
+            self.generators.setdefault(generator, generator.get_state())
+        return call_from_mode(op, args, kwargs)
+
+    # Every operator comes through here.
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if op is torch.ops.prim.device.default:
+            return op(*args)
+        if not isinstance(op, OpOverload):
+            return self.execute(op, args, kwargs)
+        info = operator(op)
+        tensors = list(leaves((args, kwargs), torch.Tensor))
+        storages = [storage_id(tensor) for tensor in tensors]
+        if op is aten.lift_fresh.default:
+            self._own.update(storages)
+        for tensor, storage in zip(tensors, storages, strict=True):
+            if storage not in self._own:
+                self._capture(tensor, storage)
+        for tensor in info.written(args, kwargs):
+            self._check_write(tensor)
+        in_backward = backward_id() != self._outer_backward
+        if in_backward:
+            self._note_backward(op, tensors)
+        elif not torch.is_grad_enabled() and not self.tracked.isdisjoint(storages):
+            self._check_not_checkpointed()
+        if info.draws(args, kwargs):
+            result = self._draw(op, args, kwargs, in_backward)
+        else:
+            result = self.execute(op, args, kwargs)
+        for tensor in leaves(result, torch.Tensor):
+            if (storage := storage_id(tensor)) not in storages:
+                self._own.add(storage)
+                # The allocator may have reused the address of a storage that has died.
+                self._read_only.pop(storage, None)
+        return result
+
+    def _capture(self, tensor: torch.Tensor, storage: int) -> None:
+        if storage in self._forbidden:
+            raise self.stop(UnsupportedCodeError(self._forbidden[storage]))
+        if isinstance(tensor, FakeTensor):
+            raise self.stop(UnsupportedCodeError(_KEPT_FAKE))
+        self.captured[id(tensor)] = tensor
+
+    def _check_write(self, tensor: torch.Tensor) -> None:
+        storage = storage_id(tensor)
+        if self._has_side_effect or not storage:
+            return
+        if storage in self._read_only:
+            error, message = self._read_only[storage]
+            raise self.stop(error(message))
+        if storage not in self._own:
+            raise self.stop(UnsupportedCodeError(CAPTURED_WRITE))
+
+    def _note_backward(self, op: OpOverload, tensors: Sequence[torch.Tensor]) -> None:
+        report = self.backward
+        report.ran_python |= not is_engine_frame(sys._getframe(2))
+        report.cut_graph |= not torch.is_grad_enabled()
+        for tensor in tensors:
+            if tensor.is_floating_point() or tensor.is_complex():
+                report.epsilon = max(report.epsilon, torch.finfo(tensor.dtype).eps)
+                report.imported_values |= op is aten.lift_fresh.default
+
+    def _check_not_checkpointed(self) -> None:
+        frame: Any = sys._getframe()
+        while frame := frame.f_back:
+            if frame.f_code is CheckpointFunction.forward.__code__:
+                raise self.stop(DerivativeError(REENTRANT_CHECKPOINT))
+
+    def _draw(self, op: OpOverload, args: Any, kwargs: dict[str, Any], in_backward: bool) -> Any:
+        if op is CUDNN_RNN:
+            raise self.stop(
+                UnsupportedCodeError(
+                    "cuDNN keeps the dropout state of a recurrent layer to itself, so rng= cannot "
+                    "control it. Set torch.backends.cudnn.enabled = False, or use f.eval()."
+                )
+            )
+        # A draw in a backward pass most likely expects the forward pass's numbers again. One with
+        # no key may follow a seed of the code's own. Only markers can tell.
+        has_generator = operator(op).argument("generator", args, kwargs) is not None
+        is_keyless = self._key is None and not (has_generator or self.facts.has_idle_draws)
+        if (in_backward or is_keyless) and not self.draws.marked and not self._has_side_effect:
+            raise self.discover(steers_generator=True)
+        number = None if has_generator else self.draws.next()
+        if number is None:
+            return self.draw_from_own_seed(op, args, kwargs)
+        if self._key is None:
+            self.draw_without_key(op)
+        return self.execute(Draw(op, number), (self._key, *args), kwargs)

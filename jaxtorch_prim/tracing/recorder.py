@@ -1,0 +1,318 @@
+"""Records the operators that code runs on fake tensors.
+
+`make_fx` does a similar job, but patches `nn.Module` process-wide while it traces, which would
+break the eager calls that XLA's threads are making at the same time.
+"""
+
+import dataclasses
+import traceback
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from jaxtorch_prim._compat.torch_modes import no_dispatch_modes
+from jaxtorch_prim._compat.torch_operators import IS_ALL_TRUE, READ_SCALAR, OpOverload
+from jaxtorch_prim._compat.torch_tensors import (
+    DATA_DEPENDENT_ERRORS,
+    FakeTensor,
+    fake_device,
+    new_fake_mode,
+    storage_id,
+    with_lazy_bits_of,
+)
+from jaxtorch_prim.errors import TracingError, UnsupportedCodeError
+from jaxtorch_prim.ir import operator_table as table
+from jaxtorch_prim.ir.draws import Draw, SeededDraw
+from jaxtorch_prim.ir.graph import Graph, Node, Value, contents_digest, mark_literal
+from jaxtorch_prim.ir.kinds import Require
+from jaxtorch_prim.ir.operators import operator
+from jaxtorch_prim.ir.spec import Spec
+from jaxtorch_prim.ir.trees import leaves, map_leaves
+from jaxtorch_prim.ir.verify import graph_pass
+from jaxtorch_prim.tracing import probing, relayouts, subscripts
+from jaxtorch_prim.tracing.guard import CAPTURED_WRITE, OperatorGuard
+from jaxtorch_prim.tracing.one_hot import OneHotSpotter
+from jaxtorch_prim.tracing.trace import Facts
+
+aten = torch.ops.aten
+
+# The folders of code that is not the user's.
+LIBRARIES = (str(Path(torch.__file__).parent), str(Path(__file__).parents[1]))
+
+
+class Recorder(OperatorGuard):
+    """Whatever depends on an operand, a weight or a key is fake, and is recorded.
+
+    Whatever depends on literals alone is computed for real, and becomes a constant. So the code
+    can branch on it, and a mask that it keeps in a cache of its own is no fake tensor.
+    """
+
+    def __init__(self, device: torch.device, facts: Facts) -> None:
+        super().__init__(device, facts)
+        self.nodes: list[Node] = []
+        self.folds_literals = not facts.writes_literals
+        # Once the code has seeded torch: the real generator's state, and the graph's.
+        self._own_seed: tuple[torch.Tensor, torch.Tensor] | None = None
+        self._one_hot = OneHotSpotter()
+        self._subscripts = subscripts.Subscripts()
+        self._relayouts = relayouts.Relayouts()
+        self._fake_mode = new_fake_mode()
+        self._inputs: list[Value] = []
+        self._constants: dict[Value, torch.Tensor] = {}
+        # These three hold on to their tensors, so that no id is used twice.
+        self._values: dict[int, tuple[torch.Tensor, Value]] = {}
+        self._stand_ins: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
+        self._storages: dict[int, tuple[torch.Tensor, object]] = {}
+
+    def placeholders(self, specs: Iterable[Spec]) -> list[torch.Tensor]:
+        """Returns fake tensors that are further inputs of the graph."""
+        with self._fake_mode:
+            tensors = [
+                torch.empty(spec.shape, dtype=getattr(torch, spec.dtype), device=self.device)
+                for spec in specs
+            ]
+        self.adopt(tensors)
+        self._inputs += map(self._define, tensors)
+        return tensors
+
+    def blank(self, like: Value) -> torch.Tensor:
+        """A fake tensor that no node has produced yet."""
+        with no_dispatch_modes(), self._fake_mode:
+            tensor = aten.empty_strided(
+                like.shape, like.strides, dtype=like.dtype, device=like.device
+            )
+        self.adopt([tensor])
+        return tensor
+
+    @graph_pass
+    def finish(self, outputs: Sequence[torch.Tensor]) -> Graph:
+        """The whole recording, unpruned. An input that the code wrote to is copied first."""
+        if self._subscripts.would_differ(outputs, ()):
+            raise self.stop(TracingError(subscripts.REASON))
+        values = [self.value(self.symbolic(tensor)) for tensor in outputs]
+        written = {storage for node in self.nodes for storage in node.writes}
+        if any(value.storage in written for value in self._constants):
+            # It wrote through a view, which hid that from the guard.
+            raise UnsupportedCodeError(CAPTURED_WRITE)
+        inputs, copies = list(self._inputs), []
+        for i, value in enumerate(inputs):
+            if value.storage in written:
+                inputs[i] = dataclasses.replace(value, storage=object())
+                copies.append(Node(aten.clone.default, (inputs[i],), {}, value))
+        return Graph(inputs, dict(self._constants), copies + self.nodes, values)
+
+    def value(self, tensor: torch.Tensor) -> Value:
+        _, value = self._values.get(id(tensor), (None, None))
+        if value is None or value.storage is not self._storage(tensor):
+            raise self.stop(
+                TracingError("it assigns to .data, or uses a tensor kept from an earlier trace")
+            )
+        return value
+
+    def emit(
+        self,
+        op: Callable[..., Any],
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
+        compute: Callable[[], Any],
+        written: Iterable[torch.Tensor] = (),
+    ) -> Any:
+        """Records a call on fake tensors, whose fake result `compute` gives."""
+        node_args, node_kwargs = map_leaves(self.value, (tuple(args), kwargs), torch.Tensor)
+        writes = frozenset(map(self._storage, written))
+        result = compute()
+        values = map_leaves(self._define, result, torch.Tensor)
+        node = Node(op, node_args, node_kwargs, values, writes)
+        # A result without tensors is a fact about shapes, which the trace has used up.
+        if node.results or result is None:
+            self.nodes.append(node)
+        return result
+
+    def require(self, holds: torch.Tensor, message: str) -> None:
+        self.emit(Require(message), [self.symbolic(holds)], {}, lambda: None)
+
+    def draw_without_key(self, op: OpOverload) -> None:
+        """Allowed for now: only a draw that survives pruning needs a key."""
+
+    def draw_from_own_seed(self, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
+        info, state = operator(op), torch.get_rng_state()
+        seeded = torch.Generator().manual_seed(torch.initial_seed()).get_state()
+        is_new = torch.equal(state, seeded)
+        goes_on = self._own_seed is not None and torch.equal(state, self._own_seed[0])
+        is_plain = info.with_generator and info.argument("generator", args, kwargs) is None
+        if self.device.type != "cpu" or not is_plain or not (is_new or goes_on):
+            raise self.stop(TracingError("it draws from a generator of its own"))
+        if is_new or self._own_seed is None:
+            self.adopt([seeded])
+            running = self.execute(aten.clone.default, (self.symbolic(seeded),), {})
+        else:
+            running = self._own_seed[1]
+        # Moves the real generator on, so that seeding it again or rewinding it shows.
+        torch.rand(())
+        self._own_seed = torch.get_rng_state(), running
+        return self.execute(SeededDraw(op), (running, *args), kwargs)
+
+    def execute(self, op: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        base = op.op if isinstance(op, (Draw, SeededDraw)) else op
+        is_draw = base is not op
+        if not isinstance(base, OpOverload):
+            raise self.stop(TracingError(f"it calls the higher-order operator {op}"))
+        info = operator(base)
+        written = info.written(args[is_draw:], kwargs)
+        self._check_views(base, args, kwargs, written)
+        if (classes := self._one_hot.classes_compared(base, args)) is not None:
+            self._check_classes(args[0], classes)
+        if base.namespace == "profiler" or (not is_draw and self._is_foldable(base, args, kwargs)):
+            return super().execute(base, args, kwargs)
+        if base is aten.lift_fresh.default:
+            return self.execute(aten.clone.default, args, {})
+        if base is READ_SCALAR and self._is_validation(args[0]):
+            self.require(args[0], _failed_validation())
+            return True
+        changed = [args[0]] if info.changes_only_layout else written
+        changed += [args[0]] if isinstance(op, SeededDraw) else []
+        if not all(isinstance(tensor, FakeTensor) for tensor in changed):
+            raise self._cannot_change_real_tensor()
+        args, kwargs = map_leaves(self.symbolic, (args, kwargs), torch.Tensor)
+
+        def compute() -> Any:
+            if probing.lacks_fake(base, args):
+                real = probing.probed(base, args, kwargs)
+                with self._fake_mode:
+                    return args[0].new_empty_strided(real.shape, real.stride(), dtype=real.dtype)
+            try:
+                with self._fake_mode:
+                    return base(*args[is_draw:], **kwargs)
+            except DATA_DEPENDENT_ERRORS as error:
+                # Kept even if the code catches it, or the graph would hold the wrong branch.
+                raise self.stop(error) from None
+
+        if base in table.IDENTITIES:
+            value, alias = self.value(args[0]), compute()
+            self._assign(alias, value)
+            return alias
+        if info.changes_only_layout and base not in table.RESIZES:
+            # As the plain view, since a Value has one layout for good.
+            return self.emit(self._as_view(base), args, kwargs, compute)
+        result = self.emit(op, args, kwargs, compute, changed)
+        if base in table.DETERMINANTS:
+            return *result[:-2], *self._factors(args[0])
+        return result
+
+    def _factors(self, matrix: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """A determinant's kernel factors the transpose if the matrix is contiguous.
+
+        Its derivative counts on that, but batching or compiling the graph can change the layout.
+        """
+        if matrix.is_contiguous() and not matrix.is_complex():
+            matrix = self.execute(aten.transpose.int, (matrix, -2, -1), {})
+        return self.execute(aten.linalg_lu_factor_ex.default, (matrix,), {})[:2]
+
+    def symbolic(self, tensor: torch.Tensor) -> torch.Tensor:
+        """The tensor if it is fake, else a fake that stands for it as a constant."""
+        if isinstance(tensor, FakeTensor):
+            return tensor
+        with no_dispatch_modes():
+            _, known = self._stand_ins.get(id(tensor), (None, None))
+            is_literal = self.owns(tensor)
+            if known is not None and (not is_literal or self._still_equal(tensor, known)):
+                return known
+            self._check_plain(tensor)
+            # The code may go on to change a literal. Captured tensors are read at each call.
+            real = tensor.detach().clone() if is_literal else tensor.detach()
+            # Whichever GPU it is on, it will be copied to the one that runs the graph.
+            device = self.device if real.device.type == self.device.type else real.device
+            with self._fake_mode:
+                size = real.untyped_storage().nbytes() // real.element_size()
+                fake = torch.empty(size, dtype=real.dtype, device=device)
+                fake = fake.as_strided(real.shape, real.stride(), real.storage_offset()).detach()
+        if is_literal:
+            mark_literal(real)
+        else:
+            self.captured[id(tensor)] = tensor
+        self._stand_ins[id(tensor)] = tensor, with_lazy_bits_of(fake, real)
+        self._constants[self._define(fake)] = real
+        self.adopt([fake])
+        return fake
+
+    def _check_classes(self, labels: torch.Tensor, count: int) -> None:
+        def run(op: OpOverload, *args: Any) -> torch.Tensor:
+            return self.execute(op, args, {})
+
+        bounds = run(aten.ge.Scalar, labels, 0), run(aten.lt.Scalar, labels, count)
+        message = f"one_hot got a class value outside 0 to {count - 1}. Clamp or mask the labels."
+        self.require(run(aten.logical_and.default, *bounds), message)
+
+    def _check_views(self, op: OpOverload, args: Any, kwargs: Any, written: Any) -> None:
+        first = args[0] if args else None
+        if op not in table.IDENTITIES and self._relayouts.would_mislead(op, first, written):
+            raise self.stop(TracingError(relayouts.REASON))
+        read = list(leaves((args, kwargs), torch.Tensor))
+        # Explicit strides reach beyond a view, as a write does.
+        if self._subscripts.would_differ(read, read if op in table.BY_STRIDES else written):
+            raise self.stop(TracingError(subscripts.REASON))
+
+    def _is_validation(self, flag: torch.Tensor) -> bool:
+        """Torch reads `_is_all_true` only to raise an error, which a graph can do when it runs."""
+        if not isinstance(flag, FakeTensor) or not self.nodes:
+            return False
+        last = self.nodes[-1]
+        return last.op is IS_ALL_TRUE and last.result is self.value(flag)
+
+    def _still_equal(self, literal: torch.Tensor, stand_in: torch.Tensor) -> bool:
+        kept = self._constants[self.value(stand_in)]
+        return literal.shape == kept.shape and contents_digest(literal) == contents_digest(kept)
+
+    def _is_foldable(self, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> bool:
+        return (
+            self.folds_literals
+            and op not in table.UNINITIALISED
+            and all(
+                not isinstance(tensor, FakeTensor) and self.owns(tensor)
+                for tensor in leaves((args, kwargs), torch.Tensor)
+            )
+        )
+
+    def _cannot_change_real_tensor(self) -> Exception:
+        if not self.folds_literals:
+            return self.stop(TracingError("it changes a tensor that it did not create"))
+        return self.discover(writes_literals=True)
+
+    def _as_view(self, op: OpOverload) -> OpOverload:
+        view = operator(op).overload_of(operator(op).name.removesuffix("_"))
+        if view is None or not view.is_view:
+            raise self.stop(TracingError(f"it calls {op}"))
+        return view
+
+    def _check_plain(self, tensor: torch.Tensor) -> None:
+        plain_type = type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+        if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
+            raise self.stop(TracingError("it uses a sparse, nested or quantized tensor"))
+        if not plain_type and not isinstance(tensor, FakeTensor):
+            raise self.stop(TracingError(f"it uses the tensor subclass {type(tensor).__name__}"))
+
+    def _storage(self, tensor: torch.Tensor) -> object:
+        return self._storages.setdefault(storage_id(tensor), (tensor, object()))[1]
+
+    def _define(self, tensor: torch.Tensor) -> Value:
+        self._check_plain(tensor)
+        device = fake_device(tensor)
+        layout = tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset())
+        value = Value(*layout, tensor.dtype, device, self._storage(tensor))
+        self._assign(tensor, value)
+        return value
+
+    def _assign(self, tensor: torch.Tensor, value: Value) -> None:
+        self._values[id(tensor)] = tensor, value
+        self._subscripts.watch(tensor)
+
+
+def _failed_validation() -> str:
+    own = [frame for frame in traceback.extract_stack() if not frame.filename.startswith(LIBRARIES)]
+    return (
+        "A value is NaN or out of range for torch.distributions, or fails another of torch's "
+        f"checks, at {own[-1].filename}:{own[-1].lineno}. backend='eager' gives "
+        "PyTorch's own message, and validate_args=False turns a distribution's checks off."
+    )

@@ -1,0 +1,80 @@
+"""jax.distributed, and the persistent cache, where another process compiles for this one."""
+
+import os
+import re
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from support import assert_close, run_python
+
+EXAMPLE = Path(__file__).parents[3] / "examples" / "train_on_a_cluster.py"
+
+
+def on_cpu(devices):
+    return os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(devices)}
+
+
+def train(*commands, devices):
+    """Runs the example once for each list of options, all at once, and returns what they print."""
+    processes = [
+        subprocess.Popen(
+            [sys.executable, EXAMPLE, "--steps=21", *options],
+            env=on_cpu(devices),
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+        )
+        for options in commands
+    ]
+    try:
+        outputs = [process.communicate(timeout=300)[0] for process in processes]
+    finally:
+        for process in processes:
+            process.kill()
+    assert not any(process.returncode for process in processes), "\n".join(outputs)
+    return outputs
+
+
+def test_two_processes_lower_the_same_program_and_train_to_the_weights_of_one(tmp_path):
+    pytest.importorskip("optax")
+    with socket.create_server(("127.0.0.1", 0)) as spare:
+        coordinator = f"--coordinator=127.0.0.1:{spare.getsockname()[1]}"
+    shared = coordinator, "--processes=2", f"--save={tmp_path / 'two'}"
+    outputs = train([*shared, "--process=0"], [*shared, "--process=1"], devices=2)
+    outputs += train([f"--save={tmp_path / 'one'}"], devices=4)
+    assert len({re.search(r"program (\w+)", output)[1] for output in outputs}) == 1
+    first, last = map(float, re.findall(r"loss (\S+)", outputs[0]))
+    assert last < first / 2
+    assert_close(*(dict(torch.load(tmp_path / name)) for name in ("two", "one")), atol=1e-5)
+
+
+CACHED = """
+    import sys, jax, numpy as np, torch
+    from jaxtorch_prim import make_primitive
+
+    jax.config.update("jax_compilation_cache_dir", sys.argv[1])
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    events = []
+    jax.monitoring.register_event_listener(lambda event, **_: events.append(event))
+    module = torch.nn.Sequential(torch.nn.Linear(3, 3), torch.nn.Tanh(), torch.nn.Linear(3, 1))
+    f = make_primitive(module, data_parallel=True)
+    x = torch.randn(8, 3, requires_grad=True)
+    module(x).sum().backward()
+    # Two shards on four devices, which only the partitioner finds out.
+    mesh = jax.make_mesh((2, 2), ("x", "y"), (jax.sharding.AxisType.Auto,) * 2)
+    rows = jax.device_put(x.detach().numpy(), jax.NamedSharding(mesh, jax.P("x")))
+    events.clear()
+    found = jax.jit(jax.grad(lambda x: f(x).sum()))(rows)
+    np.testing.assert_allclose(found, x.grad, atol=1e-6)
+    print(events.count("/jax/compilation_cache/cache_hits"))
+"""
+
+
+def test_an_executable_from_the_persistent_cache_finds_its_shards_programs(tmp_path):
+    hits = [run_python(CACHED, tmp_path, env=on_cpu(4)).stdout.strip() for _ in range(2)]
+    assert hits == ["0", "1"]
