@@ -8,12 +8,12 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from test_functional_graph import WRITES
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from jaxtorch_prim import _native, make_primitive
 from support import DEVICE, Experts, assert_close, normal, tensor
+from write_cases import WRITES
 
 slow = pytest.mark.slow_compile
 
