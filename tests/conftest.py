@@ -49,6 +49,11 @@ def backend(request):
     return request.param
 
 
+@pytest.fixture(params=["eager", "auto", "xla"])
+def any_backend(request):
+    return request.param
+
+
 @pytest.fixture
 def x64():
     with jax.enable_x64():

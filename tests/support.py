@@ -18,6 +18,10 @@ from jaxtorch_prim.tracing.recording import record
 DEVICE = torch.device("cuda" if jax.default_backend() == "gpu" else "cpu")
 
 
+# An error at run time is JaxRuntimeError, which is the first, or ValueError.
+AT_ANY_TIME = (RuntimeError, ValueError)
+
+
 def normal(*shape, seed=0, dtype=np.float32):
     return jnp.asarray(np.random.default_rng([seed, *shape]).standard_normal(shape), dtype)
 
@@ -42,6 +46,12 @@ def assert_close(actual, expected, rtol=1e-5, atol=1e-6):
         np.testing.assert_allclose(a, e, rtol, atol, err_msg=jax.tree_util.keystr(path))
 
     jax.tree.map_with_path(compare, actual, expected)
+
+
+def lasting_log():
+    """Returns a list and its `append`. Tracing restores a list that the code reaches directly."""
+    entries = []
+    return entries, entries.append
 
 
 def graph_of(run, *like):

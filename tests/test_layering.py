@@ -17,11 +17,11 @@ LAYERS = [
     "_native",
     "kernels",
     "interop",
+    "snapshot",
     "ir",
     "tracing",
     "passes",
     "autograd",
-    "snapshot",
     "programs",
     "runtime",
     "backends",
@@ -123,7 +123,10 @@ def test_only_backends_know_which_backend_they_have():
 @pytest.mark.parametrize(
     ("layer", "own", "other"),
     [
-        *((name, "torch", "jax") for name in LAYERS[LAYERS.index("ir") : LAYERS.index("runtime")]),
+        *(
+            (name, "torch", "jax")
+            for name in LAYERS[LAYERS.index("snapshot") : LAYERS.index("runtime")]
+        ),
         ("primitive", "jax", "torch"),
     ],
 )

@@ -31,6 +31,7 @@ SUITES = {
     "mlp-batch": Suite("The MLP's throughput by batch size", throughput.mlp_cases),
     "vmap": Suite("That MLP mapped over 256 rows", calls.vmap_cases),
     "unjitted": Suite("A call outside jit", calls.unjitted_cases),
+    "unjitted-deep": Suite("A 100-layer call outside jit", calls.deep_unjitted_cases),
     "transformer": Suite("A transformer's gradient step", gradient.transformer_cases),
     "minilm": Suite("MiniLM's gradient step", gradient.minilm_cases, needs_package="transformers"),
     "resnet": Suite("ResNet-50's", gradient.resnet_cases, needs_package="transformers"),

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
+from unittest import mock
 
 import jax
 import torch
@@ -23,9 +24,11 @@ from bench.case import (
 )
 from bench.peers import TORCH2JAX, Function
 from jaxtorch_prim import make_primitive
+from jaxtorch_prim.snapshot import snapshot
 
 ROWS = 256
 JITTED = "the jitted call"
+UNCHECKED = "the call without its check of attributes"
 
 
 def operator_cases(quick: bool) -> Iterator[Case]:
@@ -127,6 +130,30 @@ def unjitted_cases(quick: bool) -> Iterator[Case]:
             {JITTED: partial(compiled, function, *args), OURS: partial(_direct, function, *args)},
             targets=(Target(JITTED, 1, slack=30e-6),),
         )
+
+
+def deep_unjitted_cases(quick: bool) -> Iterator[Case]:
+    """A direct call compares every layer's attributes and hooks with those that were traced."""
+    layers = [torch.nn.Linear(64, 64) for _ in range(100)]
+    model, x = torch.nn.Sequential(*layers).to(DEVICE), as_array(torch.randn(8, 64))
+
+    def unchecked() -> Run:
+        f = make_primitive(model)
+        with mock.patch.object(snapshot, "AttributeWatch", _NoWatch):
+            f(x)
+        return _direct(f, x)
+
+    yield Case(
+        "Un-jitted call of 100 linear layers",
+        {UNCHECKED: unchecked, OURS: partial(_direct, make_primitive(model), x)},
+        targets=(Target(UNCHECKED, 1 / 1.1),),
+    )
+
+
+class _NoWatch:
+    def __init__(self, *_: Any, **__: Any) -> None: ...
+
+    def change(self, _: Any) -> None: ...
 
 
 def _direct(function: Function, *args: Any) -> Run:

@@ -1,4 +1,4 @@
-"""Registers the two rules that only buy speed, and whose signatures JAX keeps changing.
+"""Registers the rules that the package can do without, and whose signatures JAX keeps changing.
 
 Each known signature is tried once on a primitive of no consequence. If none works, the rule is
 left out. JAX then derives reverse mode from the JVP, and keeps a call's unused results.
@@ -20,6 +20,9 @@ Rule = Callable[..., Any]
 _linearizations = optional("jax._src.interpreters.ad:primitive_linearizations")
 _lowerings = optional("jax.interpreters.mlir:_lowerings")
 _platform_lowerings = optional("jax.interpreters.mlir:_platform_specific_lowerings")
+_jet_rules = optional("jax.experimental.jet:jet_rules")
+_checkify_rules = optional("jax._src.checkify:error_checks")
+_check_for_nan = optional("jax._src.checkify:nan_error_check")
 _SCALAR = jax.ShapeDtypeStruct((), np.float32)
 
 
@@ -39,6 +42,14 @@ def register_dead_code_rule(primitive: Primitive, rule: Rule) -> None:
         partial_eval.dce_rules[primitive] = functools.partial(_dead_code, rule)
 
 
+def register_tool_rules(primitive: Primitive, jet_rule: Rule) -> None:
+    """Has `checkify` look for NaN in the results, as it does for JAX's own operators."""
+    if _checkify_rules is not None and _check_for_nan:
+        _checkify_rules[primitive] = functools.partial(_check_for_nan, primitive)
+    if _jet_rules is not None:
+        _jet_rules[primitive] = jet_rule
+
+
 def forget_rules(primitive: Primitive) -> None:
     """Takes a primitive out of JAX's global tables, which would otherwise grow for ever."""
     tables: list[Any] = [
@@ -47,6 +58,8 @@ def forget_rules(primitive: Primitive) -> None:
         batching.fancy_primitive_batchers,
         partial_eval.dce_rules,
         _linearizations,
+        _jet_rules,
+        _checkify_rules,
         _lowerings,
         *(_platform_lowerings or {}).values(),
     ]

@@ -79,7 +79,7 @@ class Layer:
             rows = [copy_to_host(table[name], f"The {kind} '{name}'") for table in tables]
             return jnp.array(np.stack(rows) if self._is_stack else rows[0])
 
-        with jax.ensure_compile_time_eval():
+        with jax.ensure_compile_time_eval(), jax.transfer_guard("allow"):
             return {name: read_one(name) for name in names}
 
     def differing(self, kind: str, names: tuple[str, ...]) -> list[str]:

@@ -1,7 +1,10 @@
 """The object that `make_primitive` returns."""
 
+import contextlib
 import dataclasses
 import operator
+import pkgutil
+import sys
 import warnings
 from collections.abc import Mapping
 from typing import Any
@@ -53,6 +56,14 @@ class TorchPrimitive:
 
     def __repr__(self) -> str:
         return f"<TorchPrimitive {self._options.name}>"
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """A decorated function's name leads to its wrapper, so that is pickled by the name."""
+        module, name = (getattr(self._code.function, n, "") for n in ("__module__", "__qualname__"))
+        with contextlib.suppress(AttributeError, KeyError):
+            if operator.attrgetter(name)(sys.modules[module]) is self:
+                return pkgutil.resolve_name, (f"{module}:{name}",)
+        return super().__reduce_ex__(protocol)
 
     def __getstate__(self) -> dict[str, Any]:
         """Holds plain values and the user's own objects, so that no class here has to stay."""
@@ -120,6 +131,8 @@ class TorchPrimitive:
         with torch.no_grad():
             for tensor, value in updates:
                 tensor.copy_(value)
+        # Changes no value, but runs the hooks in which a module clears what it has cached.
+        module.load_state_dict(module.state_dict(keep_vars=True), strict=False)
 
     def explain(self, /, *args: Any, rng: Any = None, **kwargs: Any) -> str:
         """The backend that this call would use and why, its ATen graph, and its StableHLO."""

@@ -20,7 +20,8 @@ from jaxtorch_prim.tracing.guard import OperatorGuard
 
 aten = torch.ops.aten
 
-Gradients = Callable[[Any, torch.Tensor], Sequence[torch.Tensor]]
+# From a node and its results' cotangents to its arguments' gradients.
+Gradients = Callable[..., Sequence[torch.Tensor]]
 
 
 def make_twice_differentiable(guard: OperatorGuard, node: Any) -> Any:
@@ -38,22 +39,36 @@ def make_twice_differentiable(guard: OperatorGuard, node: Any) -> Any:
     def replace(produced: Sequence[Any], received: Sequence[Any]) -> tuple[Any, ...] | None:
         if received[0] is None:
             return None
-        ran_python = guard.backward.ran_python
-        pairs = zip(produced, gradients(node, received[0]), strict=False)
+        needs_check = guard.backward.needs_check
+        pairs = zip(produced, gradients(node, *received), strict=False)
         replaced = tuple(None if old is None else _reduced_like(new, old) for old, new in pairs)
         # This hook is known to be linear, and calls for no check.
-        guard.backward.ran_python = ran_python
+        guard.backward.needs_check = needs_check
         return replaced
 
     return node.register_hook(replace)
 
 
-def _decomposed_gradients(op: OpOverload, node: Any, cotangent: torch.Tensor) -> Sequence[Any]:
+def _decomposed_gradients(
+    op: OpOverload, node: Any, cotangent: torch.Tensor, *_: Any
+) -> Sequence[Any]:
     """For an operator that is differentiable in its first argument alone."""
     first, *rest = (saved_by(node, name) for name in operator(op).positions)
     result = decomposition(op)(first, *rest)
     result = result[0] if isinstance(result, tuple) else result
     return torch.autograd.grad(result, first, cotangent, create_graph=True, materialize_grads=True)
+
+
+def _norm_gradients(node: Any, cotangent: torch.Tensor, *of_mean: Any) -> Sequence[torch.Tensor]:
+    """Torch's formula masks a division by a norm of zero, whose own derivative is then NaN."""
+    slope = node(torch.ones_like(cotangent), *(None for _ in of_mean))
+    # Autograd saves a negative axis as an unsigned number.
+    dims = [dim - 2**64 * (dim >= 2**63) for dim in saved_by(node, "dim") or range(slope.ndim)]
+    reduced = {dim % max(slope.ndim, 1) for dim in dims}
+    gradient = slope * cotangent.reshape(
+        [1 if i in reduced else n for i, n in enumerate(slope.shape)]
+    )
+    return [gradient + node(None, *of_mean) if of_mean and of_mean[0] is not None else gradient]
 
 
 def _distance_gradients(node: Any, cotangent: torch.Tensor) -> Sequence[torch.Tensor]:
@@ -65,7 +80,7 @@ def _distance_gradients(node: Any, cotangent: torch.Tensor) -> Sequence[torch.Te
     return each.sum(-2), -each.sum(-3)
 
 
-def _attention_gradients(node: Any, cotangent: torch.Tensor) -> list[torch.Tensor]:
+def _attention_gradients(node: Any, cotangent: torch.Tensor, *_: Any) -> list[torch.Tensor]:
     """For the query, key, value and bias, which only some kernels differentiate."""
     precise = torch.promote_types(cotangent.dtype, torch.float32)
     query, key, value = (saved_by(node, name).to(precise) for name in ("query", "key", "value"))
@@ -98,6 +113,9 @@ def _reduced_like(gradient: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
 
 
 _GRADIENTS: dict[str, Gradients] = {
+    **dict.fromkeys(
+        ("StdBackward0", "StdMeanBackward0", "LinalgVectorNormBackward0"), _norm_gradients
+    ),
     "CdistBackward0": _distance_gradients,
     "HardsigmoidBackward0": functools.partial(_decomposed_gradients, aten.hardsigmoid.default),
     "MultiMarginLossBackward0": functools.partial(

@@ -38,7 +38,11 @@ def pull_back(
     retain_graph: bool = False,
 ) -> list[torch.Tensor | None]:
     """Gradients in torch's convention. None for a leaf that no output depends on."""
-    pairs = [(y, u) for y, u in zip(outputs, cotangents, strict=True) if y.requires_grad]
+    known = set(map(id, leaves))
+    # A view that was taken under `no_grad` says that it requires a gradient, and has none.
+    pairs = [
+        (y, u) for y, u in zip(outputs, cotangents, strict=True) if y.grad_fn or id(y) in known
+    ]
     if not pairs:
         return [None] * len(leaves)
     roots, seeds = zip(*pairs, strict=True)
@@ -52,7 +56,6 @@ def pull_back(
         hooks += filter(None, (make_twice_differentiable(guard, node) for node in nodes))
     # A Function may reach leaves through a backward pass of its own, as reversible layers do.
     # Asking for every leaf makes all such Functions run; they leave their part in `.grad`.
-    known = set(map(id, leaves))
     found = (node.variable for node in nodes if custom and hasattr(node, "variable"))
     others = [leaf for leaf in found if id(leaf) not in known and leaf.requires_grad]
     for leaf in leaves:

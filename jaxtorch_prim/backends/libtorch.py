@@ -27,7 +27,10 @@ class LibtorchBackend:
     def plan_graph(
         self, program: Program, trace: Trace, device_type: str, for_one_row: bool
     ) -> Plan:
-        """With `for_one_row` it will run in a loop, and has none of XLA's buffers to write to."""
+        """Returns the plan that runs `trace.graph`.
+
+        With `for_one_row` it will run in a loop, and has none of XLA's buffers to write to.
+        """
         raise NotImplementedError
 
     def plan(self, program: Program, device_type: str, *, for_one_row: bool = False) -> Plan:

@@ -106,12 +106,25 @@ class BoundModule:
             tensor = self._device_copies[slot.name, device] = on_device(tensor, device)
         return tensor.detach()
 
-    def new_state(self) -> dict[str, torch.Tensor]:
-        """The buffers that may change, after checking that nothing else has."""
+    def assigned_buffers(self, among: Collection[str] | None) -> dict[str, torch.Tensor]:
+        """Returns the new values of buffers that are no state, in layers that are not training."""
+        found = {}
+        for slot, storage in zip(self._slots, self._storages, strict=True):
+            name, now = slot.name, _held_in(slot)
+            if slot.kind == PARAMETER or name in self._state_names or now is None:
+                continue
+            is_new = _storage(now) != storage and (among is None or name in among)
+            if is_new and not self.module.get_submodule(name.rpartition(".")[0]).training:
+                found[name] = now
+        return found
+
+    def new_state(self, assigned: Collection[str]) -> dict[str, torch.Tensor]:
+        """Returns the buffers that may change, after checking that only `assigned` others have."""
         state: dict[str, torch.Tensor] = {}
         for slot, storage in zip(self._slots, self._storages, strict=True):
-            # TorchScript's tables have no get().
-            now = slot.table[slot.attribute] if slot.attribute in slot.table else None  # noqa: SIM401
+            now = _held_in(slot)
+            if slot.name in assigned:
+                continue
             if slot.name in self._writable:
                 if now is None or now.shape != slot.tensor.shape:
                     raise UnsupportedCodeError(
@@ -123,6 +136,8 @@ class BoundModule:
                         f"The buffer '{slot.name}' is registered twice, so it is one array in JAX, "
                         "but the code gives the two different values. Register a clone of it."
                     )
+                # The result carries this change, so the module must not show it as another.
+                slot.table[slot.attribute] = slot.tensor
             elif self._is_pure and (now is None or _storage(now) != storage or self._differs(slot)):
                 error, message = _writes_to(slot, self._is_parallel)
                 raise error(message)
@@ -135,6 +150,11 @@ class BoundModule:
         if before is None or now.layout != torch.strided:
             return False
         return bool(((before != now) & (before == before)).any())
+
+
+def _held_in(slot: Slot) -> torch.Tensor | None:
+    # TorchScript's tables have no get().
+    return slot.table[slot.attribute] if slot.attribute in slot.table else None  # noqa: SIM401
 
 
 def _storage(tensor: torch.Tensor) -> int:

@@ -2,7 +2,8 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator
+import types
+from collections.abc import Callable
 from inspect import getattr_static
 from typing import Any, NamedTuple
 
@@ -19,9 +20,9 @@ from jaxtorch_prim.frontend.results import ResultLayout
 from jaxtorch_prim.frontend.weak_types import weakly_typed
 from jaxtorch_prim.ir.spec import Spec
 from jaxtorch_prim.programs.origin import CallLayout, Options
+from jaxtorch_prim.snapshot.walker import global_names, walk
 from jaxtorch_prim.tracing.guard import OperatorGuard, Tensors
 from jaxtorch_prim.tracing.recorder import Recorder
-from jaxtorch_prim.tracing.recording import Trial
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,6 +47,7 @@ class Signature(NamedTuple):
 
     layout: CallLayout
     x64: bool
+    default_dtype: torch.dtype
     inputs: tuple[Spec, ...]
     # The inputs that stand for Python numbers.
     weak: tuple[int, ...]
@@ -68,6 +70,12 @@ class FlatCode:
         self.results = ResultLayout(signature.x64)
         # Derivatives are traced later, and must see the attributes that the call saw.
         self._template = None if code.module is None else replicate(code.module, {})
+        # What leads to the user's objects, beside the module.
+        self.roots: dict[str, Any] = {"function": code.function}
+        for skeleton, root in ((signature.args, "args"), (signature.kwargs, "kwargs")):
+            self.roots |= {structure.show(p): x for p, x in structure.statics(skeleton, (root,))}
+        # The buffers that the code sets afresh in each call, and that so hold no state.
+        self.scratch_buffers: frozenset[str] = frozenset()
 
     def describe_output(self, position: int) -> str:
         paths = self.results.paths or []
@@ -81,12 +89,21 @@ class FlatCode:
         bytecode = getattr(getattr(function, "__code__", None), "co_code", b"")
         return f"{getattr(function, '__qualname__', type(function).__name__)} {bytecode.hex()}"
 
+    def mentions(self, name: str) -> bool:
+        """Whether a function within the code's reach uses this attribute or global."""
+        found = walk({"module": self._code.module, **self.roots})
+        return any(type(x) is types.FunctionType and name in global_names(x) for _, x in found)
+
     def arguments(self, leaves: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
         remaining = iter(leaves)
         args = structure.unflatten(self._signature.args, remaining)
         return args, structure.unflatten(self._signature.kwargs, remaining)
 
     def __call__(self, guard: OperatorGuard, tensors: Tensors) -> Tensors:
+        return self.run(guard, tensors).results
+
+    def run(self, guard: OperatorGuard, tensors: Tensors, left: nn.Module | None = None) -> "Run":
+        """`left` is the module as an earlier run left it, to start from in place of the user's."""
         code, count = self._code, self.layout.weight_count
         guard.begin_call(tensors[count] if self.layout.has_key else None)
         arrays = tensors[self.layout.first_argument :]
@@ -96,17 +113,18 @@ class FlatCode:
         numbers = [tensors[i] for i in self._signature.weak if i >= count]
         with forbid_jax():
             if code.module is None:
-                with _watched(guard, None, numbers, tensors):
+                with self._watched(guard, None), weakly_typed(numbers, tensors):
                     result = code.run(None, args, kwargs)
-                return self.results.flatten(result, guard)
+                return Run(self.results.flatten(result, guard), None, {})
             is_declared = self._options.has_side_effect
             if is_declared and not count and code.mode == training_flags(code.module):
-                return self.results.flatten(code.run(code.module, args, kwargs), guard)
+                result = code.run(code.module, args, kwargs)
+                return Run(self.results.flatten(result, guard), None, {})
             given = dict(zip(self.layout.weight_names, tensors, strict=False))
             module = self._template if isinstance(guard, Recorder) else code.module
             assert module is not None
             bound = BoundModule(
-                module,
+                module if left is None else left,
                 given,
                 frozenset(self.layout.buffer_names),
                 guard,
@@ -114,14 +132,30 @@ class FlatCode:
                 self._device_copies,
             )
             _set_mode(bound.module, code.mode)
-            with _watched(guard, bound.module, numbers, tensors):
+            with self._watched(guard, bound.module), weakly_typed(numbers, tensors):
                 result = code.run(bound.module, args, kwargs)
             results = self.results.flatten(result, guard)
-        state = bound.new_state()
+        # Ahead of time, `python_state` goes on to decide which assignments are harmless.
+        assigned = bound.assigned_buffers(None if guard.undo_log else self.scratch_buffers)
+        state = bound.new_state(assigned)
         for name in self.layout.buffer_names:
             narrow = self.results.narrowed(state[name], f"The buffer '{name}'", guard)
             results.append(_widened(narrow, given[name].dtype, name))
-        return results
+        return Run(results, bound.module, assigned)
+
+    def _watched(self, guard: OperatorGuard, private: nn.Module | None) -> Any:
+        if guard.undo_log is None:
+            return contextlib.nullcontext()
+        guard.undo_log.cover({"module": private, **self.roots})
+        # That hook is process-wide, and only runs ahead of time go one at a time.
+        return captured_buffers_fixed(guard, private)
+
+
+class Run(NamedTuple):
+    results: list[torch.Tensor]
+    # The call's private copy of the module, and the buffers that it assigned to and was not given.
+    module: nn.Module | None
+    assigned: dict[str, torch.Tensor]
 
 
 def _widened(buffer: torch.Tensor, dtype: torch.dtype, name: str) -> torch.Tensor:
@@ -132,17 +166,6 @@ def _widened(buffer: torch.Tensor, dtype: torch.dtype, name: str) -> torch.Tenso
             f"Register and pass it as {buffer.dtype}, or cast its new value in the torch code."
         )
     return buffer.to(dtype)
-
-
-@contextlib.contextmanager
-def _watched(
-    guard: OperatorGuard, private: nn.Module | None, numbers: Tensors, operands: Tensors
-) -> Iterator[None]:
-    # That hook is process-wide, and only traces and trials run one at a time.
-    is_ahead = isinstance(guard, (Recorder, Trial))
-    buffers = captured_buffers_fixed(guard, private) if is_ahead else contextlib.nullcontext()
-    with buffers, weakly_typed(numbers, operands):
-        yield
 
 
 def _set_mode(module: nn.Module, mode: dict[str, bool] | bool) -> None:

@@ -14,6 +14,7 @@ from jaxtorch_prim.ir.spec import Spec
 from jaxtorch_prim.tracing.guard import OperatorGuard
 
 _ROOT: Path = ("result",)
+_NUMBERS = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}
 _NARROWER = {
     torch.int64: torch.int32,
     torch.uint64: torch.uint32,
@@ -23,7 +24,7 @@ _NARROWER = {
 
 
 class ResultLayout:
-    """Learnt from `out_shapes`, or else from the first result."""
+    """The structure of a call's result, from `out_shapes` or else from the first run."""
 
     def __init__(self, x64: bool) -> None:
         self._x64 = x64
@@ -51,6 +52,9 @@ class ResultLayout:
     def flatten(self, result: Any, guard: OperatorGuard) -> list[torch.Tensor]:
         tensors: dict[Path, Any] = {}
         skeleton = structure.flatten(result, _is_tensor_or_opaque, _ROOT, tensors)
+        for path, value in tensors.items():
+            if dtype := _NUMBERS.get(type(value)):
+                tensors[path] = torch.tensor(value, dtype=dtype, device=guard.device)
         for path, value in [*tensors.items(), *structure.statics(skeleton, _ROOT)]:
             _check_is_tensor(path, value)
         if self.paths is None:

@@ -17,6 +17,7 @@ from jaxtorch_prim.errors import InvalidValueError, UnsupportedCodeError
 from jaxtorch_prim.frontend import structure, weights
 from jaxtorch_prim.frontend.flat_code import FlatCode, Signature, WrappedCode
 from jaxtorch_prim.frontend.operands import is_array, key_words, operand
+from jaxtorch_prim.frontend.python_state import Traced, check_python_state
 from jaxtorch_prim.frontend.weights import BUFFER, PARAMETER
 from jaxtorch_prim.programs.call import Call
 from jaxtorch_prim.programs.origin import CallLayout, Options, Origin
@@ -52,7 +53,7 @@ class CallCache:
     def __init__(self, code: WrappedCode, options: Options, out_shapes: Any) -> None:
         self._code, self._options, self._out_shapes = code, options, out_shapes
         # Replaced, never changed: keys compare in Python, so other threads run mid-lookup.
-        self._cache: dict[Signature, tuple[Call, FlatCode]] = {}
+        self._cache: dict[Signature, Traced] = {}
         # The same entries by the types of concrete arrays, which need no second check.
         self._checked: dict[Any, _Checked] = {}
         self._has_warned = False
@@ -72,9 +73,10 @@ class CallCache:
             arguments = (*leaves.values(),)
         arrays = [*parameters.values(), *buffers.values(), *arguments]
         avals = concrete_avals(arrays)
-        key = (*parameters,), (*buffers,), has_key, jax.enable_x64.value, avals, skeletons
+        settings = jax.enable_x64.value, torch.get_default_dtype()
+        key = (*parameters,), (*buffers,), has_key, settings, avals, skeletons
         known = None if avals is None else self._checked.get(key)
-        if known is not None and not known.program.origin.snapshot.change():
+        if known is not None and not known.program.origin.snapshot.is_outdated():
             return Found(known.program, known.code, [arrays[i] for i in known.order], True)
 
         raise_if_jax_is_forbidden()
@@ -109,7 +111,7 @@ class CallCache:
         layout: CallLayout,
         skeletons: tuple[Any, Any],
         leaves: dict[structure.Path, Any],
-    ) -> tuple[tuple[Call, FlatCode], list[Any]]:
+    ) -> tuple[Traced, list[Any]]:
         name = self._options.name
         if len(leaves) > MAX_LEAVES:
             raise InvalidValueError(
@@ -122,6 +124,7 @@ class CallCache:
         signature = Signature(
             layout,
             jax.enable_x64.value,
+            torch.get_default_dtype(),
             tuple(spec for _, spec in checked),
             tuple(
                 i for i, (array, spec) in enumerate(checked) if not spec.shape and _is_weak(array)
@@ -129,7 +132,7 @@ class CallCache:
             *skeletons,
         )
         entry = self._cache.get(signature)
-        if entry is None or entry[0].origin.snapshot.change():
+        if entry is None or entry[0].origin.snapshot.is_outdated():
             entry = self._trace(signature)
             cache = self._cache | {signature: entry}
             if len(cache) > _CACHE_LIMIT:
@@ -137,7 +140,7 @@ class CallCache:
             self._cache, self._checked = cache, {}
         return entry, [array for array, _ in checked]
 
-    def _trace(self, signature: Signature) -> tuple[Call, FlatCode]:
+    def _trace(self, signature: Signature) -> Traced:
         self._warn_of_churn(signature)
         module, name, layout = self._code.module, self._options.name, signature.layout
         flat = FlatCode(self._code, signature, self._options)
@@ -147,22 +150,39 @@ class CallCache:
             for kind, names in ((PARAMETER, layout.parameter_names), (BUFFER, layout.buffer_names)):
                 weights.check_against(module, kind, {n: given[n] for n in names}, name)
         replaced = [slot.tensor for slot in slots if slot.name in given]
-        roots: dict[str, Any] = {"function": self._code.function}
-        for skeleton, root in ((signature.args, "args"), (signature.kwargs, "kwargs")):
-            roots |= {structure.show(path): x for path, x in structure.statics(skeleton, (root,))}
         # Code with side effects is free to change its module.
         watched = None if self._options.has_side_effect else module
         errors = []
         for device_type in _likely_device_types([s.tensor for s in slots if s.name not in given]):
-            origin = Origin(self._options, layout, device_type, Snapshot(watched, replaced, roots))
+            snapshot = Snapshot(watched, replaced, flat.roots)
+            origin = Origin(self._options, layout, device_type, snapshot)
             try:
-                return Call(origin, flat, signature.inputs, self._declared(flat, signature)), flat
+                call = Call(origin, flat, signature.inputs, self._declared(flat, signature))
+                return self._with_state_checked(Traced(call, flat))
             except UnsupportedCodeError as error:
                 error.args = (f"'{name}': {error}",)
                 raise
             except Exception as error:
                 errors.append(error)
         raise errors[0]
+
+    def _with_state_checked(self, new: Traced) -> Traced:
+        if not _has_run_ahead(new):
+            return new
+        trace = new.program.trace()
+        if trace.facts.impurity and new.code.layout.has_key:
+            raise UnsupportedCodeError(
+                f"It was given rng=, but {trace.facts.impurity}, which no key controls. Draw with "
+                "torch's random functions, or pass the numbers as an argument."
+            )
+        if not trace.facts.impurity:
+            known = [
+                t for t in self._cache.values() if _has_run_ahead(t) and t.program.trace().changed
+            ]
+            current = [t for t in known[-1:] if not t.program.origin.snapshot.is_outdated()]
+            for earlier in ([new] if trace.changed else []) + current:
+                check_python_state(new, earlier)
+        return new
 
     def _declared(self, flat: FlatCode, signature: Signature) -> list[Any] | None:
         out_shapes = self._out_shapes
@@ -188,6 +208,12 @@ class CallCache:
             "pad arrays to a few fixed shapes.",
             stacklevel=7,
         )
+
+
+def _has_run_ahead(traced: Traced) -> bool:
+    """With `out_shapes=`, code that does not trace is never run to its end before a call."""
+    trace = traced.program.trace() if traced.program.is_traced else None
+    return trace is not None and (trace.outputs is not None or trace.facts.impurity is not None)
 
 
 def _sorted(weights: Mapping[str, Any]) -> tuple[str, ...]:

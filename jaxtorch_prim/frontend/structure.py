@@ -13,12 +13,9 @@ from typing import Any, NamedTuple
 import jax
 import torch
 
-from jaxtorch_prim._compat.torch_tensors import FakeTensor
 from jaxtorch_prim.errors import InvalidTypeError, InvalidValueError
-from jaxtorch_prim.snapshot.walker import walk
 
 MAX_DEPTH = 100
-_SEARCH_LIMIT = 256
 
 Path = tuple[Hashable, ...]
 
@@ -43,12 +40,11 @@ class StaticValue:
         self.value = value
         # By their text, since 0.0 equals -0.0 and NaN equals nothing.
         self._key = type(value), repr(value) if isinstance(value, (float, complex)) else value
-        if hasattr(value, "__dict__") and _holds_traced_tensor(value):
-            # A cache that a trace has written to. A second trace fails if the code reads that.
-            self._key = type(value), (value, "written to")
+        self._is_pickled = False
         try:
             self._hash = hash(self._key)
         except TypeError:
+            self._is_pickled = True
             self._key = type(value), _pickled(value, path)
             self._hash = hash(self._key)
 
@@ -56,13 +52,11 @@ class StaticValue:
         return self._hash
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, StaticValue) and self._key == other._key
-
-
-def _holds_traced_tensor(value: Any) -> bool:
-    """Looks at the nearest few attributes and items, since it runs on every un-jitted call."""
-    found = walk({"": value}, limit=_SEARCH_LIMIT, follows_code=False)
-    return any(isinstance(item, FakeTensor) for _, item in found)
+        if not isinstance(other, StaticValue) or self._key != other._key:
+            return False
+        # A trace holds on to its own object, which the user may have changed since.
+        is_other_object = self._is_pickled and self.value is not other.value
+        return not is_other_object or pickle.dumps(self.value) == pickle.dumps(other.value)
 
 
 def _pickled(value: Any, path: Path) -> bytes:
@@ -93,6 +87,11 @@ def flatten(
                 f"{show(path)} is a {type(tree).__name__}, which the model updates in place, where "
                 "JAX cannot follow. Pass its keys and values as arrays, and build the cache from "
                 "them in method=lambda module, *args: ..."
+            )
+        if isinstance(tree, jax.Ref):
+            raise InvalidTypeError(
+                f"{show(path)} is a jax.Ref, and torch code takes only values. Pass ref[...], and "
+                "write the result back."
             )
         return StaticValue(tree, path)
     if len(path) > MAX_DEPTH:

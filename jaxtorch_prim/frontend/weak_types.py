@@ -1,4 +1,4 @@
-"""Python numbers that `jax.jit` has made 0-d arrays of still do not promote.
+"""Keeps Python numbers weakly typed after `jax.jit` has made them 0-d arrays.
 
 Torch already lets a tensor with axes decide the dtype. This covers 0-d tensors, such as a loss.
 """

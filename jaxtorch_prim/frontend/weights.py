@@ -52,7 +52,7 @@ def named(module: nn.Module, kind: str) -> dict[str, torch.Tensor]:
 
 def copies(module: nn.Module, kind: str) -> dict[str, jax.Array]:
     """By way of the host, which is what leaves an array committed to no device."""
-    with jax.ensure_compile_time_eval():
+    with jax.ensure_compile_time_eval(), jax.transfer_guard("allow"):
         return {
             name: jnp.array(copy_to_host(tensor, f"The {kind} '{name}'"))
             for name, tensor in named(module, kind).items()

@@ -9,10 +9,10 @@ import numpy as np
 import torch
 
 from jaxtorch_prim._compat.exchange import hidden_from_dynamo
-from jaxtorch_prim.errors import InvalidTypeError
+from jaxtorch_prim.errors import InvalidTypeError, UnsupportedCodeError
 from jaxtorch_prim.interop.autograd import JaxCall, apply
 from jaxtorch_prim.interop.dtypes import shared_dtype_name
-from jaxtorch_prim.interop.exchange import check_layout, replaced
+from jaxtorch_prim.interop.exchange import check_layout, replaced, to_jax
 from jaxtorch_prim.interop.flat_function import Arrays, FlatFunction
 from jaxtorch_prim.interop.narrowing import copy_numpy, jax_dtype_name
 
@@ -37,6 +37,8 @@ class _Static(NamedTuple):
 class _Traced(NamedTuple):
     function: FlatFunction
     result_structure: Any
+    # The results that are typed random keys, and their kinds. Torch has no such dtype.
+    keys: dict[int, Any]
 
 
 def make_torch_function(jax_fn: Callable[..., Any]) -> Callable[..., Any]:
@@ -73,8 +75,11 @@ def make_torch_function(jax_fn: Callable[..., Any]) -> Callable[..., Any]:
             elif isinstance(leaf, jax.Array | np.ndarray):
                 constants.append(leaf)
         x64 = jax.enable_x64.value
-        function, result_structure = trace(structure, tuple(signature), x64)
-        return result_structure.unflatten(apply(JaxCall(function, constants, x64, names), tensors))
+        function, result_structure, keys = trace(structure, tuple(signature), x64)
+        results: list[Any] = list(apply(JaxCall(function, constants, x64, names), tensors))
+        for i, kind in keys.items():
+            results[i] = jax.random.wrap_key_data(to_jax(results[i], copy=True), dtype=kind)
+        return result_structure.unflatten(results)
 
     return torch_function
 
@@ -114,10 +119,13 @@ def _trace(
     def structured(constants: Arrays, arrays: Arrays) -> Any:
         leaves = replaced(statics, constant_positions + tensor_positions, [*constants, *arrays])
         args, kwargs = structure.unflatten(leaves)
-        return jax_fn(*args, **kwargs)
+        result = jax_fn(*args, **kwargs)
+        _refuse_updates(structure.unflatten(leaves), (args, kwargs))
+        return result
 
     def flat(constants: Arrays, arrays: Arrays) -> Arrays:
-        return jax.tree.leaves(structured(list(constants), list(arrays)))
+        leaves = jax.tree.leaves(structured(list(constants), list(arrays)))
+        return [jax.random.key_data(leaf) if _is_key(leaf) else leaf for leaf in leaves]
 
     specs = {
         i: jax.ShapeDtypeStruct(entry.shape, entry.dtype, weak_type=entry.weak_type)
@@ -128,5 +136,24 @@ def _trace(
     )
     pairs, result_structure = jax.tree.flatten_with_path(results)
     for path, result in pairs:
-        shared_dtype_name(result.dtype, f"result{jax.tree_util.keystr(path)}")
-    return _Traced(FlatFunction(flat), result_structure)
+        if not _is_key(result):
+            shared_dtype_name(result.dtype, f"result{jax.tree_util.keystr(path)}")
+    keys = {i: result.dtype for i, (_, result) in enumerate(pairs) if _is_key(result)}
+    return _Traced(FlatFunction(flat), result_structure, keys)
+
+
+def _is_key(array: Any) -> bool:
+    return jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key)
+
+
+def _refuse_updates(before: Any, after: Any) -> None:
+    """The function sees a copy of an object such as an NNX module, so its updates would be lost."""
+    now = dict(jax.tree.leaves_with_path(after))
+    for path, leaf in jax.tree.leaves_with_path(before):
+        is_attribute = any(isinstance(key, jax.tree_util.GetAttrKey) for key in path)
+        if is_attribute and now.get(path, leaf) is not leaf:
+            raise UnsupportedCodeError(
+                f"The JAX function updates {('args', 'kwargs')[path[0].idx]}"
+                f"{jax.tree_util.keystr(path[1:])} in place, and that change would be lost. Pass "
+                "the state as arrays and return its new value, as nnx.split and nnx.merge allow."
+            )

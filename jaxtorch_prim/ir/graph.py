@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from jaxtorch_prim._compat.torch_modes import no_dispatch_modes
 from jaxtorch_prim._compat.torch_operators import LAZY_ZEROS, NEG_VIEW, OpOverload
 from jaxtorch_prim.ir import operator_table as table
 from jaxtorch_prim.ir.operators import operator
@@ -63,6 +64,12 @@ class Value:
         shape = self.shape if shape is None else tuple(shape)
         strides = torch.empty(shape, device="meta").stride()
         return Value(shape, strides, 0, self.dtype, self.device, object())
+
+    def on_meta(self) -> torch.Tensor:
+        """Returns a tensor with its layout, and no memory."""
+        with no_dispatch_modes():
+            whole = torch.empty(self.span, dtype=self.dtype, device="meta")
+            return whole.as_strided(self.shape, self.strides, self.offset if self.span else 0)
 
     def _is_packed(self, order: Sequence[int]) -> bool:
         step = 1

@@ -111,6 +111,14 @@ HIDDEN_WRITES = Operators(
     "native_batch_norm cudnn_batch_norm miopen_batch_norm batch_norm_update_stats",
     "batch_norm_gather_stats batch_norm_gather_stats_with_counts",
 )
+# They resize the statistics that they are given, if those are empty. Their fakes do not.
+GROWS_EMPTY_STATE = Operators("_fused_moving_avg_obs_fq_helper")
+# Their fake kernels give the real ones' strides, whatever their operands' layouts.
+KNOWN_STRIDES = Operators(MATRIX_PRODUCTS, ATTENTION, COPIES, HIDDEN_VIEWS, RESHAPES)
+# They take floats of several precisions in one call.
+MIXES_DTYPES = Operators(
+    ATTENTION, "copy copy_ cat", _with_backward("native_batch_norm native_layer_norm")
+)
 # Their results are made to be written to.
 UNINITIALISED = Operators("empty.memory_format empty_strided.default empty_like.default")
 # They read their operand's shape and dtype, never its values.

@@ -48,9 +48,9 @@ def torch_rule_is_wrong(node: Node, is_batched: Callable[[Value], bool]) -> bool
     if name == "embedding":
         # It joins the tables, so an index that is out of range reads another row's table.
         return all(map(is_batched, operands))
-    if name in ("index_fill", "index_fill_") and isinstance(value := node.args[-1], Value):
-        # It fills one tensor once for each row.
-        return is_batched(value)
+    if name in ("index_fill", "index_fill_"):
+        # It fills one tensor once for each row's value, and lets an index stray into another row.
+        return any(map(is_batched, operands[1:]))
     if name == "roll":
         # It rolls the batch of scalars.
         return not operands[0].shape

@@ -33,24 +33,31 @@ def _constant_digest(tensor: torch.Tensor) -> Any:
     return identity, layout, tensor.is_conj(), tensor.is_neg()
 
 
-def same_function(then: Graph, now: Graph) -> bool:
+def same_function(then: Graph, now: Graph, *, in_every_output: bool = False) -> bool:
     """Whether they do the same to their inputs, with constants that are equal.
 
-    How they come by the constants may differ: the first trace fills caches that the second reads.
+    How they come by the constants may differ, since one may find them in a cache. `now` may have
+    further inputs. Outputs without a derivative count only `in_every_output`.
     """
+    then = dataclasses.replace(then, inputs=[*then.inputs, *now.inputs[len(then.inputs) :]])
     if _text(then) == _text(now):
         return True
-    (steps, fixed), (new_steps, new_fixed) = _split(then), _split(now)
+    (steps, fixed), (new_steps, new_fixed) = (_split(g, in_every_output) for g in (then, now))
     if steps != new_steps:
         return False
     with clean_thread_state(), torch.no_grad():
-        return all(map(_same_tensor, _evaluate(then, fixed), _evaluate(now, new_fixed)))
+        return all(map(same_tensor, _evaluate(then, fixed), _evaluate(now, new_fixed)))
 
 
-def _split(graph: Graph) -> tuple[list[str], list[Value]]:
-    """The steps from the inputs to the results with a derivative, and the constants they read."""
+def _split(graph: Graph, in_every_output: bool) -> tuple[list[str], list[Value]]:
+    """Returns the steps from the inputs to the results, as text, and the constants they read."""
     varying = dependent_storages(graph, range(len(graph.inputs)))
-    results = [v if v.storage in varying and Spec.of(v).is_inexact else None for v in graph.outputs]
+    results = [
+        value
+        if in_every_output or (value.storage in varying and Spec.of(value).is_inexact)
+        else None
+        for value in graph.outputs
+    ]
     names = {value: f"v{i}" for i, value in enumerate(graph.inputs)}
     steps, fixed = [], []
 
@@ -94,13 +101,13 @@ class _Evaluator(Interpreter[torch.Tensor]):
         return self.known[value] if self._reads[value] else self.known.pop(value)
 
 
-def _same_tensor(a: torch.Tensor, b: torch.Tensor) -> bool:
+def same_tensor(a: torch.Tensor, b: torch.Tensor, rtol: float = 1e-5) -> bool:
     """Whether they agree as nearly as two runs of a kernel that adds in any order."""
-    if _constant_digest(a) == _constant_digest(b):
-        return True
+    if Spec.of(a) != Spec.of(b) or _constant_digest(a) == _constant_digest(b):
+        return Spec.of(a) == Spec.of(b)
     if not Spec.of(a).is_inexact:
         return torch.equal(a, b.to(a.device))
-    rtol = max(1e-5, torch.finfo(a.dtype).eps)
+    rtol = max(rtol, torch.finfo(a.dtype).eps)
     a, b = (t.to(a.device, torch.complex128 if t.is_complex() else torch.float64) for t in (a, b))
     typical = a.abs().nan_to_num(0, 0, 0).median().nan_to_num(0).item()
     return torch.allclose(a, b, rtol, rtol * min(typical, 1), equal_nan=True)

@@ -65,9 +65,9 @@ def using_residuals(
 
 
 def _substituted(graph: Graph, given: dict[Value, Value]) -> tuple[Graph, set[object]]:
-    """Returns the graph that reads these values from others, and the storages that it cannot.
+    """Returns the graph with these values replaced by residuals, and the storages to leave alone.
 
-    A node needs those as they were before a later write.
+    Those are the ones that some node reads before their last write.
     """
     storages = {base.storage: passed.storage for base, passed in given.items()}
     last_write = {s: i for i, node in enumerate(graph.nodes) for s in node.writes if s in storages}

@@ -15,17 +15,19 @@ from jaxtorch_prim._compat.torch_operators import (
     OpOverload,
     schema,
 )
+from jaxtorch_prim.errors import UnsupportedCodeError
 from jaxtorch_prim.ir import operator_table as table
 from jaxtorch_prim.ir.graph import Graph, Node, Value, paired
 from jaxtorch_prim.ir.interpreter import Interpreter
 from jaxtorch_prim.ir.kinds import Pure, Require, returned_operand, targets, written_values
+from jaxtorch_prim.ir.layouts import overlap
 from jaxtorch_prim.ir.operators import operator
 from jaxtorch_prim.ir.spec import Spec
 from jaxtorch_prim.ir.trees import leaves, with_leaves
 from jaxtorch_prim.ir.verify import graph_pass
 from jaxtorch_prim.tracing.guard import Tensors
 from jaxtorch_prim.tracing.recorder import Recorder
-from jaxtorch_prim.tracing.recording import replay
+from jaxtorch_prim.tracing.recording import record_internal
 
 aten = torch.ops.aten
 
@@ -52,7 +54,7 @@ def functionalised(graph: Graph, device_type: str, keeps_whole: Callable[[Node],
         with torch.no_grad():
             return _Functionaliser(graph, recorder, keeps_whole).run(tensors)
 
-    return replay(run, [*map(Spec.of, graph.inputs)], device_type)
+    return record_internal(run, [*map(Spec.of, graph.inputs)], device_type)
 
 
 class _Functionaliser(Interpreter[torch.Tensor]):
@@ -74,13 +76,14 @@ class _Functionaliser(Interpreter[torch.Tensor]):
     def constant(self, tensor: torch.Tensor) -> torch.Tensor:
         with no_dispatch_modes():
             resolved = tensor.detach().resolve_conj().resolve_neg()
-        return self._recorder.symbolic(resolved)
+        return self._recorder.as_fake(resolved)
 
     def define(self, value: Value, item: torch.Tensor) -> None:
         self._bases.setdefault(value.storage, value)
         self._contents.setdefault(value.storage, {})[value] = item
 
     def run_node(self, node: Node) -> None:
+        _refuse_overlap(node)
         sources = [*written_values(node), *node.operands]
         results, written = self._call(node)
         for value, tensor in written:
@@ -223,6 +226,22 @@ class _Functionaliser(Interpreter[torch.Tensor]):
     def _resized(self, value: Value) -> torch.Tensor:
         flat = self._flat(value)
         return _strided(torch.cat([flat, flat.new_zeros(max(value.span - len(flat), 0))]), value)
+
+
+def _refuse_overlap(node: Node) -> None:
+    """PyTorch's result depends on the order in which its kernel visits the elements."""
+    for target in written_values(node):
+        for other in node.operands:
+            if (
+                other.storage is target.storage
+                and not _same_elements(other, target)
+                and overlap(target.on_meta(), other.on_meta())
+            ):
+                raise UnsupportedCodeError(
+                    f"{node.op} writes to elements that it also reads through another view, as "
+                    "x[1:] += x[:-1] does, so compiled code would give other numbers than PyTorch. "
+                    "Clone the view that it reads."
+                )
 
 
 def _written_as(node: Node, target: Value) -> Value:

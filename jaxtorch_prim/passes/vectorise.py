@@ -28,7 +28,7 @@ from jaxtorch_prim.ir.verify import graph_pass
 from jaxtorch_prim.passes import batch_rules
 from jaxtorch_prim.tracing.guard import Tensors
 from jaxtorch_prim.tracing.recorder import Recorder
-from jaxtorch_prim.tracing.recording import replay
+from jaxtorch_prim.tracing.recording import record_internal
 
 aten = torch.ops.aten
 
@@ -52,7 +52,7 @@ def vectorised(
         with torch.no_grad():
             return _Vectoriser(graph, recorder, batched, size, summed, common).run(tensors)
 
-    return replay(run, inputs, device_type)
+    return record_internal(run, inputs, device_type)
 
 
 def dependent_storages(graph: Graph, inputs: Iterable[int]) -> set[object]:
@@ -101,7 +101,7 @@ class _Vectoriser(Interpreter[torch.Tensor]):
         self._last_write = {s: i for node, i in self._order.items() for s in node.writes}
 
     def constant(self, tensor: torch.Tensor) -> torch.Tensor:
-        return self._recorder.symbolic(tensor)
+        return self._recorder.as_fake(tensor)
 
     def output(self, position: int, value: Value) -> torch.Tensor:
         if position in self._summed:

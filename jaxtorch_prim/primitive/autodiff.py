@@ -19,7 +19,7 @@ def _where(flags: Sequence[bool]) -> Indices:
 
 def _differentiated(program: Program, nonzero: Sequence[bool]) -> tuple[Indices, Indices]:
     """The inputs that have tangents, and the outputs that get them."""
-    caches = set(program.cache_inputs)
+    caches = set(program.residual_inputs)
     wrt = tuple(i for i in _where(nonzero) if program.inputs[i].is_inexact and i not in caches)
     if not wrt:
         return (), ()
@@ -84,7 +84,7 @@ def dce_rule(used: list[bool], equation: JaxprEqn) -> tuple[list[bool], JaxprEqn
     program: Program = equation.params["program"]
     if all(used) or program.origin.options.has_side_effect:
         return [True] * len(equation.invars), equation
-    if not any(used):
+    if not any(used) and not program.has_guessed_shapes:
         return [False] * len(equation.invars), None
     keep = _where(used)
     smaller = equation.replace(

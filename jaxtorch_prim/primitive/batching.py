@@ -41,7 +41,7 @@ def batching_rule(
                 if rows is not None and dims[i] is None:
                     operands[i] = jax.lax.broadcast(operands[i], (rows,))
             return rebind(primitive, wide.program, operands), out_dims
-    for i in program.unaffected_caches(batched):
+    for i in program.unbatched_residuals(batched):
         out_dims[i] = None
     return rebind(primitive, mapped(program, batched, axis.size), operands), out_dims
 

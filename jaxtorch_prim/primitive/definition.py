@@ -3,10 +3,11 @@
 import collections
 import functools
 import weakref
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Hashable
+from typing import Any, NoReturn
 
 import jax
+import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
@@ -14,7 +15,9 @@ from jaxtorch_prim._compat.jax_rules import (
     forget_rules,
     register_dead_code_rule,
     register_linearization,
+    register_tool_rules,
 )
+from jaxtorch_prim.errors import DerivativeError
 from jaxtorch_prim.primitive import autodiff
 from jaxtorch_prim.primitive.batching import batching_rule
 from jaxtorch_prim.primitive.binding import abstract_eval
@@ -33,7 +36,7 @@ class Definition:
 
     def __init__(self, options: Options) -> None:
         self.primitive = primitive = Primitive(f"torch_{options.name}")
-        self._compiled: collections.OrderedDict[Program, Any] = collections.OrderedDict()
+        self._compiled: collections.OrderedDict[Hashable, Any] = collections.OrderedDict()
         primitive.multiple_results = True
         primitive.def_impl(functools.partial(_run, primitive, weakref.ref(self)))
         primitive.def_effectful_abstract_eval(abstract_eval)
@@ -42,21 +45,24 @@ class Definition:
         register_linearization(primitive, functools.partial(autodiff.linearize_rule, primitive))
         batching.fancy_primitive_batchers[primitive] = functools.partial(batching_rule, primitive)
         register_dead_code_rule(primitive, autodiff.dce_rule)
+        register_tool_rules(primitive, _refuse_jet)
         for platform in options.backend.platforms:
             rule = partitioned(primitive, functools.partial(options.backend.lower, platform))
             mlir.register_lowering(primitive, rule, platform)
         # Every program holds the options, so the rules last as long as any jaxpr needs them.
         weakref.finalize(options, forget_rules, primitive).atexit = False
 
-    def compiled(self, program: Program) -> Any:
+    def compiled(self, program: Program, key: Hashable = None) -> Any:
+        """Returns the jitted call of a program. Another `key` gives another one."""
+        key = key or program
         # Never taken out to be put back: another thread would miss it, and compile again.
-        function = self._compiled.get(program)
+        function = self._compiled.get(key)
         if function is None:
-            function = self._compiled.setdefault(program, _jit(self.primitive, program))
+            function = self._compiled.setdefault(key, _jit(self.primitive, program))
             if len(self._compiled) > _COMPILED_LIMIT:
                 self._compiled.popitem(last=False)
         try:
-            self._compiled.move_to_end(program)
+            self._compiled.move_to_end(key)
         except KeyError:  # Another thread has just evicted it.
             return function
         return function
@@ -74,8 +80,22 @@ def _run(
     primitive: Primitive, owner: "weakref.ref[Definition]", *operands: Any, program: Program
 ) -> Any:
     definition = owner()
-    function = definition.compiled(program) if definition else _jit(primitive, program)
-    if not jax.config.jax_disable_jit:  # type: ignore[attr-defined, unused-ignore]
+    config: Any = jax.config
+    is_debugging = config.jax_debug_nans or config.jax_debug_infs
+    # On a NaN, `jit` runs the primitive on its own to find the cause, and cannot be entered again.
+    key = (program, "debugging") if is_debugging else None
+    function = definition.compiled(program, key) if definition else _jit(primitive, program)
+    if not (config.jax_disable_jit or is_debugging):
         return function(*operands)
-    with jax.disable_jit(False):
-        return function(*operands)
+    with jax.disable_jit(False), jax.debug_nans(False), jax.debug_infs(False):
+        results = function(*operands)
+    for kind, is_wanted in (("nan", config.jax_debug_nans), ("inf", config.jax_debug_infs)):
+        if is_wanted and any(getattr(jnp, f"is{kind}")(result).any() for result in results):
+            raise FloatingPointError(f"invalid value ({kind}) encountered in {primitive.name}")
+    return results
+
+
+def _refuse_jet(*_: Any, program: Program) -> NoReturn:
+    raise DerivativeError(
+        f"jax.experimental.jet has no rule for the torch code '{program.label}'. Nest jax.jvp."
+    )

@@ -18,7 +18,7 @@ class Axis(NamedTuple):
     # The outputs that are sums over the rows. Others without rows are the same in every shard.
     summed: tuple[int, ...] = ()
 
-    def behind(self, inputs: Sequence[int], outputs: Sequence[int]) -> "Axis":
+    def with_leading_dim(self, inputs: Sequence[int], outputs: Sequence[int]) -> "Axis":
         """Returns the axis as it is once these inputs and outputs gain a leading dimension."""
         return self._replace(
             inputs=_shifted(self.inputs, inputs), outputs=_shifted(self.outputs, outputs)

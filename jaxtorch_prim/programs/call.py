@@ -15,7 +15,7 @@ from jaxtorch_prim.passes.mixing import mixing_operator
 from jaxtorch_prim.programs import residuals
 from jaxtorch_prim.programs.axes import Axis, resized
 from jaxtorch_prim.programs.batch import PROMISE, batch_axis
-from jaxtorch_prim.programs.derivatives import DerivedByAutograd
+from jaxtorch_prim.programs.derivatives import DerivedByAutograd, check_ignores_requires_grad
 from jaxtorch_prim.programs.joint import JointTrace
 from jaxtorch_prim.programs.origin import Origin
 from jaxtorch_prim.programs.program import Derived, Indices, Program, Widened
@@ -35,6 +35,8 @@ class UserCode(Protocol):
 
     def fingerprint(self) -> str: ...
 
+    def mentions(self, name: str) -> bool: ...
+
 
 class Call(DerivedByAutograd):
     """The user's code at one signature."""
@@ -51,15 +53,18 @@ class Call(DerivedByAutograd):
         super().__init__(origin, origin.options.name, inputs, outputs or ())
         options, self.code, self._known = origin.options, code, known
         self._joint_traces: dict[Indices, JointTrace] = {}
+        self._checked_inputs: set[Indices] = set()
         self._with_tangents: dict[Indices, Indices] = {}
         # With out_shapes, the eager backend's value calls run no code ahead of time.
-        self.is_traced = outputs is None or options.backend.runs_graphs
+        checks_rows = options.data_parallel and not options.has_side_effect
+        self.is_traced = outputs is None or options.backend.runs_graphs or checks_rows
         self._outputs_known = outputs is not None
         if outputs is None:
             trace = self.trace()
             if trace.graph is None and options.backend.needs_graph:
                 raise self.cannot_trace(trace)
             self.outputs, self._outputs_known = trace.outputs or (), True
+            self.has_guessed_shapes = not trace.graph and any(s.shape for s in self.outputs)
         if options.data_parallel and type(self) is Call:
             self.batch = batch_axis(self)
             # What it draws would depend on the shards, which a backward pass may cut otherwise.
@@ -115,8 +120,9 @@ class Call(DerivedByAutograd):
         if found != self.outputs[position]:
             raise UnsupportedCodeError(
                 f"{self.describe_output(position)} is {found}, but {self.outputs[position]} was "
-                "expected. JAX needs shapes and dtypes that do not depend on values: pad or mask "
-                "the result to a fixed size, or correct out_shapes."
+                "expected, from out_shapes= or from a run on made-up values. JAX needs shapes and "
+                "dtypes that do not depend on values: pad or mask the result to a fixed size, or "
+                "give its true shape as out_shapes=."
             )
 
     def check_differentiable(self) -> None:
@@ -137,7 +143,18 @@ class Call(DerivedByAutograd):
             self._joint_traces.setdefault(wrt, JointTrace(self, wrt))
         return self._joint_traces[wrt]
 
+    def _check_eager_derivative(self, wrt: Indices) -> None:
+        """A derivative that is traced makes this check by comparing graphs."""
+        if wrt in self._checked_inputs or not self.is_traced:
+            return
+        trace = self.trace()
+        is_eager = not (trace.graph and self.origin.options.backend.runs_graphs)
+        if is_eager and trace.outputs is not None and self.code.mentions("requires_grad"):
+            check_ignores_requires_grad(self, self.origin.device_type, wrt)
+        self._checked_inputs.add(wrt)
+
     def outputs_with_tangents(self, wrt: Indices) -> Indices:
+        self._check_eager_derivative(wrt)
         inexact, layout = super().outputs_with_tangents(wrt), self.origin.layout
         if not layout.buffer_names:
             return inexact
@@ -188,7 +205,7 @@ class Call(DerivedByAutograd):
 
 
 class ShardCall(Call):
-    """The same code on fewer rows, which it has promised to treat one by one."""
+    """The call for one shard of a batch, whose rows the code has promised to keep apart."""
 
     def __init__(self, whole: Call, axes: tuple[Axis, ...], sizes: Indices) -> None:
         inputs, outputs = list(whole.inputs), list(whole.outputs)
@@ -244,7 +261,7 @@ class WideCall(Call):
         widened = [i for i, rows in enumerate(leading) if rows is not None]
         self.axes = (
             Axis(size, mapped, (0,) * len(outputs)),
-            *(axis.behind(widened, range(len(outputs))) for axis in narrow.axes),
+            *(axis.with_leading_dim(widened, range(len(outputs))) for axis in narrow.axes),
         )
 
     def _check_output(self, position: int, found: Spec) -> None:

@@ -4,7 +4,6 @@ A traced graph has lost custom backwards, hooks and `no_grad`, and torch's forwa
 them. So a JVP is the transpose of the VJP, which is itself a VJP.
 """
 
-import dataclasses
 from collections.abc import Sequence
 
 import torch
@@ -12,14 +11,14 @@ import torch
 from jaxtorch_prim.autograd import pullback
 from jaxtorch_prim.autograd.linearity import probes, require_adjoint
 from jaxtorch_prim.autograd.pullback import pull_back, tracked
-from jaxtorch_prim.errors import StaleTraceError
+from jaxtorch_prim.errors import DerivativeError, StaleTraceError
 from jaxtorch_prim.ir.graph import Graph
 from jaxtorch_prim.ir.pruning import pruned
 from jaxtorch_prim.ir.spec import Spec
 from jaxtorch_prim.passes.comparing import same_function
 from jaxtorch_prim.programs.program import Child, Derived, Indices, Program, Widened, pick, without
 from jaxtorch_prim.tracing.guard import OperatorGuard, Tensors
-from jaxtorch_prim.tracing.recording import record
+from jaxtorch_prim.tracing.recording import MADE_UP_VALUES, record, run_trial
 from jaxtorch_prim.tracing.trace import Facts, Trace
 
 
@@ -33,8 +32,8 @@ class DerivedByAutograd(Program):
         return Derived(self.derive(Transpose, linear, of), without(len(self.inputs), linear))
 
 
-def check_unchanged(call: Program, device_type: str, now: Graph) -> None:
-    """Raises if the code, just recorded as `now`, is another function than when `call` was traced.
+def check_unchanged(call: Program, device_type: str, now: Graph, wrt: Indices) -> None:
+    """Raises if `now`, the code's graph under autograd, is another function than `call`'s graph.
 
     A derivative runs the Python again. If a global or a helper object has changed meanwhile, it
     would be the derivative of something other than what the value's graph computes.
@@ -43,9 +42,7 @@ def check_unchanged(call: Program, device_type: str, now: Graph) -> None:
     if not call.origin.options.backend.runs_graphs or call.origin.snapshot.change():
         return
     then = call.trace(device_type)
-    if same_function(
-        then.require_graph(), dataclasses.replace(now, inputs=now.inputs[: len(call.inputs)])
-    ):
+    if same_function(then.require_graph(), now):
         return
     # Torch may pick other kernels for tensors that require gradients, so compare like with like.
     again = record(call, call.inputs, device_type, then.facts).graph
@@ -56,6 +53,30 @@ def check_unchanged(call: Program, device_type: str, now: Graph) -> None:
             "global, a closure, a helper object, a random generator or one of torch's settings. "
             "Pass that as an argument, or call make_primitive again."
         )
+    check_ignores_requires_grad(call, device_type, wrt)
+
+
+def check_ignores_requires_grad(call: Program, device_type: str, wrt: Indices) -> None:
+    """Raises if the code's results on made-up values change once these inputs require gradients."""
+
+    def results(wrt: Indices) -> Tensors:
+        def run(guard: OperatorGuard, tensors: Tensors) -> Tensors:
+            return [result.detach() for result in call(guard, tracked(guard, tensors, wrt))]
+
+        return run_trial(run, call.inputs, device_type, MADE_UP_VALUES[0], call.trace().facts)[0]
+
+    try:
+        pairs = list(zip(results(()), results(wrt), strict=True))
+    except Exception:  # The code rejects those values.
+        return
+    for plain, under_autograd in pairs:
+        # Loosely, since the two may come from other kernels.
+        if Spec.of(plain).is_inexact and (plain - under_autograd).norm() > 0.05 * plain.norm():
+            raise DerivativeError(
+                f"'{call.label}' computes something else when its inputs require gradients, so "
+                "its derivative would not belong to its value. Pass a flag as an argument, and "
+                "branch on that in place of requires_grad."
+            )
 
 
 class Derivative(Child, DerivedByAutograd):
@@ -88,9 +109,8 @@ class Derivative(Child, DerivedByAutograd):
 
         trace, count = record(run, self.inputs, device_type, self.facts()), len(self.outputs)
         if graph := trace.graph:
-            # Without the checks, which may read the vectors.
-            unchecked = dataclasses.replace(graph, nodes=[n for n in graph.nodes if not n.is_check])
-            check_unchanged(self.root, device_type, pruned(unchecked, graph.outputs[count:]))
+            wrt = tuple(i for i in self.wrt if i < len(self.root.inputs))
+            check_unchanged(self.root, device_type, pruned(graph, graph.outputs[count:]), wrt)
         return trace.rewritten(lambda graph: pruned(graph, graph.outputs[:count]))
 
     def __call__(self, guard: OperatorGuard, tensors: Tensors) -> Tensors:
@@ -201,7 +221,7 @@ class Jvp(Derivative):
         self._check_connected(guard, gradients, cut)
         if nested:
             pullback.check_backward_saw_everything(guard)
-        is_custom = guard.backward.ran_python
+        is_custom = guard.backward.needs_check
         pushed = pull_back(
             guard,
             _or_zeros(gradients, leaves),
@@ -219,10 +239,19 @@ class Jvp(Derivative):
                 (results, cotangents),
                 (vectors, _or_zeros(pulled, leaves)),
                 "A custom backward or a hook is not a linear function that autograd can follow "
-                "(it clips or detaches gradients, for example), so there is no forward-mode "
-                "derivative that agrees with it. jax.grad and jax.vjp work.",
+                "(it clips or detaches gradients, or builds a sparse tensor, for example), so "
+                "there is no forward-mode derivative that agrees with it. jax.grad and jax.vjp "
+                "work.",
             )
         return results
+
+    def jvp(self, wrt: Indices, of: Indices) -> Derived:
+        if min(wrt) < self.primal_count:
+            return super().jvp(wrt, of)
+        # It is its own derivative in the tangents, which JAX must see does not depend on them.
+        inputs = pick(self.wrt, [i - self.primal_count for i in wrt])
+        program = self.parent.derive(Jvp, inputs, pick(self.of, of))
+        return Derived(program, tuple(range(self.primal_count)))
 
     def _adjoint(self, vectors: Indices, outputs: Indices) -> Program:
         return self.parent.derive(Vjp, pick(self.wrt, vectors), pick(self.of, outputs))

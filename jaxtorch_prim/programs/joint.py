@@ -20,7 +20,7 @@ from jaxtorch_prim.programs.program import Indices, Program, pick
 from jaxtorch_prim.tracing.guard import Tensors
 from jaxtorch_prim.tracing.recorder import Recorder
 from jaxtorch_prim.tracing.recording import continue_recording
-from jaxtorch_prim.tracing.trace import Discovery, Facts, Trace, with_discoveries
+from jaxtorch_prim.tracing.trace import NO_FACTS, Facts, Trace, with_discoveries
 
 
 class _Tape(NamedTuple):
@@ -41,7 +41,7 @@ class Backward(NamedTuple):
 
 
 class JointTrace:
-    """For one call and one choice of inputs to differentiate in. It does not hold the call."""
+    """One recording of a call's forward and backward passes, differentiated in the inputs `wrt`."""
 
     def __init__(self, call: Program, wrt: Indices) -> None:
         self.wrt = wrt
@@ -69,19 +69,18 @@ class JointTrace:
         return self._backward[key]
 
     def _continue(self, derivative: Derivative) -> Backward | None:
-        """None if it does not trace. The derivative's own trace then says why."""
-        # The second attempt is for a backward pass that writes to a tensor made from literals.
-        for folds_literals in (True, False):
+        """Records the backward pass. Returns None if it does not trace."""
+
+        def attempt(facts: Facts) -> Backward | None:
             try:
                 tape = self._unused.pop()
             except IndexError:
                 tape = _record_forward(derivative.parent, self.wrt)
-            tape.recorder.folds_literals &= folds_literals
-            try:
-                return self._record_backward(tape, derivative) if tape.trace.graph else None
-            except Discovery:
-                continue
-        return None
+            # What is discovered here holds for the backward pass alone.
+            tape.recorder.facts |= facts
+            return self._record_backward(tape, derivative) if tape.trace.graph else None
+
+        return with_discoveries(attempt, NO_FACTS)
 
     def _record_backward(self, tape: _Tape, derivative: Derivative) -> Backward | None:
         def run(recorder: Recorder, vectors: Tensors) -> Tensors:
@@ -130,12 +129,12 @@ def _record_forward(call: Program, wrt: Indices) -> _Tape:
     graph: Graph | None = tape.trace.graph
     if graph:
         results = pruned(graph, graph.outputs[: len(call.outputs)])
-        check_unchanged(call, call.origin.device_type, results)
+        check_unchanged(call, call.origin.device_type, results, wrt)
     return tape
 
 
 def _unpack(packed: tuple[torch.Tensor, int]) -> torch.Tensor:
-    """Autograd leaves this check out for a tensor that a hook has packed."""
+    """Returns a saved tensor, or raises if it has changed. Autograd skips that check here."""
     tensor, writes = packed
     if write_count(tensor) != writes:
         raise RuntimeError("a value that the backward pass needs was changed in place")

@@ -69,6 +69,8 @@ class CallLayout(NamedTuple):
 
 
 class Origin(NamedTuple):
+    """The options, layout and snapshot that a call shares with the programs derived from it."""
+
     options: Options
     layout: CallLayout
     # The device type that shapes are inferred on, since abstract evaluation knows of none.

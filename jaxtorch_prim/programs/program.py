@@ -39,12 +39,15 @@ class Program:
 
     # The inputs that it is linear in by construction.
     linear_inputs: Indices = ()
-    # The inputs that only save work: leaving them out changes no value and no derivative.
-    cache_inputs: Indices = ()
+    # The inputs that are residuals. Leaving them out changes no value and no derivative.
+    residual_inputs: Indices = ()
     # The axes that it can be sharded along, outermost first.
     axes: tuple[Axis, ...] = ()
     # The axis that data_parallel=True promises. Only the user's own call has it.
     batch: Axis | None = None
+    # Its outputs' shapes come from a trial run, so it must run and check them even if only the
+    # shapes are used.
+    has_guessed_shapes = False
 
     def __init__(
         self, origin: Origin, label: str, inputs: Sequence[Spec], outputs: Sequence[Spec]
@@ -87,7 +90,7 @@ class Program:
         device_type = device_type or self.origin.device_type
         if device_type not in self._traces:
             trace = self._make_trace(device_type)
-            self.origin.snapshot.add_read(trace.captured)
+            self.origin.snapshot.add_run(trace.captured, trace.changed)
             self._traces.setdefault(device_type, trace)
         return self._traces[device_type]
 
@@ -140,14 +143,15 @@ class Program:
         """Computes only these outputs."""
         return self if len(keep) == len(self.outputs) else self.derive(Select, keep)
 
-    def unaffected_caches(self, batched: Indices) -> Indices:
+    def unbatched_residuals(self, batched: Indices) -> Indices:
         """The outputs that are residuals and depend on none of these inputs."""
         return ()
 
     def widen(self, batched: Indices, size: int, others: int) -> Widened | None:
-        """Hands the user's code the mapped axis itself, with size `others` where there is none.
+        """Returns a program that passes the mapped axis itself to the user's code.
 
-        None where that cannot be right: for mapped weights, random numbers and state.
+        An argument that is not mapped gets an axis of size `others`. Returns None for mapped
+        weights, random numbers and state.
         """
         return None
 
@@ -188,8 +192,8 @@ class Select(Child):
 
     def __init__(self, parent: Program, keep: Indices) -> None:
         super().__init__(parent, parent.label, parent.inputs, pick(parent.outputs, keep))
-        self.keep = keep
-        self.linear_inputs, self.cache_inputs = parent.linear_inputs, parent.cache_inputs
+        self.keep, self.has_guessed_shapes = keep, parent.has_guessed_shapes
+        self.linear_inputs, self.residual_inputs = parent.linear_inputs, parent.residual_inputs
         self.axes = tuple(axis.selected(keep) for axis in parent.axes)
 
     def __call__(self, guard: OperatorGuard, tensors: Tensors) -> Tensors:
@@ -219,8 +223,8 @@ class Select(Child):
     def select(self, keep: Indices) -> Program:
         return self.parent.select(pick(self.keep, keep))
 
-    def unaffected_caches(self, batched: Indices) -> Indices:
-        return positions(self.keep, self.parent.unaffected_caches(batched))
+    def unbatched_residuals(self, batched: Indices) -> Indices:
+        return positions(self.keep, self.parent.unbatched_residuals(batched))
 
     def widen(self, batched: Indices, size: int, others: int) -> Widened | None:
         wide = self.parent.widen(batched, size, others)

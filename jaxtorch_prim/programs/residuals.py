@@ -24,7 +24,7 @@ from jaxtorch_prim.tracing.trace import Trace
 def linearize(call: Program, joint: JointTrace, of: Indices) -> tuple[Program, Derived]:
     """As `Program.linearize`, for a call whose forward pass has traced."""
     everything = tuple(range(len(joint.residuals)))
-    jvp = call.derive(Jvp, joint.wrt, of).derive(Cached, joint, everything)
+    jvp = call.derive(Jvp, joint.wrt, of).derive(WithResiduals, joint, everything)
     forward = call.derive(Forward, joint) if everything else call
     return forward, Derived(jvp, tuple(range(len(call.inputs) + len(everything))))
 
@@ -65,14 +65,14 @@ class Forward(Child):
     def transpose(self, linear: Indices, of: Indices) -> Derived:
         return self.parent.transpose(linear, of)
 
-    def unaffected_caches(self, batched: Indices) -> Indices:
+    def unbatched_residuals(self, batched: Indices) -> Indices:
         graph = self.trace().require_graph()
         dependent = dependent_storages(graph, batched)
         residuals = range(len(self.parent.outputs), len(self.outputs))
         return tuple(i for i in residuals if graph.outputs[i].storage not in dependent)
 
 
-class Cached(Child):
+class WithResiduals(Child):
     """A JVP or VJP that takes some of a joint trace's residuals after its primal inputs."""
 
     parent: Jvp | Vjp
@@ -83,18 +83,18 @@ class Cached(Child):
         residuals = [Spec.of(joint.residuals[i].passed) for i in taken]
         inputs = (*derivative.inputs[:first], *residuals, *derivative.inputs[first:])
         super().__init__(derivative, derivative.label, inputs, derivative.outputs)
-        self.cache_inputs = tuple(range(first, first + len(taken)))
+        self.residual_inputs = tuple(range(first, first + len(taken)))
         self.linear_inputs = tuple(range(first + len(taken), len(inputs)))
-        self._plain = self._without_cache(range(len(inputs)))
+        self._plain = self._without_residuals(range(len(inputs)))
 
-    def _without_cache(self, items: Sequence[Any]) -> tuple[Any, ...]:
+    def _without_residuals(self, items: Sequence[Any]) -> tuple[Any, ...]:
         return (*items[: self._first], *items[self._first + len(self.taken) :])
 
     def _in_parent(self, indices: Indices) -> Indices:
         return tuple(i if i < self._first else i - len(self.taken) for i in indices)
 
     def __call__(self, guard: OperatorGuard, tensors: Tensors) -> Tensors:
-        return self.parent(guard, self._without_cache(tensors))
+        return self.parent(guard, self._without_residuals(tensors))
 
     def _make_trace(self, device_type: str) -> Trace:
         is_own = device_type == self.origin.device_type
@@ -113,13 +113,15 @@ class Cached(Child):
         if min(linear) < self._first:
             return Derived(inner.program, pick(self._plain, inner.kept))
         taken = self._useful(inner.program)
-        kept = (*range(self._first), *pick(self.cache_inputs, taken))
-        return Derived(inner.program.derive(Cached, self.joint, pick(self.taken, taken)), kept)
+        kept = (*range(self._first), *pick(self.residual_inputs, taken))
+        return Derived(
+            inner.program.derive(WithResiduals, self.joint, pick(self.taken, taken)), kept
+        )
 
     def _useful(self, derivative: Program) -> Indices:
         """Returns the residuals that it would read. JAX drops the others from the forward pass."""
-        everything = derivative.derive(Cached, self.joint, self.taken)
+        everything = derivative.derive(WithResiduals, self.joint, self.taken)
         if (graph := everything.trace().graph) is None:
             return ()
         used = {value for node in graph.nodes for value in node.operands}.union(graph.outputs)
-        return tuple(n for n, i in enumerate(self.cache_inputs) if graph.inputs[i] in used)
+        return tuple(n for n, i in enumerate(self.residual_inputs) if graph.inputs[i] in used)

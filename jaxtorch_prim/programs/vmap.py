@@ -25,7 +25,7 @@ from jaxtorch_prim.tracing.trace import Discovery, Trace
 
 def mapped(program: Program, batched: Indices, size: int) -> Program:
     """Returns the program mapped over a new leading axis of these inputs."""
-    return program.derive(Vmap, batched, size, (), program.unaffected_caches(batched))
+    return program.derive(Vmap, batched, size, (), program.unbatched_residuals(batched))
 
 
 def maps_sequentially(options: Options) -> bool:
@@ -49,11 +49,12 @@ class Vmap(Child):
             for i in indices:
                 specs[i] = specs[i].stacked(size)
         super().__init__(parent, f"vmap({parent.label})", inputs, outputs)
-        self.linear_inputs, self.cache_inputs = parent.linear_inputs, parent.cache_inputs
+        self.linear_inputs, self.residual_inputs = parent.linear_inputs, parent.residual_inputs
+        self.has_guessed_shapes = parent.has_guessed_shapes
         own = Axis(
             size, _leading(len(inputs), batched), _leading(len(outputs), self.stacked), summed
         )
-        self.axes = (own, *(axis.behind(batched, self.stacked) for axis in parent.axes))
+        self.axes = (own, *(axis.with_leading_dim(batched, self.stacked) for axis in parent.axes))
         self._may_vectorise = size > 0 and not maps_sequentially(self.origin.options)
         self._suits_python_vmap = self._may_vectorise and not summed and self._suits_torch_vmap()
 
@@ -147,7 +148,7 @@ class Vmap(Child):
 
     def linearize(self, wrt: Indices, of: Indices) -> tuple[Program, Derived]:
         forward, inner = self.parent.linearize(wrt, of)
-        common = forward.unaffected_caches(self.batched)
+        common = forward.unbatched_residuals(self.batched)
         first = len(self.outputs)
         stacked = (i for i in without(len(forward.outputs), common) if i >= first)
         batched = self.batched + tuple(len(self.inputs) + i - first for i in stacked)
@@ -160,8 +161,8 @@ class Vmap(Child):
         modes = positions(keep, self.summed), positions(keep, self.common)
         return self.parent.select(keep).derive(Vmap, self.batched, self.size, *modes)
 
-    def unaffected_caches(self, batched: Indices) -> Indices:
-        return self.parent.unaffected_caches(batched)
+    def unbatched_residuals(self, batched: Indices) -> Indices:
+        return self.parent.unbatched_residuals(batched)
 
     def shard(self, sizes: Indices) -> Program:
         inner = self.parent.shard(sizes[1:])

@@ -38,10 +38,13 @@ def emit_custom_call(
     operand_layouts = (placement.operand_layouts.get(i) for i in range(len(operands)))
     is_alone = device_count(context) == 1
     # XLA would merge the calls of code that draws from NumPy, or move one out of its loop.
-    is_impure = plan.facts.impurity is not None and is_alone
+    is_impure = plan.facts.impurity is not None
+    # And it would drop a call that has nothing to return, but has shapes to check.
+    only_checks = program.has_guessed_shapes and all(0 in spec.shape for spec in program.outputs)
     lower = jax.ffi.ffi_lowering(
         TARGET_NAME,
-        has_side_effect=program.origin.options.has_side_effect or is_impure,
+        has_side_effect=program.origin.options.has_side_effect
+        or (is_alone and (is_impure or only_checks)),
         operand_layouts=[axes and axes[::-1] for axes in operand_layouts],
         result_layouts=[axes and axes[::-1] for axes in layouts],
         operand_output_aliases=dict(placement.aliases) or None,

@@ -13,6 +13,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from jaxtorch_prim._compat.torch_modules import buffer_table, parameter_table, submodule_table
 from jaxtorch_prim._compat.torch_tensors import state_reader, storage_id
 from jaxtorch_prim.errors import StaleTraceError
+from jaxtorch_prim.snapshot.attributes import AttributeWatch
 from jaxtorch_prim.snapshot.walker import walk
 
 _CHANGED = "A weight or captured tensor changed"
@@ -52,7 +53,7 @@ class Snapshot:
         replaced: Collection[torch.Tensor] = (),
         roots: Mapping[str, Any] | None = None,
     ) -> None:
-        """The call brings its own values for `replaced`. `roots` lead to what else it may read."""
+        """`replaced` are weights that come as operands. `roots` are searched for other modules."""
         # These are replaced, not updated: another thread may be reading them.
         self._tensors: dict[int, tuple[torch.Tensor, list[int]]] = {}
         self._states: tuple[tuple[Callable[[], list[int]], list[int]], ...] = ()
@@ -64,6 +65,11 @@ class Snapshot:
         # By id, the tables of submodules of the modules whose structure is covered.
         self._covered: dict[int, Any] = {}
         self._paths: dict[int, str] = {}
+        self._watches: dict[str, AttributeWatch] = {}
+        # The paths of what the code itself changes, to no effect on later calls.
+        self._own_changes: frozenset[str] = frozenset()
+        if wrapped is not None:
+            self._watches["module"] = AttributeWatch("module", wrapped, keeps_mode=True)
         self._within_reach: list[tuple[str, weakref.ref[nn.Module]]] = []
         for path, value in walk({"module": wrapped, **(roots or {})}):
             if isinstance(value, torch.Tensor):
@@ -97,7 +103,8 @@ class Snapshot:
         except (KeyError, AttributeError):  # The second is TorchScript's.
             is_replaced = True
         for table, key, seen_tensor, path in self._slots.values() if is_replaced else ():
-            if key not in table or table[key] is not seen_tensor:
+            is_kept = key in table and table[key] is seen_tensor
+            if not is_kept and (seen_tensor is not None or path not in self._own_changes):
                 return f"{_CHANGED} ({path})"
         for layers in self._layers:
             if tuple(layers[0].values()) != layers[1] and (found := self._other_layer(layers)):
@@ -107,6 +114,13 @@ class Snapshot:
                 return f"A {type(container).__name__} changed its length ({path})"
         return self._stepped
 
+    def is_outdated(self) -> bool:
+        """Whether a new call must be traced again. A compiled one keeps the attributes it saw."""
+        for watch in self._watches.values():
+            if watch.change(self._own_changes):
+                return True
+        return self.change() is not None
+
     def check(self) -> None:
         if change := self.change():
             raise StaleTraceError(
@@ -115,8 +129,9 @@ class Snapshot:
                 "trace the caller again after jax.clear_caches()."
             )
 
-    def add_read(self, tensors: Collection[torch.Tensor]) -> None:
-        """Covers tensors that a run of the code has read, and the modules that hold them."""
+    def add_run(self, tensors: Collection[torch.Tensor], changed: Iterable[str]) -> None:
+        """Takes the tensors that a run of the code has read, and the paths that it has changed."""
+        self._own_changes = self._own_changes.union(changed)
         read = set(map(id, tensors))
         self._add_slots(slot for slot in self._attributes if id(slot.seen) in read)
         for prefix, reference in self._within_reach if read else ():
@@ -128,6 +143,8 @@ class Snapshot:
                 used = [slot for slot in slots if id(slot.seen) in read]
                 if self._add_slots([*used, *(s for s in counters if id(s.table) in tables)]):
                     self._add_parts_in_use(prefix, module, set())
+                    watch = AttributeWatch(prefix, module, keeps_mode=False)
+                    self._watches = {prefix: watch} | self._watches
         self._add_tensors(tensors)
 
     def note_uncounted_writes(self, storages: Collection[int]) -> None:
@@ -180,7 +197,11 @@ class Snapshot:
         return not own or not self._tensors.keys().isdisjoint(own)
 
     def _other_layer(self, layers: _Layers) -> str | None:
-        now = dict(layers.table.items())
+        now = {
+            name: layer
+            for name, layer in layers.table.items()
+            if name in layers.names or f"{layers.path}.{name}" not in self._own_changes
+        }
         if tuple(now) != layers.names:
             differing = ", ".join(map(repr, sorted(now.keys() ^ layers.names))) or "their order"
             return f"A module's layers changed ({differing}, in {layers.path})"
@@ -203,7 +224,7 @@ def _slots(
 
 
 def _alike(a: Any, b: Any) -> bool:
-    """As are the layers that `self.softmax = nn.Softmax(-1)` makes in each forward pass."""
+    """Whether two layers have the same type and settings, as when `forward` makes one anew."""
     if a is b or type(a) is not type(b):
         return a is b
     if isinstance(a, nn.Module):

@@ -19,11 +19,15 @@ from jaxtorch_prim._compat.torch_tensors import (
     unbatched,
 )
 from jaxtorch_prim.errors import DerivativeError, UnsupportedCodeError
+from jaxtorch_prim.ir import operator_table as table
 from jaxtorch_prim.ir.draws import Draw
 from jaxtorch_prim.ir.kinds import Require
 from jaxtorch_prim.ir.operators import operator
 from jaxtorch_prim.ir.trees import leaves
+from jaxtorch_prim.snapshot.undo import UndoLog
+from jaxtorch_prim.tracing import control_flow
 from jaxtorch_prim.tracing.draws import DrawCounter, missing_key
+from jaxtorch_prim.tracing.interrupts import deliver_interrupts
 from jaxtorch_prim.tracing.trace import Discovery, Facts
 
 aten = torch.ops.aten
@@ -40,6 +44,10 @@ _KEPT_FAKE = (
     "traced, and that has no values. Keep such caches on the module itself, or clear the cache and "
     "pass backend='eager' with out_shapes=, which skips tracing."
 )
+_EMPTY_STATE = (
+    "A quantisation observer has never run, and would resize its buffers, which JAX state cannot "
+    "do. Call the module once in torch before wrapping it."
+)
 REENTRANT_CHECKPOINT = (
     "Reentrant checkpointing hides the weights inside it from differentiation. Pass "
     "use_reentrant=False to torch.utils.checkpoint."
@@ -50,8 +58,9 @@ REENTRANT_CHECKPOINT = (
 class BackwardReport:
     """What the backward passes of a run did, beyond PyTorch's own formulas."""
 
-    # A custom Function or a hook ran operators.
-    ran_python: bool = False
+    # A custom Function or a hook ran operators, or a formula for sparse tensors did. Autograd may
+    # not be able to follow those.
+    needs_check: bool = False
     # Floating-point values came into one from outside torch.
     imported_values: bool = False
     # One ran without building a graph.
@@ -71,6 +80,8 @@ class OperatorGuard(DispatchMode):
         self.call_results: Tensors | None = None
         self.draws = DrawCounter()
         self.backward = BackwardReport()
+        # Only a run ahead of time has one.
+        self.undo_log: UndoLog | None = None
         # Tensors that are older than this run, by id.
         self.captured: dict[int, torch.Tensor] = {}
         # The generators that the code passed to operators, with their states at first sight.
@@ -123,8 +134,10 @@ class OperatorGuard(DispatchMode):
     @contextlib.contextmanager
     def watching(self, *, mark_draws: bool) -> Iterator[None]:
         marking = self.draws.marking(self.device) if mark_draws else contextlib.nullcontext()
+        needs_mode = self.facts.has_control_flow_operators
+        functions = control_flow.PythonControlFlow() if needs_mode else contextlib.nullcontext()
         try:
-            with marking, self:
+            with marking, functions, self:
                 yield
         except Exception as error:
             if self._stop is None or self._stop is error:
@@ -154,7 +167,10 @@ class OperatorGuard(DispatchMode):
         kwargs = kwargs or {}
         if op is torch.ops.prim.device.default:
             return op(*args)
+        deliver_interrupts()
         if not isinstance(op, OpOverload):
+            if control_flow.in_python(op) and not self._is_prepared_for_control_flow():
+                raise self.discover(has_control_flow_operators=True)
             return self.execute(op, args, kwargs)
         info = operator(op)
         tensors = list(leaves((args, kwargs), torch.Tensor))
@@ -165,7 +181,7 @@ class OperatorGuard(DispatchMode):
             if storage not in self._own:
                 self._capture(tensor, storage)
         for tensor in info.written(args, kwargs):
-            self._check_write(tensor)
+            self._check_write(op, tensor)
         in_backward = backward_id() != self._outer_backward
         if in_backward:
             self._note_backward(op, tensors)
@@ -182,6 +198,10 @@ class OperatorGuard(DispatchMode):
                 self._read_only.pop(storage, None)
         return result
 
+    def _is_prepared_for_control_flow(self) -> bool:
+        # Code with side effects cannot start again, and has no derivative to need it for.
+        return self.facts.has_control_flow_operators or self._has_side_effect
+
     def _capture(self, tensor: torch.Tensor, storage: int) -> None:
         if storage in self._forbidden:
             raise self.stop(UnsupportedCodeError(self._forbidden[storage]))
@@ -189,7 +209,7 @@ class OperatorGuard(DispatchMode):
             raise self.stop(UnsupportedCodeError(_KEPT_FAKE))
         self.captured[id(tensor)] = tensor
 
-    def _check_write(self, tensor: torch.Tensor) -> None:
+    def _check_write(self, op: OpOverload, tensor: torch.Tensor) -> None:
         storage = storage_id(tensor)
         if self._has_side_effect or not storage:
             return
@@ -198,12 +218,15 @@ class OperatorGuard(DispatchMode):
             raise self.stop(error(message))
         if storage not in self._own:
             raise self.stop(UnsupportedCodeError(CAPTURED_WRITE))
+        if op in table.GROWS_EMPTY_STATE and not tensor.numel():
+            raise self.stop(UnsupportedCodeError(_EMPTY_STATE))
 
     def _note_backward(self, op: OpOverload, tensors: Sequence[torch.Tensor]) -> None:
         report = self.backward
-        report.ran_python |= not is_engine_frame(sys._getframe(2))
+        report.needs_check |= not is_engine_frame(sys._getframe(2))
         report.cut_graph |= not torch.is_grad_enabled()
         for tensor in tensors:
+            report.needs_check |= tensor.layout != torch.strided
             if tensor.is_floating_point() or tensor.is_complex():
                 report.epsilon = max(report.epsilon, torch.finfo(tensor.dtype).eps)
                 report.imported_values |= op is aten.lift_fresh.default

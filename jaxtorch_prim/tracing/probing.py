@@ -1,30 +1,115 @@
-"""Asks the real kernel for a result's layout, where torch's fake one refuses valid arguments."""
+"""Asks the real kernel, where torch's fake one cannot be trusted.
 
-from typing import Any
+A fake kernel may get the strides of a result wrong if an operand is not row-major, and code that
+calls `contiguous` or `reshape` then takes a view for a copy. It may also accept what the real one
+rejects. So the real one runs on zeros, once for each layout of its operands.
+"""
+
+import functools
+import math
+import warnings
+from typing import Any, NamedTuple
 
 import torch
 
-from jaxtorch_prim._compat.torch_modes import no_dispatch_modes
+from jaxtorch_prim._compat.torch_modes import call_from_mode, no_dispatch_modes
 from jaxtorch_prim._compat.torch_operators import GROUPED_MM, OpOverload
-from jaxtorch_prim.ir.trees import map_leaves
+from jaxtorch_prim._compat.torch_tensors import fake_device
+from jaxtorch_prim.ir import operator_table as table
+from jaxtorch_prim.ir.operators import operator
+from jaxtorch_prim.ir.trees import leaves, map_leaves
 
-aten = torch.ops.aten
+# A larger operand is left to the fake kernel, since tracing must not need a whole run's memory.
+_MOST_ELEMENTS = 1 << 26
+
+
+class _Layout(NamedTuple):
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+    device: torch.device
 
 
 def lacks_fake(op: object, args: Any) -> bool:
-    """Only for operators that are safe on zeros, and whose one result's shape ignores values."""
+    """Whether this call has no working fake kernel, and a result whose shape ignores values."""
     # Mixture-of-experts layers call it in any precision.
     return op is GROUPED_MM and args[0].dtype != torch.bfloat16
 
 
-def probed(op: OpOverload, args: Any, kwargs: dict[str, Any]) -> torch.Tensor:
-    """The result on stand-ins for these fake tensors. Its values mean nothing."""
+def probed(op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Returns the real result on zeros that are laid out as these fake tensors are."""
 
     def stand_in(fake: torch.Tensor) -> torch.Tensor:
-        real = torch.empty_strided(fake.shape, fake.stride(), dtype=fake.dtype, device=fake.device)
-        # With offsets of zero, the kernel touches none of the large operands' pages.
-        return real if real.is_floating_point() else real.zero_()
+        shape, strides, dtype, device = _layout(fake)
+        real = torch.empty_strided(shape, strides, dtype=dtype, device=device)
+        # With offsets of zero, that kernel touches none of its large operands' pages.
+        if op is not GROUPED_MM or not real.is_floating_point():
+            real.untyped_storage().fill_(0)
+        return real
 
-    with no_dispatch_modes():
-        args, kwargs = map_leaves(stand_in, (args, kwargs), torch.Tensor)
-        return op(*args, **kwargs)
+    with no_dispatch_modes(), warnings.catch_warnings(action="ignore"):
+        return call_from_mode(op, *map_leaves(stand_in, (args, kwargs), torch.Tensor))
+
+
+def raise_if_rejected(op: OpOverload, args: Any, kwargs: dict[str, Any]) -> None:
+    """Raises the real kernel's error for dtypes, numbers or shapes that it does not take."""
+    tensors = list(leaves((args, kwargs), torch.Tensor))
+    if _can_probe(op, tensors) and _looks_wrong(op, args, tensors):
+        probed(op, args, kwargs)
+
+
+def _looks_wrong(op: OpOverload, args: Any, tensors: list[torch.Tensor]) -> bool:
+    inexact = {t.dtype for t in tensors if t.is_floating_point() or t.is_complex()}
+    if op in table.MATRIX_PRODUCTS or op in table.CONVOLUTIONS:
+        return len({tensor.dtype for tensor in tensors}) > 1
+    if torch.float16 in inexact and any(65504 < abs(x) < math.inf for x in leaves(args, float)):
+        return True
+    if torch.Tag.pointwise not in op.tags:
+        return len({dtype.to_real() for dtype in inexact}) > 1 and op not in table.MIXES_DTYPES
+    is_in_place = operator(op).name.endswith("_")
+    return is_in_place and torch.broadcast_shapes(*(t.shape for t in tensors)) != args[0].shape
+
+
+def true_strides(op: OpOverload, args: Any, kwargs: dict[str, Any], result: Any) -> list[Any]:
+    """Returns the real strides of each tensor in a fake result. Empty where there is no doubt."""
+    tensors = list(leaves((args, kwargs), torch.Tensor))
+    if op.is_view or op in table.KNOWN_STRIDES:
+        return []
+    if all(map(_is_row_major, tensors)) or all(t.ndim < 2 for t in leaves(result, torch.Tensor)):
+        return []
+    if not _can_probe(op, [*tensors, *leaves(result, torch.Tensor)]):
+        return []
+    key = op, repr(map_leaves(_layout, (args, kwargs), torch.Tensor))
+    found = _known_layouts(*key)
+    if not found:
+        try:
+            real = probed(op, args, kwargs)
+        except Exception:  # It does not take zeros.
+            real = None
+        found.append([_layout(tensor) for tensor in leaves(real, torch.Tensor)])
+    shapes = [tuple(tensor.shape) for tensor in leaves(result, torch.Tensor)]
+    return [x.strides for x in found[0]] if [x.shape for x in found[0]] == shapes else []
+
+
+@functools.lru_cache(maxsize=4096)
+def _known_layouts(op: OpOverload, arguments: str) -> list[list[_Layout]]:
+    """Returns the list that holds this call's answer, once it has one."""
+    return []
+
+
+def _layout(tensor: torch.Tensor) -> _Layout:
+    return _Layout(tuple(tensor.shape), tensor.stride(), tensor.dtype, fake_device(tensor))
+
+
+def _is_row_major(tensor: torch.Tensor) -> bool:
+    """Unlike `is_contiguous`, it counts the strides of axes of size 1, as some kernels do."""
+    return all(step == math.prod(tensor.shape[i + 1 :]) for i, step in enumerate(tensor.stride()))
+
+
+def _can_probe(op: OpOverload, tensors: list[torch.Tensor]) -> bool:
+    """Whether a run on zeros is cheap and safe. A kernel trusts its workspace and its pivots."""
+    dtypes = {tensor.dtype for tensor in tensors}
+    may_be_trusted = len(dtypes) > 1 and not dtypes.isdisjoint((torch.uint8, torch.int32))
+    if op.namespace != "aten" or (may_be_trusted and torch.Tag.pointwise not in op.tags):
+        return False
+    return all(tensor.numel() <= _MOST_ELEMENTS for tensor in tensors)

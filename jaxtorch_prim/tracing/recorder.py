@@ -7,7 +7,6 @@ break the eager calls that XLA's threads are making at the same time.
 import dataclasses
 import traceback
 from collections.abc import Callable, Iterable, Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -29,17 +28,15 @@ from jaxtorch_prim.ir.graph import Graph, Node, Value, contents_digest, mark_lit
 from jaxtorch_prim.ir.kinds import Require
 from jaxtorch_prim.ir.operators import operator
 from jaxtorch_prim.ir.spec import Spec
-from jaxtorch_prim.ir.trees import leaves, map_leaves
+from jaxtorch_prim.ir.trees import leaves, map_leaves, with_leaves
 from jaxtorch_prim.ir.verify import graph_pass
 from jaxtorch_prim.tracing import probing, relayouts, subscripts
 from jaxtorch_prim.tracing.guard import CAPTURED_WRITE, OperatorGuard
+from jaxtorch_prim.tracing.interrupts import LIBRARIES
 from jaxtorch_prim.tracing.one_hot import OneHotSpotter
 from jaxtorch_prim.tracing.trace import Facts
 
 aten = torch.ops.aten
-
-# The folders of code that is not the user's.
-LIBRARIES = (str(Path(torch.__file__).parent), str(Path(__file__).parents[1]))
 
 
 class Recorder(OperatorGuard):
@@ -49,10 +46,10 @@ class Recorder(OperatorGuard):
     can branch on it, and a mask that it keeps in a cache of its own is no fake tensor.
     """
 
-    def __init__(self, device: torch.device, facts: Facts) -> None:
+    def __init__(self, device: torch.device, facts: Facts, *, is_users_code: bool = True) -> None:
         super().__init__(device, facts)
+        self._is_users_code = is_users_code
         self.nodes: list[Node] = []
-        self.folds_literals = not facts.writes_literals
         # Once the code has seeded torch: the real generator's state, and the graph's.
         self._own_seed: tuple[torch.Tensor, torch.Tensor] | None = None
         self._one_hot = OneHotSpotter()
@@ -61,6 +58,8 @@ class Recorder(OperatorGuard):
         self._fake_mode = new_fake_mode()
         self._inputs: list[Value] = []
         self._constants: dict[Value, torch.Tensor] = {}
+        # Those that stand for several tensors, of which a resize would change only one.
+        self._aliased: set[Value] = set()
         # These three hold on to their tensors, so that no id is used twice.
         self._values: dict[int, tuple[torch.Tensor, Value]] = {}
         self._stand_ins: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
@@ -91,7 +90,7 @@ class Recorder(OperatorGuard):
         """The whole recording, unpruned. An input that the code wrote to is copied first."""
         if self._subscripts.would_differ(outputs, ()):
             raise self.stop(TracingError(subscripts.REASON))
-        values = [self.value(self.symbolic(tensor)) for tensor in outputs]
+        values = [self.value(self.as_fake(tensor)) for tensor in outputs]
         written = {storage for node in self.nodes for storage in node.writes}
         if any(value.storage in written for value in self._constants):
             # It wrote through a view, which hid that from the guard.
@@ -131,7 +130,7 @@ class Recorder(OperatorGuard):
         return result
 
     def require(self, holds: torch.Tensor, message: str) -> None:
-        self.emit(Require(message), [self.symbolic(holds)], {}, lambda: None)
+        self.emit(Require(message), [self.as_fake(holds)], {}, lambda: None)
 
     def draw_without_key(self, op: OpOverload) -> None:
         """Allowed for now: only a draw that survives pruning needs a key."""
@@ -146,7 +145,7 @@ class Recorder(OperatorGuard):
             raise self.stop(TracingError("it draws from a generator of its own"))
         if is_new or self._own_seed is None:
             self.adopt([seeded])
-            running = self.execute(aten.clone.default, (self.symbolic(seeded),), {})
+            running = self.execute(aten.clone.default, (self.as_fake(seeded),), {})
         else:
             running = self._own_seed[1]
         # Moves the real generator on, so that seeding it again or rewinding it shows.
@@ -175,7 +174,7 @@ class Recorder(OperatorGuard):
         changed += [args[0]] if isinstance(op, SeededDraw) else []
         if not all(isinstance(tensor, FakeTensor) for tensor in changed):
             raise self._cannot_change_real_tensor()
-        args, kwargs = map_leaves(self.symbolic, (args, kwargs), torch.Tensor)
+        args, kwargs = map_leaves(self.as_fake, (args, kwargs), torch.Tensor)
 
         def compute() -> Any:
             if probing.lacks_fake(base, args):
@@ -184,34 +183,53 @@ class Recorder(OperatorGuard):
                     return args[0].new_empty_strided(real.shape, real.stride(), dtype=real.dtype)
             try:
                 with self._fake_mode:
-                    return base(*args[is_draw:], **kwargs)
+                    result = base(*args[is_draw:], **kwargs)
             except DATA_DEPENDENT_ERRORS as error:
                 # Kept even if the code catches it, or the graph would hold the wrong branch.
                 raise self.stop(error) from None
+            if is_draw or not self._is_users_code:
+                return result
+            probing.raise_if_rejected(base, args, kwargs)
+            return result if changed else self._with_true_strides(base, args, kwargs, result)
 
         if base in table.IDENTITIES:
             value, alias = self.value(args[0]), compute()
             self._assign(alias, value)
+            self._aliased.add(value)
             return alias
         if info.changes_only_layout and base not in table.RESIZES:
             # As the plain view, since a Value has one layout for good.
             return self.emit(self._as_view(base), args, kwargs, compute)
+        before = [*map(self.value, changed)]
         result = self.emit(op, args, kwargs, compute, changed)
+        for tensor, value in zip(changed, before, strict=True):
+            may_resize = value not in self._aliased and (base in table.RESIZES or 0 in value.shape)
+            if tensor.shape != value.shape and not may_resize:
+                raise self.stop(TracingError(f"{base} resizes a tensor that is in use"))
         if base in table.DETERMINANTS:
             return *result[:-2], *self._factors(args[0])
         return result
 
-    def _factors(self, matrix: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        """A determinant's kernel factors the transpose if the matrix is contiguous.
+    def _with_true_strides(self, op: OpOverload, args: Any, kwargs: Any, result: Any) -> Any:
+        fakes = list(leaves(result, torch.Tensor))
+        strides = probing.true_strides(op, args, kwargs, result)
+        if not strides or strides == [fake.stride() for fake in fakes]:
+            return result
+        with self._fake_mode:
+            made = [t.new_empty_strided(t.shape, s) for t, s in zip(fakes, strides, strict=True)]
+        return with_leaves(result, made, torch.Tensor)
 
-        Its derivative counts on that, but batching or compiling the graph can change the layout.
+    def _factors(self, matrix: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """Returns the LU factors that a determinant's derivative expects.
+
+        For a contiguous matrix they are its transpose's, and a later pass may change the layout.
         """
         if matrix.is_contiguous() and not matrix.is_complex():
             matrix = self.execute(aten.transpose.int, (matrix, -2, -1), {})
         return self.execute(aten.linalg_lu_factor_ex.default, (matrix,), {})[:2]
 
-    def symbolic(self, tensor: torch.Tensor) -> torch.Tensor:
-        """The tensor if it is fake, else a fake that stands for it as a constant."""
+    def as_fake(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Returns a fake tensor. A real one becomes a constant of the graph."""
         if isinstance(tensor, FakeTensor):
             return tensor
         with no_dispatch_modes():
@@ -267,7 +285,7 @@ class Recorder(OperatorGuard):
 
     def _is_foldable(self, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> bool:
         return (
-            self.folds_literals
+            not self.facts.writes_literals
             and op not in table.UNINITIALISED
             and all(
                 not isinstance(tensor, FakeTensor) and self.owns(tensor)
@@ -276,7 +294,7 @@ class Recorder(OperatorGuard):
         )
 
     def _cannot_change_real_tensor(self) -> Exception:
-        if not self.folds_literals:
+        if self.facts.writes_literals:
             return self.stop(TracingError("it changes a tensor that it did not create"))
         return self.discover(writes_literals=True)
 

@@ -3,12 +3,10 @@
 import contextlib
 import dataclasses
 import functools
-import random
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 
 from jaxtorch_prim._compat.torch_modes import clean_thread_state, uncompiled
@@ -22,9 +20,13 @@ from jaxtorch_prim.ir.draws import GLOBAL_GENERATORS, Draw
 from jaxtorch_prim.ir.graph import Graph
 from jaxtorch_prim.ir.pruning import pruned
 from jaxtorch_prim.ir.spec import Spec
+from jaxtorch_prim.snapshot.holders import RandomGenerator
+from jaxtorch_prim.snapshot.undo import UndoLog
 from jaxtorch_prim.tracing.draws import missing_key
+from jaxtorch_prim.tracing.global_generators import global_generators_kept
 from jaxtorch_prim.tracing.guard import OperatorGuard, Tensors
-from jaxtorch_prim.tracing.recorder import LIBRARIES, Recorder
+from jaxtorch_prim.tracing.interrupts import LIBRARIES, held_interrupts
+from jaxtorch_prim.tracing.recorder import Recorder
 from jaxtorch_prim.tracing.trace import NO_FACTS, Discovery, Facts, Trace, with_discoveries
 
 Run = Callable[[Any, Tensors], Tensors]
@@ -40,9 +42,14 @@ def record(run: Run, inputs: Sequence[Spec], device_type: str, facts: Facts = NO
     return with_discoveries(lambda f: continue_recording(Recorder(device, f), run, inputs), facts)
 
 
-def replay(run: Run, inputs: Sequence[Spec], device_type: str) -> Graph:
-    """Records code of our own, and computes nothing ahead. Raises TracingError if it fails."""
-    return record(run, inputs, device_type, Facts(writes_literals=True)).require_graph()
+def record_internal(run: Run, inputs: Sequence[Spec], device_type: str) -> Graph:
+    """Records the package's own code, and folds no constants. Raises TracingError if it fails."""
+
+    def attempt(facts: Facts) -> Trace:
+        recorder = Recorder(torch.device(device_type), facts, is_users_code=False)
+        return continue_recording(recorder, run, inputs)
+
+    return with_discoveries(attempt, Facts(writes_literals=True)).require_graph()
 
 
 def continue_recording(recorder: Recorder, run: Run, inputs: Sequence[Spec]) -> Trace:
@@ -50,7 +57,7 @@ def continue_recording(recorder: Recorder, run: Run, inputs: Sequence[Spec]) -> 
     impurities: list[str] = []
     failure = None
     try:
-        with _without_side_effects(impurities):
+        with _leaving_no_mark(recorder, impurities):
             tensors = recorder.placeholders(inputs)
             with recorder.watching(mark_draws=True):
                 recorded = recorder.finish(run(recorder, tensors))
@@ -76,7 +83,7 @@ def continue_recording(recorder: Recorder, run: Run, inputs: Sequence[Spec]) -> 
         raise missing_key(needs_key[0].op)
     facts |= Facts(has_idle_draws=bool(_keyless_draws(recorded)))
     outputs, captured = (*map(Spec.of, graph.outputs),), (*recorder.captured.values(),)
-    return Trace(graph, outputs=outputs, facts=facts, captured=captured)
+    return Trace(graph, outputs=outputs, facts=facts, captured=captured, changed=_changed(recorder))
 
 
 def _keyless_draws(graph: Graph) -> list[Draw]:
@@ -85,7 +92,13 @@ def _keyless_draws(graph: Graph) -> list[Draw]:
 
 def _learnt(guard: OperatorGuard, impurities: Sequence[str]) -> Facts:
     impurity = next(iter(impurities), None)
-    return guard.facts | Facts(steers_generator=guard.draws.steered, impurity=impurity)
+    known = dataclasses.replace(guard.facts, generator_states=None)
+    return known | Facts(steers_generator=guard.draws.steered, impurity=impurity)
+
+
+def _changed(guard: OperatorGuard) -> tuple[str, ...]:
+    assert guard.undo_log is not None
+    return tuple(dict.fromkeys(change.path for change in guard.undo_log.undone))
 
 
 def _failed(error: Exception, facts: Facts) -> Trace:
@@ -106,28 +119,33 @@ def _failed(error: Exception, facts: Facts) -> Trace:
 
 
 @contextlib.contextmanager
-def _without_side_effects(impurities: list[str]) -> Iterator[None]:
-    """Puts the global generators back, and adds to `impurities` if the code drew from one."""
+def _leaving_no_mark(guard: OperatorGuard, impurities: list[str]) -> Iterator[None]:
+    """Puts the user's objects and generators back. Adds to `impurities` if the code drew."""
+    log = guard.undo_log = guard.undo_log or UndoLog()
     # One at a time: this borrows several process-wide settings.
-    with GLOBAL_GENERATORS, clean_thread_state(), quiet_fake_tensors(), uncompiled:
-        python_state, numpy_state = random.getstate(), np.random.get_state(legacy=False)
+    with (
+        held_interrupts(),
+        GLOBAL_GENERATORS,
+        clean_thread_state(),
+        quiet_fake_tensors(),
+        uncompiled,
+        global_generators_kept(guard.facts, impurities),
+    ):
         try:
+            log.redo()
             yield
         finally:
-            same_numpy = repr(np.random.get_state(legacy=False)) == repr(numpy_state)
-            if random.getstate() != python_state or not same_numpy:
-                impurities.append("it draws from NumPy's or Python's global generator")
-                random.setstate(python_state)
-                np.random.set_state(numpy_state)
+            log.undo()
+            drawn = (change for change in log.undone if isinstance(change.holder, RandomGenerator))
+            impurities += (f"it draws from the generator {change.path}" for change in drawn)
 
 
 def try_out(run: Run, inputs: Sequence[Spec], device_type: str, failed: Trace, name: str) -> Trace:
-    """Returns the failed trace, with what a run on made-up values adds to it."""
+    """Runs code that does not trace on made-up values, and adds its shapes to the failed trace."""
     errors = []
-    for make in (_fractions, _identity):
+    for make in MADE_UP_VALUES:
         try:
-            attempt = functools.partial(_run_trial, run, inputs, device_type, make, failed)
-            return with_discoveries(attempt, failed.facts)
+            return _with_trial(failed, functools.partial(run_trial, run, inputs, device_type, make))
         except UnsupportedCodeError:
             raise
         except Exception as error:
@@ -139,38 +157,44 @@ def try_out(run: Run, inputs: Sequence[Spec], device_type: str, failed: Trace, n
     raise errors[0]
 
 
-def _run_trial(
+def _with_trial(failed: Trace, attempt: Callable[[Facts], tuple[Tensors, Trial]]) -> Trace:
+    results, first = attempt(failed.facts)
+    facts = first.facts
+    if first.generators:
+        # A generator that the code seeds in each call starts from the same state again.
+        _, second = attempt(facts)
+        starts = [[state.tolist() for state in t.generators.values()] for t in (first, second)]
+        if starts[0] != starts[1]:
+            facts |= Facts(impurity="it draws from a torch.Generator that outlives the call")
+        for generator, state in first.generators.items():
+            generator.set_state(state)
+    outputs, captured = (*map(Spec.of, results),), (*first.captured.values(),)
+    return dataclasses.replace(
+        failed, outputs=outputs, facts=facts, captured=captured, changed=_changed(first)
+    )
+
+
+def run_trial(
     run: Run,
     inputs: Sequence[Spec],
     device_type: str,
     make: Callable[[Spec], torch.Tensor],
-    failed: Trace,
     facts: Facts,
-) -> Trace:
-    def once() -> tuple[Tensors, Trial]:
-        trial = Trial(torch.device(device_type), facts)
-        tensors = [make(spec).to(trial.device, getattr(torch, spec.dtype)) for spec in inputs]
-        trial.adopt(tensors)
-        with trial.watching(mark_draws=True):
-            return run(trial, tensors), trial
+) -> tuple[Tensors, Trial]:
+    """Returns the results on the values that `make` gives, and the guard, with the facts learnt."""
 
-    impurities: list[str] = []
-    with _without_side_effects(impurities):
-        results, first = once()
-        if first.generators:
-            # A generator that the code seeds in each call starts from the same state again.
-            _, second = once()
-            starts = [[state.tolist() for state in t.generators.values()] for t in (first, second)]
-            if starts[0] != starts[1]:
-                impurities.append("it draws from a torch.Generator that outlives the call")
-            for generator, state in first.generators.items():
-                generator.set_state(state)
-    return dataclasses.replace(
-        failed,
-        outputs=(*map(Spec.of, results),),
-        facts=_learnt(first, impurities),
-        captured=(*first.captured.values(),),
-    )
+    def attempt(facts: Facts) -> tuple[Tensors, Trial]:
+        trial = Trial(torch.device(device_type), facts)
+        impurities: list[str] = []
+        with _leaving_no_mark(trial, impurities):
+            tensors = [make(spec).to(trial.device, getattr(torch, spec.dtype)) for spec in inputs]
+            trial.adopt(tensors)
+            with trial.watching(mark_draws=True):
+                results = run(trial, tensors)
+        trial.facts = _learnt(trial, impurities)
+        return results, trial
+
+    return with_discoveries(attempt, facts)
 
 
 def _fractions(spec: Spec) -> torch.Tensor:
@@ -185,3 +209,6 @@ def _identity(spec: Spec) -> torch.Tensor:
     if spec.is_inexact and len(spec.shape) >= 2:
         return torch.eye(*spec.shape[-2:]).expand(spec.shape).clone()
     return torch.ones(spec.shape)
+
+
+MADE_UP_VALUES = _fractions, _identity

@@ -1,4 +1,4 @@
-"""What looking at the code once has shown. Rules and backends read it, and never change it."""
+"""The result of tracing: a graph or the reason for none, and facts about the code. It is frozen."""
 
 import dataclasses
 from collections.abc import Callable
@@ -15,7 +15,7 @@ T = TypeVar("T")
 
 @dataclasses.dataclass(frozen=True)
 class Facts:
-    """What the code does beside its operators. The default is code that does none of it."""
+    """Behaviour of the user's code that its graph does not show."""
 
     # It saves, restores or seeds torch's generator, as activation checkpointing does.
     steers_generator: bool = False
@@ -29,8 +29,12 @@ class Facts:
     defeats_torch_vmap: bool = False
     # It takes values out of torch: to NumPy, say, or to a C++ extension.
     leaves_torch: bool = False
+    # It calls `torch.cond`, or torch's `scan` or `while_loop`.
+    has_control_flow_operators: bool = False
     # Why two runs on the same inputs may differ, if they may.
     impurity: str | None = None
+    # Only between two attempts: the global generators' states before some thread drew from them.
+    generator_states: bytes | None = None
 
     def __or__(self, other: "Facts") -> "Facts":
         return Facts(**{name: own or getattr(other, name) for name, own in vars(self).items()})
@@ -53,6 +57,8 @@ class Trace:
     facts: Facts = NO_FACTS
     # The tensors that the code read and was not given.
     captured: tuple[torch.Tensor, ...] = ()
+    # The paths of the Python state that the code changed, and that has been put back.
+    changed: tuple[str, ...] = ()
     # For a mapped program without a graph: the program for one row has one, and can run in a loop.
     runs_by_rows: bool = False
 
@@ -70,14 +76,14 @@ class Trace:
 
 
 class Discovery(Exception):
-    """Ends a run that has met a fact which it had to know from its start."""
+    """Raised to start a run again, with a fact that it had to know from the start."""
 
     def __init__(self, facts: Facts) -> None:
         self.facts = facts
 
 
 def with_discoveries(run: Callable[[Facts], T], facts: Facts) -> T:
-    """Returns `run(facts)`, with whatever further facts it stops to ask for. Remembers nothing."""
+    """Calls `run(facts)`, and calls it again with more facts after each `Discovery`."""
     try:
         return run(facts)
     except Discovery as discovery:

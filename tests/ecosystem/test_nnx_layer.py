@@ -18,6 +18,8 @@ require_flax()
 
 from flax import errors, nnx  # noqa: E402
 
+from jaxtorch_prim import make_torch_function  # noqa: E402
+from jaxtorch_prim.errors import UnsupportedCodeError  # noqa: E402
 from jaxtorch_prim.nnx import FrozenParam, TorchModule  # noqa: E402
 
 
@@ -270,3 +272,12 @@ def test_the_layer_crosses_flax_s_bridge_to_linen():
     grads = jax.grad(lambda p: model.apply(variables | {"params": p}, x).sum())(variables["params"])
     net(tensor(x)).sum().backward()
     assert_close(grads["parameters"], gradients(net))
+
+
+def test_a_torch_function_refuses_to_drop_updates_to_a_module():
+    norm, x = nnx.BatchNorm(3, rngs=nnx.Rngs(0)), normal(4, 3)
+    call = make_torch_function(lambda module, x: module(x))
+    with pytest.raises(UnsupportedCodeError, match="mean"):
+        call(norm, tensor(x))
+    norm.eval()
+    assert_close(call(norm, tensor(x)), norm(x))

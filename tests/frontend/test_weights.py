@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from jaxtorch_prim import make_primitive
-from support import DEVICE, assert_close, normal, tensor
+from support import DEVICE, assert_close, lasting_log, normal, tensor
 
 
 class Tied(nn.Module):
@@ -267,12 +267,13 @@ def test_repeated_calls_match_weights_of_one_shape_by_name_in_any_order():
 
 
 def test_the_order_of_the_names_makes_no_new_program():
-    module, runs = nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3)).to(DEVICE), []
-    module.register_forward_hook(lambda *_: runs.append(None))
+    module = nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3)).to(DEVICE)
+    runs, note = lasting_log()
+    module.register_forward_hook(lambda *_: note(None))
     f, x = make_primitive(module, backend="graph"), normal(4, 3)
     direct = f.apply_stateful(f.params(), f.buffers(), x)
     traces = len(runs)
     assert_close(jax.jit(f.apply_stateful)(f.params(), f.buffers(), x), direct)
-    assert len(runs) == traces
+    assert len(runs) == traces > 0
     assert_close(direct[0], module(tensor(x)))
     assert_close(direct[1], dict(module.named_buffers()))

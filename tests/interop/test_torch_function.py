@@ -249,8 +249,8 @@ def test_errors_name_the_argument():
         cube(torch.eye(2).to_sparse())
     with pytest.raises(TypeError, match="tracer"):
         jax.jit(cube)(1.0)
-    with pytest.raises(TypeError, match=r"result\[1\] has dtype key"):
-        make_torch_function(lambda x: (x, jax.random.key(0)))(randn(2))
+    with pytest.raises(TypeError, match=r"result\[1\] has dtype int4"):
+        make_torch_function(lambda x: (x, x.astype(jnp.int4)))(randn(2))
     with pytest.raises(TypeError, match="needs a function"):
         make_torch_function(3)
     assert cube(scalar(2.0)) == 8

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from jaxtorch_prim import make_primitive
-from support import DEVICE, assert_close, normal
+from support import DEVICE, assert_close, lasting_log, normal
 
 METHODS = ["auto", "sequential", "expand_dims", "broadcast_all"]
 
@@ -20,15 +20,15 @@ def rowwise(xp):
 
 
 def test_rows_are_mapped_in_one_call(backend, jit):
-    calls = []
+    calls, note = lasting_log()
 
     def function(x):
-        calls.append(x.shape)
+        note(x.shape)
         return x.sum()
 
     mapped, xs = jit(jax.vmap(make_primitive(function, backend=backend))), normal(256, 2, 3)
     assert_close(mapped(xs), xs.sum((1, 2)), atol=1e-5)
-    assert len(calls) <= 2
+    assert 1 <= len(calls) <= 2
     assert "while" not in jax.jit(mapped).lower(xs).as_text()
 
 
@@ -88,10 +88,10 @@ def test_mapping_over_weights_and_per_example_weight_gradients(method, backend, 
 
 @pytest.mark.parametrize(("method", "shared"), [("expand_dims", (1, 3)), ("broadcast_all", (4, 3))])
 def test_code_sees_the_axes_that_pure_callback_would_give(method, shared, backend):
-    seen = set()
+    seen, note = lasting_log()
 
     def function(x, y):
-        seen.add((x.shape, y.shape))
+        note((x.shape, y.shape))
         return x + y
 
     f, x, y = make_primitive(function, backend=backend, vmap_method=method), normal(4, 3), normal(3)

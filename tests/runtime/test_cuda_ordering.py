@@ -61,7 +61,7 @@ def streams(monkeypatch):
 def ordered(run, *, weights=False, unwatched=False, sync=False):
     options = Options("f", BACKENDS["auto"], sync_default_stream=sync)
     origin = Origin(options, CallLayout(), "cuda", Snapshot())
-    origin.snapshot.add_read([torch.ones(1)] if weights else [])
+    origin.snapshot.add_run([torch.ones(1)] if weights else [], ())
     return cuda.ordered(run, origin, GPU, unwatched)
 
 

@@ -17,7 +17,7 @@ from isolation import isolated
 from torch import nn
 
 from jaxtorch_prim import make_primitive
-from support import DEVICE, assert_close, normal, tensor
+from support import DEVICE, assert_close, lasting_log, normal, tensor
 
 
 def mlp():
@@ -76,8 +76,8 @@ def test_eight_threads_share_one_module(backend):
 
 @isolated
 def test_threads_do_not_make_a_known_signature_trace_again():
-    traces = []
-    f = make_primitive(lambda x, mode: traces.append(None) or x + 1, backend="graph")
+    traces, note = lasting_log()
+    f = make_primitive(lambda x, mode: note(None) or x + 1, backend="graph")
     x = normal(2)
     finish(f, x, "fast")
     with frequent_switches(), ThreadPoolExecutor(8) as pool:

@@ -118,3 +118,20 @@ def test_gradient_where_a_layout_changes_in_place(lines):
     leaf = tensor(w, requires_grad=True)
     expected = torch.autograd.grad(function(leaf, tensor(x)), leaf)[0]
     assert_close(jax.grad(make_primitive(function))(w, x), expected, 1e-4, 1e-5)
+
+
+RESIZES = [
+    "v = x + 1; torch.mul(x[:2], 2, out=v.detach()); y = v.double()",
+    "v = x + 1; v.detach().resize_(2); y = v * 2",
+    "v = (x * x[0]).view(3, 3, 1).unbind(2)[0][None]; torch.mul(x.T, 2, out=v.detach()); y = v",
+]
+
+
+@pytest.mark.filterwarnings("ignore:An output with one or more elements was resized")
+@pytest.mark.parametrize("lines", RESIZES)
+def test_a_resize_changes_no_other_tensor(lines):
+    names = {"torch": torch}
+    exec(f"def function(x): {lines}; return y.float()", names)
+    function, xs = names["function"], normal(2, 3, 3)
+    expected = torch.stack([function(tensor(x)) for x in xs])
+    assert_close(jax.vmap(make_primitive(function))(xs), expected)

@@ -19,7 +19,7 @@ class InductorBackend(LibtorchBackend):
     ) -> Plan:
         graph, origin = trace.require_graph(), program.origin
         uncompiled = functools.partial(codegen.build, graph)
-        placement = Placement() if for_one_row else placement_of(graph, program.cache_inputs)
+        placement = Placement() if for_one_row else placement_of(graph, program.residual_inputs)
         try:
             executable = executable_for(graph, placement, device_type, program.label)
         except CompilationFailed as failure:

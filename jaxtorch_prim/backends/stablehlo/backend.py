@@ -97,8 +97,9 @@ class _Inliner:
         if not checks:
             return results
         passed = functools.reduce(jnp.logical_and, (check.holds for check in checks))
-        if self._can_raise and not any(is_inexact(result) and result.size for result in results):
-            # No NaN will show it.
+        shows_nan = [is_inexact(result) for result in results if result.size]
+        if self._can_raise and not (shows_nan and all(shows_nan)):
+            # A spoilt flag or count would pass for a real one, and could keep a loop going.
             passed = lax.cond(passed, lambda: True, lambda: self._raise(checks))
         return [jnp.where(passed, result, _spoilt(result)) for result in results]
 
@@ -109,7 +110,7 @@ class _Inliner:
             holds = jnp.stack([check.holds for check in checks if check.message == message]).all()
             node = Node(Require(message), (flag,), {}, None)
             raised += call_libtorch(self._program, node, [holds])
-            self.left.append(f"require: only to raise, since no result can hold a NaN. {message}")
+            self.left.append(f"require: only to raise, since a result cannot hold a NaN. {message}")
         return jnp.stack(raised).all()
 
     def _run(self, program: Program, arrays: Sequence[Array], checks: list[Check]) -> list[Array]:

@@ -32,7 +32,7 @@ from jaxtorch_prim.ir.kinds import Pure, Require, Rows, targets
 from jaxtorch_prim.ir.spec import Spec
 from jaxtorch_prim.ir.trees import leaves, map_leaves, with_leaves
 from jaxtorch_prim.passes.functionalise import functionalised
-from jaxtorch_prim.tracing.recording import replay
+from jaxtorch_prim.tracing.recording import record_internal
 
 aten = torch.ops.aten
 
@@ -222,7 +222,7 @@ class Translator:
 
         specs = [Spec.of(array) for array in arrays]
         try:
-            graph = without_writes(replay(run, specs, "cpu"), "cpu")
+            graph = without_writes(record_internal(run, specs, "cpu"), "cpu")
         except UnsupportedCodeError as error:
             raise NoTranslation(f"PyTorch's definition of it is not pure ({error})") from error
         return with_leaves(results[-1], self.run(graph, arrays, checks, _give_up), torch.Tensor)

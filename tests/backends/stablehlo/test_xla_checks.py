@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from inlining import CUSTOM_CALL, in_torch, inlined
 
+from jaxtorch_prim import make_primitive
 from support import assert_close, normal
 
 INDEXING = {
@@ -45,8 +46,12 @@ def test_gradients_are_nan_too():
         assert jnp.isnan(jax.grad(f, argument)(normal(3, 2), normal(2), np.array([5]))).all()
 
 
-def test_integers_beside_a_nan_are_the_least_there_is():
-    values, where = inlined(lambda x, i: tuple(x[i].max(0)))(normal(3), np.array([7]))
+def test_integers_beside_a_nan_raise_or_once_exported_are_the_least_there_is():
+    f = make_primitive(lambda x, i: tuple(x[i].max(0)), backend="xla")
+    args = normal(3), jnp.array([7])
+    with pytest.raises(jax.errors.JaxRuntimeError, match="out of range"):
+        jax.block_until_ready(jax.jit(f)(*args))
+    values, where = jax.export.export(jax.jit(f))(*args).call(*args)
     assert jnp.isnan(values) and where == np.iinfo(np.int32).min
 
 

@@ -338,6 +338,12 @@ def test_code_that_mixes_rows_is_refused_once_it_is_sharded(name):
             jax.jit(use).lower(put(normal(8, 3, 4), make_mesh(), "x"))
 
 
+def test_out_shapes_does_not_hide_that_rows_are_mixed(backend):
+    options = {"data_parallel": True, "out_shapes": lambda t: t, "backend": backend}
+    with pytest.raises(RuntimeError, match="mixes rows"):
+        make_primitive(lambda t: t - t.mean(0), **options)(put(normal(8, 3), make_mesh(), "x"))
+
+
 def test_code_that_breaks_the_promise_is_right_on_arrays_without_a_mesh():
     f, x = make_primitive(lambda x: x.exp() / len(x), data_parallel=True), normal(8)
     gradient = jax.jit(jax.grad(lambda x, **key: f(x, **key).sum()))

@@ -6,6 +6,7 @@ Singular vectors and eigenvectors are not, so those stay with libtorch and keep 
 import functools
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import torch
 from jax import lax
@@ -215,7 +216,15 @@ def _slogdet(call: RuleContext, A: Array) -> tuple[Array, ...]:
 
 def _singular_values(call: RuleContext, x: Array, **options: Any) -> Any:
     call.require(~jnp.isnan(x), f"{call.op}: a matrix holds NaN.")
-    return linalg.svd(x, **options)
+    # LAPACK may never end on an infinity, and PyTorch gives NaN.
+    is_finite = jnp.isfinite(x).all((-2, -1), keepdims=True)
+    found = linalg.svd(jnp.where(is_finite, x, 0), **options)
+    return jax.tree.map(
+        lambda part: jnp.where(
+            is_finite if part.ndim == x.ndim else is_finite[..., 0], part, jnp.nan
+        ),
+        found,
+    )
 
 
 @rule("_linalg_svd")

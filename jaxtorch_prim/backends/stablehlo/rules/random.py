@@ -73,6 +73,13 @@ def _multinomial(call: RuleContext, x: Array, num_samples: int, replacement: boo
     return jnp.vectorize(jnp.searchsorted, signature="(n),(m)->(m)")(totals, points)
 
 
+@rule("poisson")
+def _poisson(call: RuleContext, x: Array) -> Array:
+    call.require(x >= 0, "torch.poisson got a rate that is negative or NaN.")
+    assert call.key is not None
+    return jax.random.poisson(call.key, jnp.where(x >= 0, x, 0))
+
+
 @rule("rrelu_with_noise")
 def _rrelu(
     call: RuleContext, x: Array, noise: Array, lower: float, upper: float, training: bool
@@ -94,7 +101,6 @@ rules(
         ),
         "log_normal log_normal_": lambda call, x, mean, std: jnp.exp(_normal(call, x, mean, std)),
         "geometric geometric_": lambda call, x, p: jax.random.geometric(call.key, p, x.shape),
-        "poisson": lambda call, x: jax.random.poisson(call.key, x),
         "_standard_gamma": lambda call, x: jnp.maximum(
             jax.random.gamma(call.key, x, dtype=x.dtype), jnp.finfo(x.dtype).tiny
         ),

@@ -59,10 +59,12 @@ def _polynomial(
             return k + 1, jnp.where(k < degree, step(k, x, last, before), last), last
 
         start = jnp.ones((), x.dtype), first(x), jnp.ones_like(x)
+        # Past this, adding 1 no longer changes the count.
+        limit = jnp.minimum(degree, min(2.0 ** (jnp.finfo(x.dtype).nmant + 1), 2**31))
         # A polynomial that has overflowed stays so, which bounds the work for a huge degree.
-        going = lambda state: jnp.any((state[0] < degree) & ~jnp.isnan(state[1]))  # noqa: E731
+        going = lambda state: jnp.any((state[0] < limit) & ~jnp.isnan(state[1]))  # noqa: E731
         value = lax.while_loop(going, advance, start)[1]
-        return jnp.where(degree >= 1, value, degree == 0)
+        return jnp.where(degree >= 1, jnp.where(degree > limit, jnp.nan, value), degree == 0)
 
     return evaluate
 
