@@ -20,7 +20,7 @@ export PYTHONPATH := $(CURDIR)$(if $(PYTHONPATH),:$(PYTHONPATH))
 WITH_SCRIPTS = PATH="$$(dirname "$$(command -v "$(PYTHON)")"):$$PATH"
 
 .PHONY: help demo test test-all build wheel lint lint-python lint-types lint-cpp bench conformance \
-	stress sanitize gpu-check clean
+	fuzz stress sanitize gpu-check clean
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "make %-12s %s\n", $$1, $$2}' Makefile
@@ -51,6 +51,9 @@ bench: $(call extra,bench) build ## Run the benchmarks; ARGS="--quick" or ARGS="
 
 conformance: $(call extra,test) build ## Compare with PyTorch, operator by operator
 	"$(PYTHON)" -m conformance $(ARGS)
+
+fuzz: $(call extra,test) build ## Compare with PyTorch, on 5,000 generated programs
+	"$(PYTHON)" -m conformance.fuzz $(ARGS)
 
 stress: $(call extra,test) build ## Run the long stress test
 	"$(PYTHON)" tests/safety/stress.py $(ARGS)

@@ -21,6 +21,7 @@ from conformance.judge import (
     Verdict,
     judge_in_worker,
 )
+from conformance.layouts import LAYOUTS
 from conformance.subjects import entries
 
 
@@ -36,12 +37,14 @@ def main() -> int:
         choices=ALL_BACKENDS,
     )
     parser.add_argument("--checks", nargs="+", default=list(CHECKS), choices=CHECKS)
+    parser.add_argument("--layouts", nargs="+", default=LAYOUTS, choices=LAYOUTS)
     parser.add_argument("--jobs", type=int, default=min(8, multiprocessing.cpu_count()))
     parser.add_argument("--out", type=Path, default=Path("results/conformance"))
     options = parser.parse_args()
     names = [name for name in entries() if re.search(options.only, name)]
     cases = [
-        (name, dtype, options.backends, options.checks, options.seed)
+        (name, dtype, options.backends, options.checks, options.seed, layout)
+        for layout in options.layouts
         for dtype in options.dtypes
         for name in names
     ]

@@ -20,7 +20,8 @@ class Question(NamedTuple):
 
     ask: Callable[[Callable[..., Any]], Callable[..., Any]]
     inputs: Tensors
-    expected: Tensors
+    # None where PyTorch raises.
+    expected: Tensors | None
 
 
 def _is_inexact(tensor: torch.Tensor) -> bool:
@@ -177,12 +178,68 @@ def _three_rows(subject: Subject, scale: float) -> list[torch.Tensor]:
     return [torch.stack([t, t * scale if _is_inexact(t) else t, t]) for t in subject.tensors]
 
 
-def _mapped(f: Callable[..., Any], patterns: Sequence[range], *stacks: Any) -> list[Any]:
+def _mapped(f: Callable[..., Any], patterns: Sequence[Sequence[int]], *stacks: Any) -> list[Any]:
     results = []
     for mapped in patterns:
         axes = tuple(0 if i in mapped else None for i in range(len(stacks)))
         results += jax.vmap(f, axes)(*(s if i in mapped else s[0] for i, s in enumerate(stacks)))
     return results
+
+
+def indices(subject: Subject) -> Question:
+    """A map whose rows have other indices: reversed, and negative where PyTorch takes those."""
+    rows = [_with_indices(subject, change) for change in (torch.clone, _reversed, _negative)]
+    rows = [row for row in rows if _accepts(subject, row)]
+    return _mapped_indices(subject, rows, raises=False)
+
+
+def stray_index(subject: Subject) -> Question:
+    """A map whose middle row has an index just past the end. It must not reach another row."""
+    for shift in range(1, 30):
+        row = _with_indices(subject, functools.partial(torch.add, other=shift))
+        if not _accepts(subject, row):
+            return _mapped_indices(subject, [subject.tensors, row, subject.tensors], raises=True)
+    raise NotImplementedError("no integer is an index")
+
+
+def negative_index(subject: Subject) -> Question:
+    """The same with a negative index, for the operators that reject one."""
+    row = _with_indices(subject, lambda index: index - index.min() - 1)
+    if _accepts(subject, row):
+        raise NotImplementedError("PyTorch takes negative indices")
+    return _mapped_indices(subject, [subject.tensors, row, subject.tensors], raises=True)
+
+
+def _reversed(index: torch.Tensor) -> torch.Tensor:
+    return index.flatten().flip(0).view_as(index)
+
+
+def _negative(index: torch.Tensor) -> torch.Tensor:
+    return index - index.max() - 1
+
+
+def _with_indices(subject: Subject, change: Callable[[torch.Tensor], torch.Tensor]) -> Tensors:
+    if all(tensor.dtype != torch.int64 for tensor in subject.tensors):
+        raise NotImplementedError("it takes no indices")
+    return [change(t) if t.dtype == torch.int64 else t for t in subject.tensors]
+
+
+def _accepts(subject: Subject, row: Tensors) -> bool:
+    with contextlib.suppress(RuntimeError, IndexError, ValueError):
+        _run(subject, row)
+        return True
+    return False
+
+
+def _mapped_indices(subject: Subject, rows: Sequence[Tensors], *, raises: bool) -> Question:
+    """Maps over everything. Unless PyTorch raises, it maps over the indices alone too."""
+    stacks = [torch.stack(column) for column in zip(*rows, strict=True)]
+    everything = range(len(stacks))
+    if raises:
+        return Question(lambda f: lambda *a: [y[1] for y in jax.vmap(f)(*a)], stacks, None)
+    patterns = everything, [i for i in everything if stacks[i].dtype == torch.int64]
+    expected = [torch.stack(c) for c in zip(*(_run(subject, row) for row in rows), strict=True)]
+    return Question(lambda f: functools.partial(_mapped, f, patterns), stacks, expected * 2)
 
 
 def jacobian(subject: Subject) -> Question:
@@ -214,4 +271,7 @@ def jacobian(subject: Subject) -> Question:
     return Question(lambda f: functools.partial(ask, f), [*stacks, *seeds], expected)
 
 
-CHECKS = {check.__name__: check for check in (value, grad, vmap, jvp, second, jacobian)}
+CHECKS = {
+    check.__name__: check
+    for check in (value, grad, vmap, jvp, second, jacobian, indices, stray_index, negative_index)
+}

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from conformance.checks import CHECKS, Question
+from conformance.layouts import PLAIN, relaid
 from conformance.subjects import Subject, entries
 from jaxtorch_prim import errors, make_primitive
 from jaxtorch_prim.runtime.handler import TARGET_NAME
@@ -36,8 +37,8 @@ class Verdict(NamedTuple):
     backend: str
     outcome: str
     detail: str
-    # For backend="xla": the operators that stayed custom calls, if the answer was right.
-    left: tuple[str, ...] = ()
+    # The operators that stayed custom calls on backend="xla", where those are counted.
+    left: tuple[str, ...] | None = None
 
 
 def judge(
@@ -46,6 +47,7 @@ def judge(
     backends: Sequence[str] = BACKENDS,
     checks: Sequence[str] = tuple(CHECKS),
     seed: int | None = None,
+    layout: str = PLAIN,
 ) -> Iterator[Verdict]:
     device = "cuda" if jax.default_backend() == "gpu" else "cpu"
     with warnings.catch_warnings(), jax.enable_x64(dtype == "float64"):
@@ -55,8 +57,9 @@ def judge(
             subject = _entries()[name](getattr(torch, dtype), device, seed)
         except Exception:  # PyTorch cannot build or run this sample in this dtype.
             return
-        if subject is None:
+        if subject is None or (subject := relaid(subject, layout)) is None:
             return
+        name = name if layout == PLAIN else f"{name}[{layout}]"
         for check in dict.fromkeys(["value", *checks]):
             try:
                 questions[check] = CHECKS[check](subject)
@@ -70,8 +73,11 @@ def judge(
                 asked = question.ask(f)
                 question = question._replace(ask=lambda _, asked=asked: asked)  # type: ignore[misc]
                 verdict = Verdict(name, dtype, check, backend, *outcome(f, question, dtype))
-                if backend == "xla" and verdict.outcome == RIGHT and check in INLINED_CHECKS:
-                    verdict = verdict._replace(left=_left_to_libtorch(f, question))
+                if backend == "xla" and check in INLINED_CHECKS and layout == PLAIN:
+                    is_right = verdict.outcome == RIGHT
+                    verdict = verdict._replace(
+                        left=_left_to_libtorch(f, question) if is_right else ()
+                    )
                 yield verdict
 
 
@@ -106,7 +112,7 @@ def _wrapped(subject: Subject, backend: str, value: Question) -> Callable[..., A
         jax.block_until_ready(plain(*map(_host, value.inputs)))
     except Exception as error:
         if "out_shapes" in str(error) + "".join(getattr(error, "__notes__", ())):
-            structs = [jax.ShapeDtypeStruct(t.shape, _host(t).dtype) for t in value.expected]
+            structs = [jax.ShapeDtypeStruct(t.shape, _host(t).dtype) for t in value.expected or ()]
             return wrap(out_shapes=structs)
     return plain
 
@@ -139,7 +145,12 @@ def outcome(f: Callable[..., Any], question: Question, dtype: str) -> tuple[str,
         answer = jax.jit(question.ask(f))(*map(_host, question.inputs))
         actual = [np.asarray(array) for array in answer]
     except Exception as error:
-        return _failure(error)
+        is_expected = question.expected is None and isinstance(error, jax.errors.JaxRuntimeError)
+        return (RIGHT, "") if is_expected else _failure(error)
+    if question.expected is None:
+        # Where PyTorch raises at run time, backend="xla" gives NaN.
+        is_spoilt = any(np.isnan(array).all() for array in actual if array.size)
+        return (RIGHT, "") if is_spoilt else (WRONG, "numbers, where PyTorch raises")
     if len(actual) != len(question.expected):
         return WRONG, f"{len(actual)} results for {len(question.expected)}"
     relative, overall = _TOLERANCES["double" if dtype == "float64" else "single"]

@@ -4,8 +4,7 @@ import collections
 import re
 from collections.abc import Sequence
 
-from conformance.checks import CHECKS
-from conformance.judge import ALL_BACKENDS, CRASHED, INLINED_CHECKS, REFUSED, RIGHT, WRONG, Verdict
+from conformance.judge import ALL_BACKENDS, CRASHED, REFUSED, RIGHT, WRONG, Verdict
 
 
 def table(verdicts: Sequence[Verdict]) -> str:
@@ -14,7 +13,7 @@ def table(verdicts: Sequence[Verdict]) -> str:
         "| Check | Backend | Cases | Right | Refused | Crashed | Wrong |",
         "|---|---|--:|--:|--:|--:|--:|",
     ]
-    for check in CHECKS:
+    for check in dict.fromkeys(verdict.check for verdict in verdicts):
         for backend in ALL_BACKENDS:
             right, *others = (counts[check, backend, o] for o in (RIGHT, REFUSED, CRASHED, WRONG))
             if total := right + sum(others):
@@ -27,7 +26,7 @@ def _inlined(verdicts: Sequence[Verdict]) -> list[str]:
     """How many of the cases backend="xla" gets right with no custom call left."""
     groups = collections.defaultdict(list)
     for v in verdicts:
-        if v.backend == "xla" and v.check in INLINED_CHECKS:
+        if v.left is not None:
             groups[v.check, v.dtype].append(v.outcome == RIGHT and not v.left)
     header = [
         "",
@@ -48,7 +47,7 @@ def problems(verdicts: Sequence[Verdict]) -> str:
         if v.outcome != RIGHT:
             cause = re.sub(r"cannot trace '.*?'|, at /\S+|\. Use backend=.*", "", v.detail)
             groups[v.outcome, v.backend, cause[:200]][v.name].add(f"{v.check}/{v.dtype}")
-        for op in v.left:
+        for op in v.left or ():
             groups["custom call", v.backend, op][v.name].add(f"{v.check}/{v.dtype}")
     return "\n".join(
         f"{outcome} on {backend}: {cause}\n"

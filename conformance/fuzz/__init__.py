@@ -1,0 +1,1 @@
+"""Generates short torch programs, and compares their transformations with plain PyTorch."""

@@ -1,0 +1,143 @@
+"""The lines that programs are made of.
+
+`{a}` and `{b}` are tensors, `{d}` and `{e}` are axes of `{a}`, and `{v}` is a new name. `i` holds
+distinct indices, some negative, and `k` is a 0-d index.
+"""
+
+VIEWS = [
+    "{a}.transpose({d}, {e})",
+    "{a}.movedim({d}, -1)",
+    "{a}.unsqueeze({d})",
+    "{a}.squeeze({d})",
+    "{a}.select({d}, -1)",
+    "{a}.narrow({d}, 0, 1)",
+    "{a}[1:]",
+    "{a}[..., ::2]",
+    "{a}.diagonal(0, {d}, {e})",
+    "{a}.unbind({d})[0]",
+    "{a}.chunk(2, {d})[-1]",
+    "{a}.unfold({d}, 2, 2)",
+    "{a}.expand(2, *{a}.shape)",
+    "{a}.view(-1)",
+    "{a}.detach()",
+    "{a}[k]",
+    # Each is a view or a copy, by the strides or the dtype.
+    "{a}.contiguous()",
+    "{a}.contiguous(memory_format=torch.channels_last)",
+    "{a}.reshape(-1)",
+    "{a}.reshape({a}.shape[::-1])",
+    "{a}.flatten({d})",
+    "{a}.float()",
+]
+RESULTS = [
+    "{a} + {b}",
+    "{a} * {b}",
+    "{a} @ {b}",
+    "{a}.sin()",
+    "{a}.clone()",
+    "2 ** {a}.tanh()",
+    "F.logsigmoid({a})",
+    "F.gelu({a})",
+    "F.layer_norm({a}, {a}.shape[-1:], eps=0.1)",
+    "F.group_norm({a}, 1, eps=0.1)",
+    "F.batch_norm({a}, None, None, training=True, eps=0.1)",
+    "F.pad({a}, (1, 0))",
+    "F.avg_pool2d({a}, 2, 1)",
+    "{a}.softmax({d})",
+    "{a}.sum({d})",
+    "{a}.mean({d}, keepdim=True)",
+    "{a}.cumsum({d})",
+    "{a}.flip({d})",
+    "{a}.roll(1, {d})",
+    "{a}.tril()",
+    "{a}.sort({d}, stable=True).values",
+    "{a}.amax({d})",
+    "torch.cat([{a}, {b}], {d})",
+    "torch.stack([{a}, {b}], {d})",
+    "torch.zeros_like({a})",
+    "torch.ones({a}.shape)",
+    "{a}.new_full({a}.shape, 2)",
+]
+INDEXING = [
+    "{a}[i]",
+    "{a}[..., i]",
+    "{a}[i, i]",
+    "{a}[i, :, i]",
+    "{a}.index_select({d}, i % 3)",
+    "{a}.index_fill({d}, i, -1.0)",
+    "{a}.index_add({d}, i % 3, {b}.index_select({d}, i % 3))",
+    "{a}.take(i)",
+    "{a}.gather({d}, {b}.argsort({d}, stable=True))",
+    "F.embedding(i % 3, {a})",
+]
+MASKS = [
+    "{a} > 0.1234",
+    "torch.where({a} > 0.1234, {a}, {b})",
+    "{a}.masked_fill({b} < 0.1234, 0.5)",
+    "{a} * ({b} > 0.1234)",
+]
+PROMOTIONS = [
+    "{a}.double()",
+    "{a}.double().sum()",
+    "{a}.sum()",
+    "({a} * 3.21).long()",
+    "({a} * 3.21).to(torch.int16)",
+    "{a} * k",
+    "{a} + i[0] / 2",
+    "{a} / 2",
+    "{a} * 2 + True",
+]
+WRITES = [
+    "{a}.mul_(0.5)",
+    "{a}.zero_()",
+    "{a}.sin_()",
+    "{a}.add_({b})",
+    "{a}.mul_({b})",
+    "{a}.copy_({b})",
+    "{a}.clamp_(min=0.1234)",
+    "{a}.cumsum_({d})",
+    "{a}.contiguous().add_(1)",
+    "{a}.reshape(-1).neg_()",
+    "{a}.select({d}, 0).fill_({b}.sum())",
+    "{a}.diagonal().add_(1)",
+    "{a}[..., 0] = {b}[..., -1] * 2",
+    "{a}[i] = {b}[i] * 2",
+    "{a}[..., i] += 1",
+    "{a}[k] = {b}[0] * 2",
+    "{a}[{b} > 0.1234] = 0",
+    "{a}.masked_fill_({b} > 0.1234, 2)",
+    "{a}.index_fill_({d}, i, 3)",
+    "{a}.index_copy_({d}, i % 3, {b}.index_select({d}, i % 3))",
+    "{a}.detach().add_(1)",
+    "torch.mul({b}.detach(), 2, out={a}.detach())",
+    "with torch.no_grad(): {a}.mul_(2)",
+    "with torch.no_grad(): {a}.copy_({b})",
+]
+WITHOUT_GRADIENT = [
+    "with torch.no_grad(): {v} = {a} * {b}",
+    "with torch.no_grad(): {v} = {a}.unsqueeze({d})",
+]
+# No graph can hold these.
+BRANCHES = [
+    "{v} = {a}.cos() if {b}.sum() > 0.1234 else {a}.sin()",
+    "{v} = {a}[{b} > 0.1234].sum()",
+    "{v} = {a} * int(k)",
+    "if {b}.mean() > 0.1234: {a}.mul_(2)",
+]
+
+
+def _assigned(expressions: list[str]) -> list[str]:
+    return [f"{{v}} = {expression}" for expression in expressions]
+
+
+# Each kind of line, and how often it is chosen.
+KINDS = [
+    (_assigned(VIEWS), 25),
+    (_assigned(RESULTS), 22),
+    (_assigned(INDEXING), 10),
+    (_assigned(MASKS), 5),
+    (_assigned(PROMOTIONS), 8),
+    (WRITES, 35),
+    (WITHOUT_GRADIENT, 3),
+    (BRANCHES, 2),
+]
