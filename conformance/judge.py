@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from conformance.checks import CHECKS, Question
-from conformance.layouts import PLAIN, relaid
+from conformance.layouts import PLAIN, PLAIN_ONLY, relaid
 from conformance.subjects import Subject, entries
 from jaxtorch_prim import errors, make_primitive
 from jaxtorch_prim.runtime.handler import TARGET_NAME
@@ -57,7 +57,9 @@ def judge(
             subject = _entries()[name](getattr(torch, dtype), device, seed)
         except Exception:  # PyTorch cannot build or run this sample in this dtype.
             return
-        if subject is None or (subject := relaid(subject, layout)) is None:
+        if subject is None or (layout != PLAIN and name in PLAIN_ONLY):
+            return
+        if (subject := relaid(subject, layout)) is None:
             return
         name = name if layout == PLAIN else f"{name}[{layout}]"
         for check in dict.fromkeys(["value", *checks]):

@@ -31,6 +31,12 @@ def _size_1(tensor: torch.Tensor) -> torch.Tensor:
 
 _RELAYOUTS = {"permuted": _permuted, "channels_last": _channels_last, "size_1": _size_1}
 LAYOUTS = (PLAIN, *_RELAYOUTS)
+# In another layout, PyTorch's own answer holds memory that was never written.
+PLAIN_ONLY = (
+    "resize_",
+    "resize_.inplace",
+    "torch.ops.aten._scaled_dot_product_flash_attention_for_cpu",
+)
 
 
 def relaid(subject: Subject, layout: str) -> Subject | None:

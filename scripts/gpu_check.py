@@ -46,6 +46,10 @@ NEEDS = {
     "tests/ecosystem/test_nnx_layer.py": ["flax"],
     "tests/ecosystem/test_numpyro_nuts.py": ["numpyro"],
     "tests/ecosystem/test_orbax_checkpoints.py": ["flax", "orbax"],
+    **{
+        f"tests/libraries/test_{name}.py": [name]
+        for name in ("diffusers", "e3nn", "gpytorch", "peft", "transformers")
+    },
     "tests/test_docs.py::test_python_blocks_run_in_order[ecosystem.md]": ["equinox", "flax"],
 }
 PROBE = """

@@ -33,6 +33,7 @@ SUITES = {
         ["pyproject.toml", "setup.py", "MANIFEST.in", "Makefile", "cuda"],
     ),
     "kernels": (["tests/kernels"], ["kernels"]),
+    "libraries": (["tests/libraries"], _within("frontend", "snapshot", "tracing")),
     "models": (
         ["tests/models", "tests/ecosystem/test_keops_kernel.py"],
         ["examples", *_within("api", "frontend", "backends/stablehlo")],

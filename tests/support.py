@@ -1,6 +1,7 @@
 """What the tests share. They run on whichever device JAX chooses."""
 
 import importlib
+import re
 import subprocess
 import sys
 import textwrap
@@ -59,14 +60,14 @@ def graph_of(run, *like):
     return record(run, [*map(Spec.of, like)], "cpu").require_graph()
 
 
-def require_flax():
-    """Skips where a release of JAX has broken Flax itself. CI then has the oldest pair's run."""
+def require_library(name):
+    """Skips where a new JAX or torch has broken the library. CI then has the oldest pair's run."""
     try:
-        importlib.import_module("flax.nnx")
-    except ImportError as error:
-        if "jax." not in str(error) or jax.__version__ == OLDEST["jax"]:
+        return importlib.import_module(name)
+    except (ImportError, AttributeError) as error:
+        if not re.search(r"'(jax|torch)\.", str(error)) or jax.__version__ == OLDEST["jax"]:
             raise
-        pytest.skip(f"Flax NNX does not import: {error}", allow_module_level=True)
+        pytest.skip(f"{name} does not import: {error}", allow_module_level=True)
 
 
 def run_python(source, *args, timeout=180, check=True, **options):

@@ -8,6 +8,7 @@ import torch
 
 from conformance import judge, report
 from conformance.checks import Question
+from conformance.layouts import LAYOUTS
 from conformance.subjects import LEFT_OUT, entries
 from jaxtorch_prim import make_primitive
 
@@ -59,11 +60,24 @@ def test_every_answer_is_right(name, dtype):
     )
 
 
+@pytest.mark.parametrize("layout", LAYOUTS[1:])
+@pytest.mark.parametrize("name", ["nn.functional.batch_norm", "normal", "roll", "module.GroupNorm"])
+def test_other_layouts_give_pytorchs_values_and_strides(name, layout):
+    verdicts = list(judge.judge(name, "float32", ["auto"], ["value", "grad"], layout=layout))
+    assert verdicts and not_right(verdicts) == []
+
+
+@pytest.mark.parametrize("name", ["index_fill", "gather", "nn.functional.embedding"])
+def test_each_row_of_a_map_has_its_own_indices(name):
+    verdicts = list(judge.judge(name, "float32", checks=["indices", "stray_index"]))
+    assert len(verdicts) == 2 * len(judge.BACKENDS) and not_right(verdicts) == []
+
+
 def test_seeds_take_other_samples_that_are_judged_too():
     samples = [entries()["index_add"](torch.int64, "cpu", seed).tensors for seed in range(4)]
     assert len({tuple(tensor.shape for tensor in sample) for sample in samples}) > 1
     verdicts = list(judge.judge("index_add", "int64", seed=3))
-    assert {v.check for v in verdicts} == {"value", "vmap"}
+    assert {v.check for v in verdicts} > {"value", "vmap"}
     assert not_right(verdicts) == []
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from support import require_flax
+from support import require_library
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -40,7 +40,7 @@ def test_python_blocks_run_in_order(page, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, module.__name__, module)
     for block in python_blocks(page):
         if "from flax" in block:
-            require_flax()
+            require_library("flax.nnx")
         exec(compile(block, str(page), "exec"), vars(module))
 
 

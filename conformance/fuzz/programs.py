@@ -86,7 +86,7 @@ class Program:
         variables = {n: t for n, t in names.items() if torch.is_tensor(t) and n not in "ik"}
         if any(not 0 < tensor.numel() <= _MOST_ELEMENTS for tensor in variables.values()):
             raise ValueError("a tensor is empty or large")
-        loss = sum(tensor.sin().sum() for tensor in variables.values())
+        loss = torch.stack([tensor.sin().sum() for tensor in variables.values()]).sum()
         gradients = torch.autograd.grad(loss, leaves, materialize_grads=True)
         return variables, [*variables.values(), *gradients]
 

@@ -50,6 +50,7 @@ class TorchPrimitive:
         # Listed once, since walking a module's tree costs more than a call.
         mode = {} if isinstance(code.mode, bool) else code.mode
         parts = dict(code.module.named_modules()) if code.module is not None else {}
+        parts = {name: part for name, part in parts.items() if hasattr(part, "training")}
         self._parts = [part for name, part in parts.items() if name in mode]
         self._flags = [mode[name] for name in parts if name in mode]
         self.__name__ = self.__qualname__ = options.name

@@ -2,6 +2,7 @@
 
 import collections
 from collections.abc import Collection, Iterator, Mapping
+from functools import partial
 
 import torch
 from torch import nn
@@ -18,12 +19,13 @@ from jaxtorch_prim.autograd.pullback import autograd_nodes
 from jaxtorch_prim.errors import BufferUpdateError, UnsupportedCodeError
 from jaxtorch_prim.frontend import weights
 from jaxtorch_prim.frontend.replica import replicate
-from jaxtorch_prim.frontend.weights import PARAMETER, Slot
+from jaxtorch_prim.frontend.weights import PARAMETER, Slot, is_training
 from jaxtorch_prim.ir.layouts import overlap
 from jaxtorch_prim.programs.origin import Options
 from jaxtorch_prim.runtime.device_copies import on_device
 from jaxtorch_prim.tracing.guard import OperatorGuard
 from jaxtorch_prim.tracing.recording import Trial
+from jaxtorch_prim.tracing.trace import Discovery, Facts
 
 
 class BoundModule:
@@ -42,9 +44,13 @@ class BoundModule:
         self._is_parallel = options.data_parallel
         self._writable = () if self._is_parallel else state_names
         originals = {slot.name: slot for slot in weights.slots(module)}
+        for name, other in _overlapping(originals, guard.facts.writes_buffers):
+            raise UnsupportedCodeError(_shares_memory(name, other))
         bound = {name: self._bind(slot, given.get(name)) for name, slot in originals.items()}
         for name, other in _overlapping(originals, self._writable):
-            guard.protect(bound[name], UnsupportedCodeError, _shares_memory(name, other))
+            guard.protect(bound[name], partial(UnsupportedCodeError, _shares_memory(name, other)))
+        for name in guard.facts.writes_buffers:
+            guard.forbid(originals[name].tensor, _reaches_original(name))
         kept = {storage_id(s.tensor) for n, s in originals.items() if n not in given}
         for name in given:
             if storage_id(originals[name].tensor) not in kept:
@@ -73,7 +79,7 @@ class BoundModule:
             tensor = given.long()
         else:
             tensor = given
-        if slot.name in self._writable:
+        if slot.name in self._writable or slot.name in guard.facts.writes_buffers:
             return tensor.clone()
         if not self._is_pure:
             return tensor
@@ -87,8 +93,26 @@ class BoundModule:
                     tensor.register_hook(hook)
             mark_as_parameter(tensor)
             vars(tensor).update((k, v) for k, v in vars(original).items() if k not in vars(tensor))
-        guard.protect(tensor, *_writes_to(slot, self._is_parallel))
+        # Only runs ahead of time pay for a reference cycle through the guard.
+        may_be_scratch = guard.undo_log and slot.kind != PARAMETER and not self._is_parallel
+        plain = partial(_writes_to, slot, self._is_parallel)
+        guard.protect(tensor, partial(self._write_error, slot) if may_be_scratch else plain)
         return tensor
+
+    def _write_error(self, slot: Slot) -> Exception:
+        if self._is_training(slot.name):
+            return _writes_to(slot, is_parallel=False)
+        # It may be scratch space, which the check of Python state will decide.
+        return Discovery(Facts(writes_buffers=frozenset([slot.name])))
+
+    def _is_training(self, name: str) -> bool:
+        return is_training(self.module.get_submodule(name.rpartition(".")[0]))
+
+    def show_writes_as_assignments(self) -> None:
+        """Makes each buffer that the code writes to a new object, which an undo log can see."""
+        for slot in self._slots:
+            if slot.name in self._guard.facts.writes_buffers:
+                slot.table[slot.attribute] = slot.tensor.view_as(slot.tensor)
 
     def _own(self, slot: Slot) -> torch.Tensor:
         tensor, device = slot.tensor, self._guard.device
@@ -113,8 +137,8 @@ class BoundModule:
             name, now = slot.name, _held_in(slot)
             if slot.kind == PARAMETER or name in self._state_names or now is None:
                 continue
-            is_new = _storage(now) != storage and (among is None or name in among)
-            if is_new and not self.module.get_submodule(name.rpartition(".")[0]).training:
+            is_new = _storage(now) != storage or name in self._guard.facts.writes_buffers
+            if is_new and (among is None or name in among) and not self._is_training(name):
                 found[name] = now
         return found
 
@@ -139,8 +163,7 @@ class BoundModule:
                 # The result carries this change, so the module must not show it as another.
                 slot.table[slot.attribute] = slot.tensor
             elif self._is_pure and (now is None or _storage(now) != storage or self._differs(slot)):
-                error, message = _writes_to(slot, self._is_parallel)
-                raise error(message)
+                raise _writes_to(slot, self._is_parallel)
             elif slot.name in self._state_names:
                 state[slot.name] = slot.tensor
         return state
@@ -189,19 +212,19 @@ def _computed_earlier(name: str) -> str:
     )
 
 
-def _writes_to(slot: Slot, is_parallel: bool) -> tuple[type[Exception], str]:
+def _writes_to(slot: Slot, is_parallel: bool) -> Exception:
     if slot.kind == PARAMETER:
-        return UnsupportedCodeError, (
+        return UnsupportedCodeError(
             f"The torch code writes to the parameter '{slot.name}', as Embedding(max_norm=...) "
             "does. Apply the change to the params dict in JAX, or set has_side_effect=True."
         )
     if is_parallel:
-        return UnsupportedCodeError, (
+        return UnsupportedCodeError(
             f"The torch code updates the buffer '{slot.name}', and with data_parallel=True each "
             "shard would give it another value. Use f.eval(), or drop the option and call "
             "f.apply_stateful inside jax.shard_map, with jax.lax.pmean on the new buffers."
         )
-    return BufferUpdateError, (
+    return BufferUpdateError(
         f"The torch code updates the buffer '{slot.name}'. Call f.apply_stateful(params, buffers, "
         "...) with that buffer, which returns its new value, or use f.eval()."
     )

@@ -18,6 +18,7 @@ from jaxtorch_prim.frontend.captured_buffers import captured_buffers_fixed
 from jaxtorch_prim.frontend.replica import replicate
 from jaxtorch_prim.frontend.results import ResultLayout
 from jaxtorch_prim.frontend.weak_types import weakly_typed
+from jaxtorch_prim.frontend.weights import is_training
 from jaxtorch_prim.ir.spec import Spec
 from jaxtorch_prim.programs.origin import CallLayout, Options
 from jaxtorch_prim.snapshot.walker import global_names, walk
@@ -56,7 +57,7 @@ class Signature(NamedTuple):
 
 
 def training_flags(module: nn.Module) -> dict[str, bool]:
-    return {name: part.training for name, part in module.named_modules()}
+    return {name: is_training(part) for name, part in module.named_modules()}
 
 
 class FlatCode:
@@ -133,6 +134,7 @@ class FlatCode:
             )
             _set_mode(bound.module, code.mode)
             with self._watched(guard, bound.module), weakly_typed(numbers, tensors):
+                bound.show_writes_as_assignments()
                 result = code.run(bound.module, args, kwargs)
             results = self.results.flatten(result, guard)
         # Ahead of time, `python_state` goes on to decide which assignments are harmless.
@@ -173,5 +175,5 @@ def _set_mode(module: nn.Module, mode: dict[str, bool] | bool) -> None:
         module.train(mode)
         return
     for name, part in module.named_modules():
-        if part.training != mode.get(name, part.training):
+        if name in mode and is_training(part) != mode[name]:
             part.training = mode[name]

@@ -28,6 +28,11 @@ class Slot(NamedTuple):
     tensor: torch.Tensor
 
 
+def is_training(module: nn.Module) -> bool:
+    """A frozen TorchScript module has lost its flag."""
+    return getattr(module, "training", False)
+
+
 def slots(module: nn.Module) -> Iterator[Slot]:
     names: dict[int, str] = {}
     for kind, table_of in ((PARAMETER, parameter_table), (BUFFER, buffer_table)):

@@ -114,7 +114,7 @@ HIDDEN_WRITES = Operators(
 # They resize the statistics that they are given, if those are empty. Their fakes do not.
 GROWS_EMPTY_STATE = Operators("_fused_moving_avg_obs_fq_helper")
 # Their fake kernels give the real ones' strides, whatever their operands' layouts.
-KNOWN_STRIDES = Operators(MATRIX_PRODUCTS, ATTENTION, COPIES, HIDDEN_VIEWS, RESHAPES)
+KNOWN_STRIDES = Operators(MATRIX_PRODUCTS, ATTENTION, COPIES, HIDDEN_VIEWS)
 # They take floats of several precisions in one call.
 MIXES_DTYPES = Operators(
     ATTENTION, "copy copy_ cat", _with_backward("native_batch_norm native_layer_norm")

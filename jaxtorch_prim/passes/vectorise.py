@@ -72,7 +72,8 @@ def dependent_storages(graph: Graph, inputs: Iterable[int]) -> set[object]:
 def torch_vmap_is_right(graph: Graph, batched: Iterable[int]) -> bool:
     """Whether the code that this graph came from can be left to `torch.vmap`."""
     dependent = dependent_storages(graph, batched)
-    return not any(
+    # A batch changes strides, and with them whether `contiguous` hands a write a view or a copy.
+    return dependent.isdisjoint(graph.written) and not any(
         batch_rules.torch_rule_is_wrong(node, lambda value: value.storage in dependent)
         for node in graph.nodes
         if any(value.storage in dependent for value in node.operands)

@@ -10,7 +10,7 @@ import torch
 from torch.utils.checkpoint import CheckpointFunction
 
 from jaxtorch_prim._compat.torch_modes import DispatchMode, call_from_mode
-from jaxtorch_prim._compat.torch_operators import CUDNN_RNN, OpOverload
+from jaxtorch_prim._compat.torch_operators import CUDNN_RNN, READ_SCALAR, OpOverload
 from jaxtorch_prim._compat.torch_tensors import (
     FakeTensor,
     backward_id,
@@ -90,7 +90,7 @@ class OperatorGuard(DispatchMode):
         self.tracked: set[int] = set()
         self._key: torch.Tensor | None = None
         self._own: set[int] = {0}
-        self._read_only: dict[int, tuple[type[Exception], str]] = {}
+        self._read_only: dict[int, Callable[[], Exception]] = {}
         self._forbidden: dict[int, str] = {}
         self._outer_backward = backward_id()
         self._stop: Exception | None = None
@@ -110,9 +110,9 @@ class OperatorGuard(DispatchMode):
     def owns(self, tensor: torch.Tensor) -> bool:
         return storage_id(tensor) in self._own
 
-    def protect(self, tensor: torch.Tensor, error: type[Exception], message: str) -> None:
+    def protect(self, tensor: torch.Tensor, error: Callable[[], Exception]) -> None:
         """Makes a write to this tensor's memory an error."""
-        self._read_only[storage_id(unbatched(tensor))] = error, message
+        self._read_only[storage_id(unbatched(tensor))] = error
 
     def forbid(self, tensor: torch.Tensor, message: str) -> None:
         """Makes any use of this tensor's memory an error."""
@@ -167,6 +167,8 @@ class OperatorGuard(DispatchMode):
         kwargs = kwargs or {}
         if op is torch.ops.prim.device.default:
             return op(*args)
+        if op is READ_SCALAR and not isinstance(args[0], torch.Tensor):
+            return args[0]  # TorchScript has wrapped a number, and torch has unwrapped it for us.
         deliver_interrupts()
         if not isinstance(op, OpOverload):
             if control_flow.in_python(op) and not self._is_prepared_for_control_flow():
@@ -214,8 +216,7 @@ class OperatorGuard(DispatchMode):
         if self._has_side_effect or not storage:
             return
         if storage in self._read_only:
-            error, message = self._read_only[storage]
-            raise self.stop(error(message))
+            raise self.stop(self._read_only[storage]())
         if storage not in self._own:
             raise self.stop(UnsupportedCodeError(CAPTURED_WRITE))
         if op in table.GROWS_EMPTY_STATE and not tensor.numel():

@@ -44,7 +44,7 @@ def probed(op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
         real = torch.empty_strided(shape, strides, dtype=dtype, device=device)
         # With offsets of zero, that kernel touches none of its large operands' pages.
         if op is not GROUPED_MM or not real.is_floating_point():
-            real.untyped_storage().fill_(0)
+            real.untyped_storage().fill_(0)  # type: ignore[attr-defined]
         return real
 
     with no_dispatch_modes(), warnings.catch_warnings(action="ignore"):
@@ -73,6 +73,8 @@ def _looks_wrong(op: OpOverload, args: Any, tensors: list[torch.Tensor]) -> bool
 def true_strides(op: OpOverload, args: Any, kwargs: dict[str, Any], result: Any) -> list[Any]:
     """Returns the real strides of each tensor in a fake result. Empty where there is no doubt."""
     tensors = list(leaves((args, kwargs), torch.Tensor))
+    if op in table.RESHAPES:
+        return _view_strides(op, args, result)
     if op.is_view or op in table.KNOWN_STRIDES:
         return []
     if all(map(_is_row_major, tensors)) or all(t.ndim < 2 for t in leaves(result, torch.Tensor)):
@@ -89,6 +91,15 @@ def true_strides(op: OpOverload, args: Any, kwargs: dict[str, Any], result: Any)
         found.append([_layout(tensor) for tensor in leaves(real, torch.Tensor)])
     shapes = [tuple(tensor.shape) for tensor in leaves(result, torch.Tensor)]
     return [x.strides for x in found[0]] if [x.shape for x in found[0]] == shapes else []
+
+
+def _view_strides(op: OpOverload, args: Any, result: torch.Tensor) -> list[Any]:
+    """A fake view may give an axis of size 1 another stride, which some kernels read."""
+    if 1 not in result.shape or _is_row_major(args[0]):
+        return []
+    with no_dispatch_modes():
+        base = torch.empty_strided(args[0].shape, args[0].stride(), device="meta")
+        return [op(base, *args[1:]).stride()]
 
 
 @functools.lru_cache(maxsize=4096)

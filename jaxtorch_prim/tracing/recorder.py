@@ -4,6 +4,7 @@
 break the eager calls that XLA's threads are making at the same time.
 """
 
+import contextlib
 import dataclasses
 import traceback
 from collections.abc import Callable, Iterable, Sequence
@@ -23,7 +24,7 @@ from jaxtorch_prim._compat.torch_tensors import (
 )
 from jaxtorch_prim.errors import TracingError, UnsupportedCodeError
 from jaxtorch_prim.ir import operator_table as table
-from jaxtorch_prim.ir.draws import Draw, SeededDraw
+from jaxtorch_prim.ir.draws import Draw, SeededDraw, borrowed_generators
 from jaxtorch_prim.ir.graph import Graph, Node, Value, contents_digest, mark_literal
 from jaxtorch_prim.ir.kinds import Require
 from jaxtorch_prim.ir.operators import operator
@@ -187,10 +188,13 @@ class Recorder(OperatorGuard):
             except DATA_DEPENDENT_ERRORS as error:
                 # Kept even if the code catches it, or the graph would hold the wrong branch.
                 raise self.stop(error) from None
-            if is_draw or not self._is_users_code:
+            if not self._is_users_code:
                 return result
-            probing.raise_if_rejected(base, args, kwargs)
-            return result if changed else self._with_true_strides(base, args, kwargs, result)
+            with borrowed_generators(self.device) if is_draw else contextlib.nullcontext():
+                probing.raise_if_rejected(base, args[is_draw:], kwargs)
+                if not set(map(id, changed)).isdisjoint(map(id, leaves(result, torch.Tensor))):
+                    return result  # It works in place.
+                return self._with_true_strides(base, args[is_draw:], kwargs, result)
 
         if base in table.IDENTITIES:
             value, alias = self.value(args[0]), compute()
@@ -216,6 +220,8 @@ class Recorder(OperatorGuard):
         if not strides or strides == [fake.stride() for fake in fakes]:
             return result
         with self._fake_mode:
+            if op in table.RESHAPES:
+                return result.as_strided(result.shape, strides[0], result.storage_offset())
             made = [t.new_empty_strided(t.shape, s) for t, s in zip(fakes, strides, strict=True)]
         return with_leaves(result, made, torch.Tensor)
 

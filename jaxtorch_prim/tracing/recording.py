@@ -129,6 +129,7 @@ def _leaving_no_mark(guard: OperatorGuard, impurities: list[str]) -> Iterator[No
         clean_thread_state(),
         quiet_fake_tensors(),
         uncompiled,
+        _unoptimised_torchscript(),
         global_generators_kept(guard.facts, impurities),
     ):
         try:
@@ -138,6 +139,12 @@ def _leaving_no_mark(guard: OperatorGuard, impurities: list[str]) -> Iterator[No
             log.undo()
             drawn = (change for change in log.undone if isinstance(change.holder, RandomGenerator))
             impurities += (f"it draws from the generator {change.path}" for change in drawn)
+
+
+def _unoptimised_torchscript() -> contextlib.AbstractContextManager[None]:
+    """Its optimiser would fold constants into fake tensors, and keep those for later runs."""
+    optimising = getattr(torch.jit, "optimized_execution", None)
+    return optimising(False) if optimising else contextlib.nullcontext()
 
 
 def try_out(run: Run, inputs: Sequence[Spec], device_type: str, failed: Trace, name: str) -> Trace:

@@ -25,6 +25,8 @@ class Facts:
     writes_arguments: bool = False
     # It writes operands into a tensor made from literals, so those cannot be computed ahead.
     writes_literals: bool = False
+    # The buffers that it writes to in evaluation mode, and was not given as state.
+    writes_buffers: frozenset[str] = frozenset()
     # `torch.vmap` fails on it.
     defeats_torch_vmap: bool = False
     # It takes values out of torch: to NumPy, say, or to a C++ extension.
@@ -37,7 +39,9 @@ class Facts:
     generator_states: bytes | None = None
 
     def __or__(self, other: "Facts") -> "Facts":
-        return Facts(**{name: own or getattr(other, name) for name, own in vars(self).items()})
+        either = {name: own or getattr(other, name) for name, own in vars(self).items()}
+        either["writes_buffers"] = self.writes_buffers | other.writes_buffers
+        return Facts(**either)
 
 
 NO_FACTS = Facts()

@@ -12,9 +12,9 @@ import torch
 from torch import nn
 
 from layer_cases import Tied, gradients, normalised_net, stacked, trained_copy
-from support import DEVICE, assert_close, normal, require_flax, tensor
+from support import DEVICE, assert_close, normal, require_library, tensor
 
-require_flax()
+require_library("flax.nnx")
 
 from flax import errors, nnx  # noqa: E402
 

@@ -5,9 +5,9 @@ import torch
 
 from jaxtorch_prim import make_primitive
 from layer_cases import Tied, normalised_net, trained_copy
-from support import DEVICE, assert_close, normal, require_flax, tensor
+from support import DEVICE, assert_close, normal, require_library, tensor
 
-require_flax()
+require_library("flax.nnx")
 
 from flax import nnx  # noqa: E402
 

@@ -161,16 +161,38 @@ class SetAfresh(Frequencies):
         return x * self.scale
 
 
+class Overwritten(Frequencies):
+    def forward(self, x):
+        self.scale.fill_(2.0 if len(x) > 2 else 3.0)
+        return x * self.scale
+
+
+class Accumulating(Frequencies):
+    def forward(self, x):
+        return x * self.scale.add_(1)
+
+
+def test_a_buffer_that_accumulates_in_evaluation_mode_is_state(any_backend, jit):
+    module = Accumulating().to(DEVICE).eval()
+    f = make_primitive(module, backend=any_backend)
+    with pytest.raises(errors.BufferUpdateError, match=r"'scale'.*apply_stateful"):
+        jit(f)(jnp.ones(1))
+    assert jit(f.apply_stateful)({}, f.buffers(), jnp.ones(1)) == (2, {"scale": 2})
+    assert module.scale == 1
+
+
 def test_an_attribute_beside_a_buffer_is_refused(any_backend, jit):
     f = make_primitive(Growing().to(DEVICE), backend=any_backend)
     with pytest.raises(errors.UnsupportedCodeError, match="longest"):
         jit(f.apply_stateful)({}, f.buffers(), jnp.ones(4))
 
 
-def test_a_buffer_that_each_call_sets_afresh_needs_no_state(any_backend, jit):
-    module = SetAfresh().to(DEVICE).eval()
+@pytest.mark.parametrize("kind", [SetAfresh, Overwritten])
+def test_a_buffer_that_each_call_sets_afresh_needs_no_state(kind, any_backend, jit):
+    module = kind().to(DEVICE).eval()
     f = jit(make_primitive(module, backend=any_backend))
     assert [float(f(jnp.ones(n))[0]) for n in (4, 2, 4)] == [2, 3, 2]
+    assert jax.grad(lambda x: f(x).sum())(jnp.ones(1)) == 3
     assert module.scale == 1
 
 

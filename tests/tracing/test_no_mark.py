@@ -105,10 +105,6 @@ def test_what_another_thread_stores_beside_the_code_stays():
     assert trainer.batches == list(range(trainer.loaded))
 
 
-SCRIPT = """
-def forward(x):
-    return (x.sin() * x + x.cos()).tanh() * 2
-"""
 needs_torchscript = pytest.mark.skipif(
     not hasattr(torch.jit, "script"), reason="this torch has no TorchScript"
 )
@@ -120,9 +116,13 @@ def test_torchscript_that_has_never_run_still_trains_afterwards(backend):
         (slope,) = torch.autograd.grad(function(x).sum(), x, create_graph=True)
         return torch.autograd.grad(slope.square().sum(), x)[0]
 
-    scripted, x = torch.jit.CompilationUnit(SCRIPT).forward, normal(3)
+    def plain(x):
+        # TorchScript folds the operators on this constant when it first runs.
+        return (x.sin() * x + (table * 2).flip(0)).tanh()
+
+    table, x = tensor(normal(3, seed=1)), normal(3)
+    scripted = torch.jit.trace(plain, tensor(x), check_trace=False)
     f = make_primitive(lambda x: scripted(x), backend=backend)
-    plain = lambda x: (x.sin() * x + x.cos()).tanh() * 2  # noqa: E731
     expected = second_derivative(plain, tensor(x, requires_grad=True))
     slope = jax.grad(lambda x: f(x).sum())
     assert_close(jax.grad(lambda x: (slope(x) ** 2).sum())(x), expected, 1e-4, 1e-5)

@@ -29,6 +29,17 @@ def test_contiguous_copies_only_where_it_does_in_torch(operator, any_backend, ji
     assert_close(jit(make_primitive(function, backend=any_backend))(x), function(tensor(x)))
 
 
+def test_a_batch_does_not_turn_a_view_into_a_copy(any_backend):
+    def function(x):
+        y = F.batch_norm(x, None, None, training=True)
+        y.contiguous().add_(1)
+        return y
+
+    xs = normal(2, 3, 3, 2)
+    expected = torch.stack([function(tensor(x)) for x in xs])
+    assert_close(jax.vmap(make_primitive(function, backend=any_backend))(xs), expected, atol=1e-5)
+
+
 def test_a_kernel_that_reads_the_stride_of_an_axis_of_size_1(any_backend, jit):
     def function(x):
         image = x.flatten(1, 2).transpose(1, 2).reshape(1, 4, 3, 3)

@@ -13,7 +13,7 @@ from stored_models import Net, wrappers
 
 from jaxtorch_prim import make_primitive
 from jaxtorch_prim.equinox import TorchModule
-from support import assert_close, require_flax
+from support import assert_close, require_library
 
 STORED = Path(__file__).with_name("1")
 X = np.linspace(-1, 1, 12, dtype=np.float32).reshape(4, 3)
@@ -77,7 +77,7 @@ def test_a_pickled_equinox_layer(original):
 
 
 def test_nnx_state(original):
-    require_flax()
+    require_library("flax.nnx")
     from flax import nnx
 
     from jaxtorch_prim.nnx import TorchModule
