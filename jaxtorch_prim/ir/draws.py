@@ -25,9 +25,25 @@ GLOBAL_GENERATORS = threading.RLock()
 @contextlib.contextmanager
 def borrowed_generators(device: torch.device) -> Iterator[None]:
     """Puts torch's global generators back as they were, afterwards."""
+    if device.type == "cuda" and torch.cuda.is_available():
+        # Until then torch only queues a seed, which would outlast the call.
+        torch.cuda.init()
     devices = [device] if device.type == "cuda" and torch.cuda.is_initialized() else []
     with GLOBAL_GENERATORS, torch.random.fork_rng(devices, device_type="cuda"):
         yield
+
+
+def global_generator(device: torch.device) -> torch.Generator:
+    """Returns the generator that a draw on this device uses if it is given none."""
+    if device.type != "cuda" or not torch.cuda.is_initialized():
+        return torch.default_generator
+    index = torch.cuda.current_device() if device.index is None else device.index
+    return torch.cuda.default_generators[index]
+
+
+def draw_device(args: Any, kwargs: dict[str, Any]) -> torch.device:
+    devices = (tensor.device for tensor in leaves(args, torch.Tensor))
+    return torch.device(kwargs.get("device") or next(devices, "cpu"))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,17 +74,12 @@ class Draw:
         return map_leaves(lambda tensor: originals.get(id(tensor), tensor), result, torch.Tensor)
 
     def _seeded(self, seed: int, args: Any, kwargs: dict[str, Any]) -> Any:
-        devices = [tensor.device for tensor in leaves(args, torch.Tensor)]
-        device = torch.device(kwargs.get("device") or next(iter(devices), "cpu"))
+        device = draw_device(args, kwargs)
         if (overload := operator(self.op).with_generator) is not None:
             generator = torch.Generator(device).manual_seed(seed)
             return overload(*args, **kwargs | {"generator": generator})
         with borrowed_generators(device):
-            shared = torch.default_generator
-            if device.type == "cuda":
-                index = torch.cuda.current_device() if device.index is None else device.index
-                shared = torch.cuda.default_generators[index]
-            shared.manual_seed(seed)
+            global_generator(device).manual_seed(seed)
             return self.op(*args, **kwargs)
 
     def __str__(self) -> str:

@@ -1,1 +1,1 @@
-"""Runs the user's code under watch, and records it as a `Trace`."""
+"""Runs the user's code with each operator checked, and records it as a `Trace`."""

@@ -8,7 +8,7 @@ import torch
 
 from jaxtorch_prim._compat.torch_operators import OpOverload
 from jaxtorch_prim.errors import MissingKeyError
-from jaxtorch_prim.ir.draws import borrowed_generators
+from jaxtorch_prim.ir.draws import borrowed_generators, global_generator
 
 _MARKER_SEED = 0x6A61_7874_6F72_6368
 
@@ -40,7 +40,9 @@ class DrawCounter:
         Each draw then takes a marker from that generator, and equal markers get equal numbers.
         """
         with borrowed_generators(device):
-            torch.default_generator.manual_seed(_MARKER_SEED)
+            generators = torch.default_generator, global_generator(device)
+            for generator in generators:
+                generator.manual_seed(_MARKER_SEED)
             if self._paused is not None:
                 torch.default_generator.set_state(self._paused)
             self.marked = True
@@ -48,11 +50,11 @@ class DrawCounter:
                 yield
             finally:
                 self._paused = torch.default_generator.get_state()
-                self.steered |= torch.default_generator.initial_seed() != _MARKER_SEED
+                self.steered |= any(g.initial_seed() != _MARKER_SEED for g in generators)
 
-    def next(self) -> int | None:
+    def next(self, device: torch.device) -> int | None:
         """The next draw's number. None if the code has chosen a seed of its own."""
-        if self.marked and torch.default_generator.initial_seed() != _MARKER_SEED:
+        if self.marked and global_generator(device).initial_seed() != _MARKER_SEED:
             self.steered = True
             return None
         count = len(self._numbers)

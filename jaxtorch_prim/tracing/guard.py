@@ -20,7 +20,7 @@ from jaxtorch_prim._compat.torch_tensors import (
 )
 from jaxtorch_prim.errors import DerivativeError, UnsupportedCodeError
 from jaxtorch_prim.ir import operator_table as table
-from jaxtorch_prim.ir.draws import Draw
+from jaxtorch_prim.ir.draws import Draw, draw_device
 from jaxtorch_prim.ir.kinds import Require
 from jaxtorch_prim.ir.operators import operator
 from jaxtorch_prim.ir.trees import leaves
@@ -252,7 +252,9 @@ class OperatorGuard(DispatchMode):
         is_keyless = self._key is None and not (has_generator or self.facts.has_idle_draws)
         if (in_backward or is_keyless) and not self.draws.marked and not self._has_side_effect:
             raise self.discover(steers_generator=True)
-        number = None if has_generator else self.draws.next()
+        # Only the call's own GPU has a marked generator.
+        device = self.device if draw_device(args, kwargs).type == "cuda" else torch.device("cpu")
+        number = None if has_generator else self.draws.next(device)
         if number is None:
             return self.draw_from_own_seed(op, args, kwargs)
         if self._key is None:

@@ -9,6 +9,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from jaxtorch_prim import make_primitive
+from jaxtorch_prim.tracing.draws import DrawCounter
 from support import assert_close
 
 KEY = jax.random.key(0)
@@ -106,3 +107,34 @@ def test_code_that_seeds_torch_gets_torch_s_numbers(backend):
     found.block_until_ready()
     assert torch.equal(torch.get_rng_state(), state)
     assert_close(found, seeded(torch.ones(200)))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("backend", ["auto", "eager"])
+def test_a_cuda_seed_of_the_codes_own_holds_only_inside_the_call(backend):
+    def function(x):
+        torch.cuda.manual_seed(1234)
+        return x + torch.rand_like(x)
+
+    before = torch.cuda.get_rng_state()
+    found = make_primitive(function, backend=backend)(jnp.zeros(3)).block_until_ready()
+    assert torch.equal(torch.cuda.get_rng_state(), before)
+    assert_close(found, function(torch.zeros(3, device="cuda")))
+
+
+def test_a_cuda_seed_steers_only_draws_on_cuda(monkeypatch):
+    """A CPU generator stands in for the GPU's."""
+    stand_in, gpu, counter = torch.Generator().manual_seed(5), torch.device("cuda:0"), DrawCounter()
+    for name, value in {
+        "is_available": lambda: False,
+        "is_initialized": lambda: True,
+        "default_generators": [stand_in],
+        "get_rng_state": lambda _: stand_in.get_state(),
+        "set_rng_state": lambda state, _: stand_in.set_state(state),
+    }.items():
+        monkeypatch.setattr(torch.cuda, name, value)
+    with counter.marking(gpu):
+        assert (counter.next(gpu), counter.steered) == (0, False)
+        stand_in.manual_seed(1234)
+        assert (counter.next(gpu), counter.next(torch.device("cpu"))) == (None, 1)
+    assert counter.steered and stand_in.initial_seed() == 5
