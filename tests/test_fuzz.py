@@ -12,7 +12,10 @@ from support import DEVICE
 pytestmark = pytest.mark.skipif(DEVICE.type != "cpu", reason="the programs make CPU tensors")
 
 
-@pytest.mark.parametrize("seed", range(20))
+ONCE_FAULTY = [1690, 5398]
+
+
+@pytest.mark.parametrize("seed", [*range(20), *ONCE_FAULTY])
 def test_a_generated_program_agrees_with_pytorch(seed):
     program = generate(seed)
     print(program.text)

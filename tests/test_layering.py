@@ -142,7 +142,7 @@ def test_programs_know_no_jax_and_the_primitive_knows_no_torch(layer, own, other
 
 def private_names(path):
     """The private names that a file reads from any object or module but our own and Python's."""
-    ours = {"_replace", "_make", "_fields", "_getframe", "_compat", "_native"}
+    ours = {"_replace", "_make", "_fields", "_getframe", "_current_frames", "_compat", "_native"}
     for layer in LAYERS:
         ours.update(name for other, _ in sources(layer) for name in defined_names(other))
     for node in ast.walk(ast.parse(path.read_text())):

@@ -17,6 +17,7 @@ WRITES = {
     "select and transpose": lambda y: y.t()[2].zero_(),
     "permute": lambda y: y.view(2, 2, 6).permute(2, 0, -2)[1].neg_(),
     "diagonal": lambda y: y.diagonal(1).fill_(7),
+    "part of a broadcast": lambda y: y.expand(2, 4, 6).diagonal().add_(1),
     "chunk": lambda y: y.chunk(3, -1)[1].sigmoid_(),
     "unbind": lambda y: y.unbind(-1)[4].exp_(),
     "unfold": lambda y: y.unfold(1, 2, 3).mul_(2),

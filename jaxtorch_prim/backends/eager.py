@@ -1,5 +1,6 @@
 """Runs the user's Python on every call: the eager backend, and the fallback of the others."""
 
+import contextlib
 import functools
 from collections.abc import Callable
 
@@ -9,6 +10,7 @@ from jaxtorch_prim._compat.jax_internals import forbid_jax
 from jaxtorch_prim._compat.torch_modes import clean_thread_state, uncompiled
 from jaxtorch_prim.programs.program import Program
 from jaxtorch_prim.runtime.plan import Plan
+from jaxtorch_prim.tracing import global_generators
 from jaxtorch_prim.tracing.guard import OperatorGuard, Tensors
 from jaxtorch_prim.tracing.trace import Facts, with_discoveries
 
@@ -19,13 +21,16 @@ def plan(program: Program, reason: str, facts: Facts) -> Plan:
 
 def build(program: Program, facts: Facts, device: torch.device) -> Callable[..., Tensors]:
     has_side_effect = program.origin.options.has_side_effect
+    seeds = program.origin.layout.has_key and facts.impurity == global_generators.IMPURITY
+    generators = global_generators.borrowed if seeds else contextlib.nullcontext
 
     def attempt(operands: Tensors, facts: Facts) -> Tensors:
         # Arbitrary code can write to a tensor or keep it, in ways that nothing can see.
         copies = [operand.clone() for operand in operands]
         guard = OperatorGuard(device, facts, has_side_effect)
         guard.adopt(copies)
-        with guard.watching(mark_draws=facts.steers_generator):
+        guard.seeds_global_generators = seeds
+        with generators(), guard.watching(mark_draws=facts.steers_generator):
             results = program(guard, copies)
         return [_settled(result, guard) for result in results]
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import types
 from collections.abc import Callable
 from inspect import getattr_static
 from typing import Any, NamedTuple
@@ -21,7 +20,7 @@ from jaxtorch_prim.frontend.weak_types import weakly_typed
 from jaxtorch_prim.frontend.weights import is_training
 from jaxtorch_prim.ir.spec import Spec
 from jaxtorch_prim.programs.origin import CallLayout, Options
-from jaxtorch_prim.snapshot.walker import global_names, walk
+from jaxtorch_prim.snapshot.walker import names_in_use
 from jaxtorch_prim.tracing.guard import OperatorGuard, Tensors
 from jaxtorch_prim.tracing.recorder import Recorder
 
@@ -90,10 +89,9 @@ class FlatCode:
         bytecode = getattr(getattr(function, "__code__", None), "co_code", b"")
         return f"{getattr(function, '__qualname__', type(function).__name__)} {bytecode.hex()}"
 
-    def mentions(self, name: str) -> bool:
+    def mentions(self, name: str, *, in_torch: bool = False) -> bool:
         """Whether a function within the code's reach uses this attribute or global."""
-        found = walk({"module": self._code.module, **self.roots})
-        return any(type(x) is types.FunctionType and name in global_names(x) for _, x in found)
+        return name in names_in_use({"module": self._code.module, **self.roots}, in_torch)
 
     def arguments(self, leaves: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
         remaining = iter(leaves)

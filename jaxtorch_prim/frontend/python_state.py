@@ -6,6 +6,7 @@ a call that comes after it returns what a first call does. A cache or a kept act
 
 import contextlib
 import functools
+import numbers
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -13,15 +14,21 @@ import torch
 
 from jaxtorch_prim._compat.torch_modes import clean_thread_state
 from jaxtorch_prim.errors import BufferUpdateError, UnsupportedCodeError
-from jaxtorch_prim.frontend.flat_code import FlatCode
+from jaxtorch_prim.frontend.flat_code import FlatCode, Run
+from jaxtorch_prim.ir.graph import Graph
 from jaxtorch_prim.passes.comparing import same_function, same_tensor
+from jaxtorch_prim.passes.vectorise import dependent_storages
 from jaxtorch_prim.programs.call import Call
-from jaxtorch_prim.snapshot.holders import Change
+from jaxtorch_prim.snapshot.holders import Change, Items, RandomGenerator
+from jaxtorch_prim.tracing import global_generators
 from jaxtorch_prim.tracing.guard import OperatorGuard, Tensors
 from jaxtorch_prim.tracing.recording import MADE_UP_VALUES, record, run_trial
 
-# A count that is past any warm-up, and a multiple of the usual periods.
-_LATE_COUNT = 2_520_000
+# How many calls to skip ahead by. The second is past any warm-up, and a multiple of usual periods.
+_SKIPS = 5, 2_520_000
+_LONGEST_HISTORY = 1_000
+# What the earlier call's made-up arguments are multiplied by, to move a running minimum or maximum.
+_SCALES = 16, 1 / 16
 _MOST_PATHS_SHOWN = 4
 
 
@@ -32,15 +39,16 @@ class Traced(NamedTuple):
     code: FlatCode
 
 
-def check_python_state(call: Traced, earlier: Traced) -> None:
-    """Raises if what `earlier` changes would alter the results of `call`, which may be the same."""
+def check_python_state(call: Traced, earlier: Traced) -> frozenset[str]:
+    """Raises if what `earlier` changes would alter the results of `call`, which may be the same.
+
+    Returns the buffers that they set, and that so hold no state.
+    """
     sequence = _Sequence(call, earlier)
-    is_harmless = sequence.is_harmless(late=False)
-    if is_harmless and sequence.counters:
-        is_harmless = sequence.is_harmless(late=True)
-    if is_harmless:
-        call.code.scratch_buffers |= sequence.assigned
-        return
+    if sequence.is_harmless(0) and (
+        not sequence.counters or all(map(sequence.is_harmless, _SKIPS))
+    ):
+        return frozenset(sequence.assigned)
     paths = [path.removeprefix("module.") for path in earlier.program.trace().changed]
     shown = ", ".join(f"'{path}'" for path in paths[:_MOST_PATHS_SHOWN])
     if sequence.assigned:
@@ -62,64 +70,119 @@ class _Sequence:
     def __init__(self, call: Traced, earlier: Traced) -> None:
         self._call, self._earlier = call, earlier
         self._count = len(call.program.inputs)
-        # A call that follows itself has the same weights and key, and other arguments.
-        self._shared = call.code.layout.first_argument if earlier is call else 0
+        # A call that follows itself has the same weights, and another key and other arguments.
+        self._shared = call.code.layout.weight_count if earlier is call else 0
         self._inputs = *call.program.inputs, *earlier.program.inputs[self._shared :]
+        self._first_earlier_argument = self._count + earlier.code.layout.weight_count - self._shared
         self._facts = call.program.trace().facts | earlier.program.trace().facts
         self._device_type = call.program.origin.device_type
-        self.assigned: frozenset[str] = frozenset()
-        # The paths of the integers that change in every call.
+        # Found by the runs: the buffers that they set, and the numbers and lists that grow.
+        self.assigned: set[str] = set()
         self.counters: list[str] = []
 
-    def is_harmless(self, *, late: bool) -> bool:
-        """With `late`, the code's counters first jump far ahead."""
-        after = functools.partial(self._after_earlier, late)
+    def is_harmless(self, skipped: int) -> bool:
+        """With `skipped`, the counters first jump as if that many calls had been made."""
+        after = functools.partial(self._after_earlier, skipped)
         if (alone := self._call.program.trace().graph) and self._earlier.program.trace().graph:
-            second = record(after, self._inputs, self._device_type, self._facts).graph
+            run = functools.partial(after, None)
+            second = record(run, self._inputs, self._device_type, self._facts).graph
             if self.assigned:
                 inputs = self._call.program.inputs
                 alone = record(self._alone, inputs, self._device_type, self._facts).graph
             if alone and second and same_function(alone, second, in_every_output=True):
                 return True
+            if second and self._reads_earlier_arguments(second):
+                return False
         # The graphs may differ only in how they reach a result, so values have the last word.
         for make in MADE_UP_VALUES:
-            try:
+            with contextlib.suppress(Exception):  # The code rejects these values.
                 expected = self._on_values(self._alone, make)
-            except Exception:  # The code rejects these values.
-                continue
+                break
+        else:
+            return False
+        verdicts = []
+        for scale in (*_SCALES, None):
             with contextlib.suppress(Exception), clean_thread_state():
-                found = self._on_values(after, make)
-                return len(found) == len(expected) and all(map(same_tensor, expected, found))
-            break
-        return False
+                found = self._on_values(functools.partial(after, scale), make)
+                verdicts.append(
+                    len(found) == len(expected) and all(map(same_tensor, expected, found))
+                )
+        # Code that raises past some count, as a solver with a limit does, returns nothing wrong.
+        return all(verdicts) and bool(verdicts or skipped)
+
+    def _reads_earlier_arguments(self, graph: Graph) -> bool:
+        earlier = range(self._first_earlier_argument, len(self._inputs))
+        dependent = dependent_storages(graph, earlier)
+        # Memory that is written to may be scratch space, whose old contents are lost.
+        is_certain = dependent.isdisjoint(graph.written)
+        return is_certain and any(output.storage in dependent for output in graph.outputs)
 
     def _on_values(self, run: Callable[..., Tensors], make: Callable[..., torch.Tensor]) -> Tensors:
         results, _ = run_trial(run, self._inputs, self._device_type, make, self._facts)
         return [result.detach() for result in results]
 
     def _alone(self, guard: OperatorGuard, tensors: Tensors) -> Tensors:
-        run = self._call.code.run(guard, tensors[: self._count])
-        self.assigned |= run.assigned.keys()
-        return [*run.results, *run.assigned.values()]
+        return self._compared(self._call.code.run(guard, tensors[: self._count]))
 
-    def _after_earlier(self, late: bool, guard: OperatorGuard, tensors: Tensors) -> Tensors:
-        first = self._earlier.code.layout.first_argument - self._shared
-        others = list(tensors[self._count :])
-        # Made-up values are the same for one shape, and these must differ from the call's own.
-        others[first:] = [t * 0.75 if t.is_floating_point() else t for t in others[first:]]
-        earlier = self._earlier.code.run(guard, [*tensors[: self._shared], *others])
-        self.assigned |= earlier.assigned.keys()
-        counts = _counts(guard)
-        for holder, key, old, new in (counts[path] for path in self.counters) if late else ():
-            holder.write(key, _LATE_COUNT - (new - old))
+    def _after_earlier(
+        self, skipped: int, scale: float | None, guard: OperatorGuard, tensors: Tensors
+    ) -> Tensors:
+        first = self._first_earlier_argument
+        arguments = [_varied(tensor, scale) for tensor in tensors[first:]]
+        weights = *tensors[: self._shared], *tensors[self._count : first]
+        states = global_generators.states() if self._facts.impurity else None
+        earlier = self._earlier.code.run(guard, [*weights, *arguments])
+        self.assigned.update(earlier.assigned)
+        changes = _changes(guard)
+        # Draws from outside torch are known, and are no part of this question.
+        if states:
+            global_generators.restore(states)
+        for change in changes.values():
+            if isinstance(change.holder, RandomGenerator):
+                change.holder.write(change.key, change.old)
+            elif skipped and change.path in self.counters:
+                change.holder.write(change.key, _skipped_ahead(change, skipped))
         run = self._call.code.run(guard, tensors[: self._count], earlier.module)
-        if not late and self._earlier is self._call:
-            now = _counts(guard)
-            self.counters = [p for p in counts.keys() & now.keys() if now[p].new != counts[p].new]
-        return [*run.results, *run.assigned.values()]
+        if not skipped and self._earlier is self._call:
+            now = _changes(guard)
+            self.counters = [p for p in changes if p in now and _advances(changes[p], now[p])]
+        return self._compared(run)
+
+    def _compared(self, run: Run) -> Tensors:
+        """Returns the results. A call that follows itself must leave the same buffers too."""
+        self.assigned.update(run.assigned)
+        if run.module is None or self._earlier is not self._call:
+            return run.results
+        return [*run.results, *map(run.module.get_buffer, sorted(self.assigned))]
 
 
-def _counts(guard: OperatorGuard) -> dict[str, Change]:
-    """Returns the latest change to each integer, by its path."""
+def _varied(tensor: torch.Tensor, scale: float | None) -> torch.Tensor:
+    """Made-up values are the same for one shape, and the earlier call's must differ."""
+    if scale is None:
+        return tensor
+    if tensor.is_floating_point() or tensor.is_complex():
+        return tensor.flatten().roll(1).view_as(tensor) * scale
+    return (tensor == 0).to(tensor.dtype) if scale > 1 else tensor
+
+
+def _changes(guard: OperatorGuard) -> dict[str, Change]:
+    """Returns the latest change to each path."""
     assert guard.undo_log is not None
-    return {c.path: c for c in guard.undo_log.changes() if type(c.old) is type(c.new) is int}
+    return {change.path: change for change in guard.undo_log.changes()}
+
+
+def _advances(first: Change, second: Change) -> bool:
+    if isinstance(first.holder, Items):
+        return len(second.new) > len(first.new) > len(first.old)
+    are_numbers = all(isinstance(change.new, numbers.Real) for change in (first, second))
+    return are_numbers and first.new != second.new
+
+
+def _skipped_ahead(change: Change, calls: int) -> object:
+    """Returns the value that a counter would have just before call number `calls`."""
+    if isinstance(change.holder, Items):
+        return change.old + change.new[len(change.old) :] * (min(calls, _LONGEST_HISTORY) - 1)
+    start = change.old if isinstance(change.old, numbers.Real) else 0
+    step = change.new - start
+    # A late count is a multiple of the usual periods, wherever it began.
+    return (start if calls <= _LONGEST_HISTORY else 0) + step * (calls - 1)

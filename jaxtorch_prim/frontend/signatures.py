@@ -1,5 +1,6 @@
 """From a Python call to a program and its operands, tracing once for each signature."""
 
+import collections
 import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
@@ -19,9 +20,12 @@ from jaxtorch_prim.frontend.flat_code import FlatCode, Signature, WrappedCode
 from jaxtorch_prim.frontend.operands import is_array, key_words, operand
 from jaxtorch_prim.frontend.python_state import Traced, check_python_state
 from jaxtorch_prim.frontend.weights import BUFFER, PARAMETER
+from jaxtorch_prim.passes.comparing import same_function
 from jaxtorch_prim.programs.call import Call
 from jaxtorch_prim.programs.origin import CallLayout, Options, Origin
 from jaxtorch_prim.snapshot.snapshot import Snapshot
+from jaxtorch_prim.snapshot.walker import last_name
+from jaxtorch_prim.tracing import global_generators
 
 MAX_LEAVES = 100_000
 _CACHE_LIMIT = 128
@@ -56,6 +60,9 @@ class CallCache:
         self._cache: dict[Signature, Traced] = {}
         # The same entries by the types of concrete arrays, which need no second check.
         self._checked: dict[Any, _Checked] = {}
+        # The attributes that the code does not read, and how often each other has forced a trace.
+        self._unread: set[str] = set()
+        self._retraces: collections.Counter[str] = collections.Counter()
         self._has_warned = False
 
     def lookup(
@@ -133,12 +140,29 @@ class CallCache:
         )
         entry = self._cache.get(signature)
         if entry is None or entry[0].origin.snapshot.is_outdated():
-            entry = self._trace(signature)
+            entry = self._trace(signature) if entry is None else self._retrace(signature, entry)
             cache = self._cache | {signature: entry}
             if len(cache) > _CACHE_LIMIT:
                 del cache[next(iter(cache))]
             self._cache, self._checked = cache, {}
         return entry, [array for array, _ in checked]
+
+    def _retrace(self, signature: Signature, old: Traced) -> Traced:
+        """Traces again after a change. An attribute that the code never reads does that once."""
+        path, new = old.program.origin.snapshot.changed_attribute(), self._trace(signature)
+        if path is None:
+            return new
+        if not new.code.mentions(last_name(path), in_torch=True) and _same_graph(old, new):
+            self._unread.add(path)
+            new.program.origin.snapshot.ignore([path])
+        self._retraces[path] += 1
+        if self._retraces[path] == _CHURN_LIMIT:
+            warnings.warn(
+                f"'{self._options.name}' keeps being traced and compiled again, because {path} "
+                "keeps changing. Pass it as an array argument, or keep it outside the module.",
+                stacklevel=6,
+            )
+        return new
 
     def _trace(self, signature: Signature) -> Traced:
         self._warn_of_churn(signature)
@@ -155,6 +179,7 @@ class CallCache:
         errors = []
         for device_type in _likely_device_types([s.tensor for s in slots if s.name not in given]):
             snapshot = Snapshot(watched, replaced, flat.roots)
+            snapshot.ignore(self._unread)
             origin = Origin(self._options, layout, device_type, snapshot)
             try:
                 call = Call(origin, flat, signature.inputs, self._declared(flat, signature))
@@ -170,18 +195,21 @@ class CallCache:
         if not _has_run_ahead(new):
             return new
         trace = new.program.trace()
-        if trace.facts.impurity and new.code.layout.has_key:
+        is_keyed = trace.facts.impurity in (None, global_generators.IMPURITY)
+        if new.code.layout.has_key and not is_keyed:
             raise UnsupportedCodeError(
                 f"It was given rng=, but {trace.facts.impurity}, which no key controls. Draw with "
                 "torch's random functions, or pass the numbers as an argument."
             )
-        if not trace.facts.impurity:
-            known = [
-                t for t in self._cache.values() if _has_run_ahead(t) and t.program.trace().changed
-            ]
-            current = [t for t in known[-1:] if not t.program.origin.snapshot.is_outdated()]
-            for earlier in ([new] if trace.changed else []) + current:
-                check_python_state(new, earlier)
+        known = [t for t in self._cache.values() if _has_run_ahead(t)]
+        changing = [t for t in known if t.program.trace().changed]
+        pairs = [(new, earlier) for earlier in changing[-1:]]
+        if trace.changed:
+            pairs = [(new, new), *pairs, *((later, new) for later in known[-1:])]
+        for call, earlier in pairs:
+            others = (t for t in (call, earlier) if t is not new)
+            if not any(t.program.origin.snapshot.is_outdated() for t in others):
+                call.code.scratch_buffers |= check_python_state(call, earlier)
         return new
 
     def _declared(self, flat: FlatCode, signature: Signature) -> list[Any] | None:
@@ -208,6 +236,12 @@ class CallCache:
             "pad arrays to a few fixed shapes.",
             stacklevel=7,
         )
+
+
+def _same_graph(a: Traced, b: Traced) -> bool:
+    """True too where neither has a graph, and each call reads the attributes afresh."""
+    old, new = (t.program.trace().graph if t.program.is_traced else None for t in (a, b))
+    return same_function(old, new, in_every_output=True) if old and new else old is new
 
 
 def _has_run_ahead(traced: Traced) -> bool:

@@ -20,7 +20,7 @@ from jaxtorch_prim.ir import operator_table as table
 from jaxtorch_prim.ir.graph import Graph, Node, Value, paired
 from jaxtorch_prim.ir.interpreter import Interpreter
 from jaxtorch_prim.ir.kinds import Pure, Require, returned_operand, targets, written_values
-from jaxtorch_prim.ir.layouts import overlap
+from jaxtorch_prim.ir.layouts import overlap, overlaps_itself
 from jaxtorch_prim.ir.operators import operator
 from jaxtorch_prim.ir.spec import Spec
 from jaxtorch_prim.ir.trees import leaves, with_leaves
@@ -268,7 +268,8 @@ def _scattered(
         return _LAZY[node.op](tensor)
     if _same_elements(view, parent):
         return tensor
-    if node.writes or not isinstance(node.op, OpOverload):
+    # In a broadcast parent, the write would reach only one of an element's copies.
+    if node.writes or not isinstance(node.op, OpOverload) or overlaps_itself(parent.on_meta()):
         return None
     info = operator(node.op)
     if node.op in _SCATTERS:

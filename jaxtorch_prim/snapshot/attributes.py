@@ -2,39 +2,47 @@
 
 import contextlib
 import gc
-from collections.abc import Collection
+from collections.abc import Callable
 
-import torch
 from torch import nn
 
-from jaxtorch_prim.snapshot.holders import Attributes, Change, Holder, Items, holders
+from jaxtorch_prim.snapshot.holders import (
+    Attributes,
+    Change,
+    ClassAttributes,
+    Holder,
+    Items,
+    Slots,
+    holders,
+)
+
+_WATCHED = Holder, Attributes, ClassAttributes, Items, Slots
 
 
 class AttributeWatch:
-    """Covers a module's tree, and the collections and helper objects that hang on it."""
+    """Covers a module's tree, and the collections, helper objects and hooks that hang on it."""
 
     def __init__(self, path: str, module: nn.Module, *, keeps_mode: bool) -> None:
         """With `keeps_mode`, a change between training and evaluation does not count."""
         found = holders({path: module}, follows_code=False)
-        self._holders = [holder for holder in found if type(holder) in (Holder, Attributes, Items)]
+        self._holders = [h for h in found if type(h) in _WATCHED]
         self._keeps_mode = keeps_mode
         self._read()
 
     def _read(self) -> None:
         self._seen = [holder.read() for holder in self._holders]
-        targets = [holder.target for holder in self._holders]
-        self._empty = [target for target in targets if not target]
-        filled = [holder for holder in self._holders if holder.target]
-        self._objects = [holder.target for holder in filled if type(holder) is Attributes]
+        filled = [holder for holder in self._holders if type(holder) is Slots or holder.target]
+        self._empty = [h.target for h in self._holders if type(h) is not Slots and not h.target]
+        self._objects = [_table(holder) for holder in filled if isinstance(holder, Attributes)]
         self._values = gc.get_referents(*self._objects)
-        self._collections = [holder.target for holder in filled if type(holder) is not Attributes]
+        self._collections = [h.target for h in filled if not isinstance(h, Attributes)]
         self._copies = [
             dict(target) if isinstance(target, dict) else target.copy()
             for target in self._collections
         ]
 
-    def change(self, ignored: Collection[str]) -> str | None:
-        """Returns the path of something that has changed, other than these."""
+    def change(self, counts: Callable[[Change], bool]) -> str | None:
+        """Returns the path of a change that counts, or None."""
         # Equality with a new tensor or array may raise.
         with contextlib.suppress(Exception):
             # No Python runs for each object: `get_referents` lists all the dicts' values at once.
@@ -43,13 +51,14 @@ class AttributeWatch:
                 return None
         for holder, seen in zip(self._holders, self._seen, strict=True):
             for change in holder.changes_since(seen):
-                if change.path not in ignored and self._counts(change):
+                is_mode = change.key == "training" and isinstance(holder, Attributes)
+                if not (is_mode and self._keeps_mode) and counts(change):
                     return change.path
         self._read()
         return None
 
-    def _counts(self, change: Change) -> bool:
-        # The snapshot knows which tensors the code reads. Others, such as activations, may change.
-        is_tensor = isinstance(change.old, torch.Tensor) and isinstance(change.new, torch.Tensor)
-        is_attribute = isinstance(change.holder, Attributes)
-        return not (is_attribute and (is_tensor or (change.key == "training" and self._keeps_mode)))
+
+def _table(holder: Holder) -> object:
+    """Returns the object that refers to the values. A class hides its dict behind a proxy."""
+    is_class = type(holder) is ClassAttributes
+    return gc.get_referents(vars(holder.target))[0] if is_class else holder.target

@@ -12,7 +12,7 @@ import numpy as np
 from torch import nn
 
 from jaxtorch_prim._compat.torch_modules import buffer_table, parameter_table, submodule_table
-from jaxtorch_prim.snapshot.walker import attributes_of, global_names, users_classes, walk
+from jaxtorch_prim.snapshot.walker import attributes_of, namespaces, users_classes, walk
 
 # Anything longer is data, and would take too long to copy.
 _LONGEST = 100_000
@@ -76,8 +76,8 @@ class ModuleTable(Attributes):
 class Globals(Attributes):
     """Some of the names in a Python module."""
 
-    def __init__(self, target: dict[str, Any]) -> None:
-        super().__init__("", target)
+    def __init__(self, path: str, target: dict[str, Any]) -> None:
+        super().__init__(path, target)
         self.names: set[str] = set()
 
     def read(self) -> dict[Any, Any]:
@@ -154,19 +154,20 @@ def holders(roots: Mapping[str, Any], *, follows_code: bool = True) -> list[Hold
     """Returns each place within reach of the roots, once."""
     found: dict[int, Holder] = {}
     for path, value in walk(roots, follows_code=follows_code):
-        is_module = issubclass(type(value), nn.Module)
+        is_module, is_class = issubclass(type(value), nn.Module), issubclass(type(value), type)
         for prefix, part in value.named_modules(prefix=path) if is_module else [(path, value)]:
-            for holder in _holders_in(prefix, part):
+            for holder in () if is_class else _holders_in(prefix, part):
                 found.setdefault(id(holder.target), holder)
-            for kind in users_classes(type(part)) if follows_code else ():
+            for kind in users_classes(part if is_class else type(part)):
                 found.setdefault(id(kind), ClassAttributes(kind.__name__, kind))
-        if follows_code and type(value) is types.FunctionType:
+        if type(value) is types.FunctionType:
             for name, cell in zip(value.__code__.co_freevars, value.__closure__ or (), strict=True):
                 contents = vars(types.CellType)["cell_contents"]
                 found.setdefault(id(cell), Slots("", cell, {name: contents}))
-            namespace = found.setdefault(id(value.__globals__), Globals(value.__globals__))
-            if isinstance(namespace, Globals):
-                namespace.names.update(global_names(value))
+            for prefix, namespace, names in namespaces(value) if follows_code else ():
+                holder = found.setdefault(id(namespace), Globals(prefix, namespace))
+                if isinstance(holder, Globals):
+                    holder.names.update(name for name in names if not name.startswith("__"))
     return list(found.values())
 
 

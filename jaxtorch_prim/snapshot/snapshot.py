@@ -14,6 +14,7 @@ from jaxtorch_prim._compat.torch_modules import buffer_table, parameter_table, s
 from jaxtorch_prim._compat.torch_tensors import state_reader, storage_id
 from jaxtorch_prim.errors import StaleTraceError
 from jaxtorch_prim.snapshot.attributes import AttributeWatch
+from jaxtorch_prim.snapshot.holders import Change
 from jaxtorch_prim.snapshot.walker import walk
 
 _CHANGED = "A weight or captured tensor changed"
@@ -66,8 +67,8 @@ class Snapshot:
         self._covered: dict[int, Any] = {}
         self._paths: dict[int, str] = {}
         self._watches: dict[str, AttributeWatch] = {}
-        # The paths of what the code itself changes, to no effect on later calls.
-        self._own_changes: frozenset[str] = frozenset()
+        # The paths whose changes have no effect on later calls.
+        self._harmless: frozenset[str] = frozenset()
         if wrapped is not None:
             self._watches["module"] = AttributeWatch("module", wrapped, keeps_mode=True)
         self._within_reach: list[tuple[str, weakref.ref[nn.Module]]] = []
@@ -76,6 +77,9 @@ class Snapshot:
                 self._paths[id(value)] = path
             elif isinstance(value, nn.Module) and value is not wrapped:
                 self._within_reach.append((path, weakref.ref(value)))
+                # No tensor will show whether the code uses a module that has none.
+                if wrapped is None and not [*value.parameters(), *value.buffers()]:
+                    self._watches[path] = AttributeWatch(path, value, keeps_mode=False)
         parts = [] if wrapped is None else list(wrapped.named_modules(prefix="module"))
         for path, part in parts:
             self._add_structure(path, part, is_wrapped=True)
@@ -104,7 +108,7 @@ class Snapshot:
             is_replaced = True
         for table, key, seen_tensor, path in self._slots.values() if is_replaced else ():
             is_kept = key in table and table[key] is seen_tensor
-            if not is_kept and (seen_tensor is not None or path not in self._own_changes):
+            if not is_kept and (seen_tensor is not None or path not in self._harmless):
                 return f"{_CHANGED} ({path})"
         for layers in self._layers:
             if tuple(layers[0].values()) != layers[1] and (found := self._other_layer(layers)):
@@ -116,10 +120,26 @@ class Snapshot:
 
     def is_outdated(self) -> bool:
         """Whether a new call must be traced again. A compiled one keeps the attributes it saw."""
+        return self.changed_attribute() is not None or self.change() is not None
+
+    def changed_attribute(self) -> str | None:
+        """Returns the path of a plain attribute or hook that has changed, or None."""
         for watch in self._watches.values():
-            if watch.change(self._own_changes):
-                return True
-        return self.change() is not None
+            if path := watch.change(self._counts):
+                return path
+        return None
+
+    def ignore(self, paths: Iterable[str]) -> None:
+        """Takes the paths of attributes whose changes have no effect on the code."""
+        self._harmless = self._harmless.union(paths)
+
+    def _counts(self, change: Change) -> bool:
+        was_tensor, is_tensor = (isinstance(x, torch.Tensor) for x in (change.old, change.new))
+        if was_tensor and is_tensor:
+            # One that the code has not read, such as a kept activation, is free to change.
+            return id(change.old) in self._tensors
+        # A cache that the code would have filled may now hold something else.
+        return is_tensor or change.path not in self._harmless
 
     def check(self) -> None:
         if change := self.change():
@@ -131,7 +151,7 @@ class Snapshot:
 
     def add_run(self, tensors: Collection[torch.Tensor], changed: Iterable[str]) -> None:
         """Takes the tensors that a run of the code has read, and the paths that it has changed."""
-        self._own_changes = self._own_changes.union(changed)
+        self.ignore(changed)
         read = set(map(id, tensors))
         self._add_slots(slot for slot in self._attributes if id(slot.seen) in read)
         for prefix, reference in self._within_reach if read else ():
@@ -200,7 +220,7 @@ class Snapshot:
         now = {
             name: layer
             for name, layer in layers.table.items()
-            if name in layers.names or f"{layers.path}.{name}" not in self._own_changes
+            if name in layers.names or f"{layers.path}.{name}" not in self._harmless
         }
         if tuple(now) != layers.names:
             differing = ", ".join(map(repr, sorted(now.keys() ^ layers.names))) or "their order"

@@ -4,6 +4,7 @@ import collections
 import contextlib
 import functools
 import itertools
+import re
 import sys
 import threading
 import traceback
@@ -16,7 +17,7 @@ from torch import nn
 # The search goes breadth first, and what it meets may be a whole data set.
 _MOST_OBJECTS = 10_000
 _MOST_ITEMS = 1_000
-_LEAVES = (type(None), int, float, str, type, types.ModuleType)
+_LEAVES = (type(None), int, float, str, types.ModuleType)
 COLLECTIONS = (dict, list, tuple, set, collections.deque)
 _PLAIN = {*COLLECTIONS, collections.OrderedDict}
 # Their code names none of the user's objects, and their objects hold none for the code to use.
@@ -30,14 +31,21 @@ Named = Iterable[tuple[str, Any]]
 def walk(roots: Mapping[str, Any], *, follows_code: bool = True) -> Iterator[tuple[str, Any]]:
     """Yields each object once, with its path. Of a tree of modules, it yields only the top one.
 
-    It runs none of the user's code, such as a property. With `follows_code`, it looks into
-    functions too, and into the methods of the objects that it meets.
+    It runs none of the user's code, such as a property. With `follows_code`, it looks beyond
+    a function's closure into its globals, and into the classes that it meets.
     """
     found: dict[int, Any] = {}
     queue, limit = list(roots.items()), _MOST_OBJECTS
     for path, value in queue:
         kind = type(value)
         if id(value) in found or issubclass(kind, _LEAVES):
+            continue
+        if issubclass(kind, type):
+            found[id(value)] = value
+            if follows_code and limit and users_classes(value):
+                limit -= 1
+                yield path, value
+                queue += _held_by_class(value)
             continue
         if issubclass(kind, nn.Module):
             parts = value.named_modules(prefix=path)
@@ -58,7 +66,7 @@ def walk(roots: Mapping[str, Any], *, follows_code: bool = True) -> Iterator[tup
 
 def attributes_of(value: Any) -> dict[str, Any] | None:
     """Returns the object's own `__dict__`, or None if it has none or is a library's."""
-    package = str(type(value).__module__)
+    package = str((value if type(value) is types.FunctionType else type(value)).__module__)
     is_users = not _is_library(package) or package.startswith(_NAMESPACES)
     with contextlib.suppress(AttributeError):
         if is_users or issubclass(type(value), nn.Module):
@@ -70,40 +78,84 @@ def users_classes(kind: type) -> list[type]:
     return [base for base in kind.__mro__ if not _is_library(base.__module__)]
 
 
-def global_names(function: types.FunctionType) -> list[str]:
-    """Returns the names that a function of the user's may read or set in its module."""
-
-    def names(code: types.CodeType) -> Iterator[str]:
-        yield from code.co_names
-        for constant in code.co_consts:
-            if isinstance(constant, types.CodeType):
-                yield from names(constant)
-
-    return [] if _is_library(function.__globals__.get("__name__")) else [*names(function.__code__)]
+def code_names(code: types.CodeType) -> Iterator[str]:
+    """Yields the attributes and globals that it uses, and its strings, which `getattr` may."""
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from code_names(constant)
+        elif isinstance(constant, str) and constant.isidentifier():
+            yield constant
 
 
-def names_in_use_by_other_threads() -> set[str]:
-    """Returns the names in the user's functions that background threads are running."""
-    names: set[str] = set()
+def namespaces(function: types.FunctionType) -> Iterator[tuple[str, dict[str, Any], list[str]]]:
+    """Yields the globals of a user's function and of the modules that it names, with its names."""
+    if _is_library(function.__globals__.get("__name__")):
+        return
+    names = [*dict.fromkeys(code_names(function.__code__))]
+    found = [("", function.__globals__)]
+    if is_installed(function.__globals__.get("__name__")):
+        # Its imports lead to whole libraries, and to none of the user's objects.
+        yield "", function.__globals__, names
+        return
+    candidates = [*_closure(function)]
+    for prefix, namespace in found:
+        yield prefix, namespace, names
+        candidates += ((f"{prefix}.{name}", namespace.get(name)) for name in names)
+        for path, module in candidates:
+            if not issubclass(type(module), types.ModuleType):
+                continue
+            is_new = all(vars(module) is not known for _, known in found)
+            if is_new and not _is_library(vars(module).get("__name__")):
+                found.append((path.removeprefix("."), vars(module)))
+        candidates.clear()
+
+
+def names_in_use(roots: Mapping[str, Any], in_torch: bool) -> set[str]:
+    """Returns the names that the functions within reach use, constructors aside.
+
+    With `in_torch`, the methods of torch's own layers count too.
+    """
+    found = [value for _, value in walk(roots)]
+    modules = (value for value in found if in_torch and issubclass(type(value), nn.Module))
+    kinds = {base for module in modules for part in module.modules() for base in type(part).__mro__}
+    found += (member for kind in kinds for member in vars(kind).values())
+    functions = (f for f in found if type(f) is types.FunctionType and f.__name__ != "__init__")
+    users = (f for f in functions if in_torch or not _is_library(f.__globals__.get("__name__")))
+    return {name for function in users for name in code_names(function.__code__)}
+
+
+def background_frames() -> Iterator[types.FrameType]:
+    """Yields the frames of the user's functions that background threads are running."""
     for thread, top in sys._current_frames().items():
         frames = [frame for frame, _ in traceback.walk_stack(top)]
         packages = [str(frame.f_globals.get("__name__")).partition(".")[0] for frame in frames]
         # A thread that is inside this package, as the present one is, runs wrapped code.
         if thread != threading.main_thread().ident and "jaxtorch_prim" not in packages:
-            for frame, package in zip(frames, packages, strict=True):
-                if package not in _LIBRARIES:
-                    names.update(frame.f_code.co_names, frame.f_code.co_freevars)
-    return names
+            yield from (
+                f for f, name in zip(frames, packages, strict=True) if name not in _LIBRARIES
+            )
+
+
+def last_name(path: str) -> str:
+    """Returns the attribute or variable that a path ends in, without its subscripts."""
+    return re.sub(r"\[.*?\]", "", path).rpartition(".")[2]
 
 
 def _held_by(path: str, value: Any, follows_code: bool) -> Named:
     kind = type(value)
     if kind is types.FunctionType:
-        yield from _held_by_function(value) if follows_code else ()
+        yield from _held_by_function(value, follows_code)
     elif kind is functools.partial:
         yield from ((path, value.func), (f"{path}.args", value.args), *value.keywords.items())
     elif kind is types.MethodType:
-        yield from ((path, value.__func__), ("self", value.__self__)) if follows_code else ()
+        yield from ((path, value.__func__), ("self", value.__self__))
+    elif kind in (staticmethod, classmethod):
+        yield path, value.__func__
+    elif kind is property:
+        yield from ((path, value.fget), (path, value.fset))
+    elif kind is functools.cached_property:
+        yield path, value.func
     elif base := next((base for base in COLLECTIONS if issubclass(kind, base)), None):
         items = dict.items(value) if base is dict else enumerate(base.__iter__(value))
         for key, item in list(itertools.islice(items, _MOST_ITEMS)):
@@ -120,16 +172,31 @@ def _held_by_class(kind: type) -> Named:
                 yield f"{base.__name__}.{name}", member
 
 
-def _held_by_function(function: types.FunctionType) -> Named:
+def _held_by_function(function: types.FunctionType, follows_code: bool) -> Named:
     """Yields a function's closure values, defaults and globals, with their names."""
     code = function.__code__
-    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-        with contextlib.suppress(ValueError):  # Not assigned yet.
-            yield name, cell.cell_contents
+    yield from _closure(function)
     positional = code.co_varnames[: code.co_argcount]
     yield from zip(reversed(positional), reversed(function.__defaults__ or ()), strict=False)
     yield from (function.__kwdefaults__ or {}).items()
-    yield from ((name, function.__globals__.get(name)) for name in global_names(function))
+    for prefix, namespace, names in namespaces(function) if follows_code else ():
+        follows_classes = not is_installed(function.__globals__.get("__name__"))
+        for name in names:
+            value = namespace.get(name)
+            if name[:2] != "__" and (follows_classes or not issubclass(type(value), type)):
+                yield f"{prefix}.{name}".removeprefix("."), value
+
+
+def _closure(function: types.FunctionType) -> Named:
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with contextlib.suppress(ValueError):  # Not assigned yet.
+            yield name, cell.cell_contents
+
+
+def is_installed(module_name: object) -> bool:
+    """Whether a Python module belongs to an installed package, and not to the user's project."""
+    module = sys.modules.get(str(module_name))
+    return "-packages" in str(getattr(module, "__dict__", {}).get("__file__"))
 
 
 def _is_library(module_name: object) -> bool:

@@ -13,34 +13,55 @@ from typing import Any
 
 import numpy as np
 
+from jaxtorch_prim.ir.draws import GLOBAL_GENERATORS
 from jaxtorch_prim.tracing.trace import Discovery, Facts
 
-_IMPURITY = "it draws from NumPy's or Python's global generator"
+IMPURITY = "it draws from NumPy's or Python's global generator"
 _PYTHON_GENERATOR = random.random.__self__  # type: ignore[attr-defined]
 
 
 @contextlib.contextmanager
 def global_generators_kept(facts: Facts, impurities: list[str]) -> Iterator[None]:
     """Adds to `impurities` if the code draws. May raise Discovery, to find out who did."""
-    before, is_alone = facts.generator_states or _states(), threading.active_count() == 1
+    before, is_alone = facts.generator_states or states(), threading.active_count() == 1
     own_draws: list[object] = []
     try:
         with _noting_draws(own_draws) if facts.generator_states else contextlib.nullcontext():
             yield
     finally:
-        if not facts.generator_states and _states() != before:
+        if not facts.generator_states and states() != before:
             if not is_alone and isinstance(sys.exception(), Exception | None):
                 raise Discovery(Facts(generator_states=before))
             own_draws += [None] if is_alone else []
         if own_draws:
-            impurities.append(_IMPURITY)
-            python_state, numpy_state = pickle.loads(before)
-            random.setstate(python_state)
-            np.random.set_state(numpy_state)
+            impurities.append(IMPURITY)
+            restore(before)
 
 
-def _states() -> bytes:
+def states() -> bytes:
     return pickle.dumps((random.getstate(), np.random.get_state(legacy=False)))
+
+
+def restore(saved: bytes) -> None:
+    python_state, numpy_state = pickle.loads(saved)
+    random.setstate(python_state)
+    np.random.set_state(numpy_state)
+
+
+def seed(key_words: list[int]) -> None:
+    random.seed(repr(key_words))
+    np.random.seed(random.getrandbits(32))
+
+
+@contextlib.contextmanager
+def borrowed() -> Iterator[None]:
+    """Puts both generators back afterwards."""
+    with GLOBAL_GENERATORS:
+        saved = states()
+        try:
+            yield
+        finally:
+            restore(saved)
 
 
 @contextlib.contextmanager

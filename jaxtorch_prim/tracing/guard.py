@@ -25,7 +25,7 @@ from jaxtorch_prim.ir.kinds import Require
 from jaxtorch_prim.ir.operators import operator
 from jaxtorch_prim.ir.trees import leaves
 from jaxtorch_prim.snapshot.undo import UndoLog
-from jaxtorch_prim.tracing import control_flow
+from jaxtorch_prim.tracing import control_flow, global_generators
 from jaxtorch_prim.tracing.draws import DrawCounter, missing_key
 from jaxtorch_prim.tracing.interrupts import deliver_interrupts
 from jaxtorch_prim.tracing.trace import Discovery, Facts
@@ -80,6 +80,8 @@ class OperatorGuard(DispatchMode):
         self.call_results: Tensors | None = None
         self.draws = DrawCounter()
         self.backward = BackwardReport()
+        # Whether the key also seeds NumPy's and Python's generators, which the caller has borrowed.
+        self.seeds_global_generators = False
         # Only a run ahead of time has one.
         self.undo_log: UndoLog | None = None
         # Tensors that are older than this run, by id.
@@ -100,6 +102,8 @@ class OperatorGuard(DispatchMode):
     def begin_call(self, key: torch.Tensor | None) -> None:
         self._key = None if key is None else key.cpu()
         self.draws.restart()
+        if self._key is not None and self.seeds_global_generators:
+            global_generators.seed(self._key.tolist())
         self._read_only.clear()
         self._forbidden.clear()
 

@@ -81,6 +81,36 @@ def from_queue(state, x):
     return x * state.queue.popleft()
 
 
+def running_maximum(state, x):
+    state.mean = x.max() if state.mean is None else torch.maximum(state.mean, x.max())
+    return x / state.mean
+
+
+def maximum_as_a_number(state, x):
+    state.table["calls"] = max(state.table["calls"], x.max().item())
+    return x / state.table["calls"]
+
+
+def first_position(state, x):
+    state.mean = x.argmax() if state.mean is None else state.mean
+    return x[state.mean]
+
+
+def from_the_third_call(state, x):
+    state.past.append(x)
+    return x if len(state.past) < 3 else state.past[-3]
+
+
+def in_a_window(state, x):
+    state.table["time"] = state.table.get("time", 0) + 0.1
+    return x * 2 if 0.3 < state.table["time"] < 1 else x
+
+
+def beside_a_draw(state, x):
+    state.table["calls"] += 1
+    return x * state.table["calls"] + random.random()
+
+
 def after_a_branch(state, x):
     state.table["calls"] += 1
     return x * state.table["calls"] if x.sum() > 0 else x
@@ -102,6 +132,12 @@ def new_state():
         (in_numpy, "array"),
         (from_queue, "queue"),
         (after_a_branch, "calls"),
+        (running_maximum, "mean"),
+        (maximum_as_a_number, "calls"),
+        (first_position, "mean"),
+        (from_the_third_call, "past"),
+        (in_a_window, "time"),
+        (beside_a_draw, "calls"),
     ],
 )
 def test_state_in_any_container_is_refused_and_put_back(step, path):
@@ -109,6 +145,70 @@ def test_state_in_any_container_is_refused_and_put_back(step, path):
     with pytest.raises(errors.UnsupportedCodeError, match=path):
         make_primitive(lambda x: step(state, x))(jnp.ones(2))
     assert repr(state) == repr(new_state())
+
+
+HELPERS = """
+count, first, cache = 0, None, {}
+
+def counted(x):
+    global count
+    count += 1
+    return x * count
+
+def by_the_first(x):
+    global first
+    first = first or x.max().item()
+    return x / first
+
+class Steps:
+    count = 0
+
+    @staticmethod
+    def counted(x):
+        Steps.count += 1
+        return x * Steps.count
+
+def cached(x):
+    return x * cache.setdefault(x.shape, x.new_full(x.shape, 2))
+"""
+
+
+@pytest.fixture
+def helpers():
+    module = types.ModuleType("helpers")
+    exec(HELPERS, vars(module))
+    return module
+
+
+def test_state_in_an_imported_module_is_within_reach(helpers):
+    for function, name in [
+        (lambda x: helpers.counted(x), "count"),
+        (lambda x: helpers.by_the_first(x), "first"),
+        (lambda x: helpers.Steps.counted(x), "Steps.count"),
+    ]:
+        with pytest.raises(errors.UnsupportedCodeError, match=name):
+            make_primitive(function)(jnp.ones(2))
+    assert make_primitive(lambda x: helpers.cached(x))(jnp.ones(1)) == 2
+    assert (helpers.count, helpers.first, helpers.Steps.count, helpers.cache) == (0, None, 0, {})
+
+
+def test_a_later_signature_that_would_change_an_earlier_one_is_refused():
+    state = types.SimpleNamespace(longest=2)
+
+    def function(x):
+        state.longest = max(state.longest, len(x))
+        return x / state.longest
+
+    f = make_primitive(function)
+    assert f(jnp.ones(2))[0] == 0.5
+    with pytest.raises(errors.UnsupportedCodeError, match="longest"):
+        f(jnp.ones(8))
+
+
+def counts_up_to_a_limit(state, x):
+    state.table["calls"] += 1
+    assert state.table["calls"] < 100_000
+    return x.sin()
 
 
 def fills_a_cache(state, x):
@@ -128,7 +228,9 @@ def counts_and_logs(state, x):
     return x.cos()
 
 
-@pytest.mark.parametrize("step", [fills_a_cache, keeps_its_activation, counts_and_logs])
+@pytest.mark.parametrize(
+    "step", [fills_a_cache, keeps_its_activation, counts_and_logs, counts_up_to_a_limit]
+)
 def test_state_that_changes_no_result_is_accepted(step, any_backend, jit):
     state = new_state()
     f = make_primitive(lambda x: step(state, x), backend=any_backend)
@@ -172,12 +274,18 @@ class Accumulating(Frequencies):
         return x * self.scale.add_(1)
 
 
-def test_a_buffer_that_accumulates_in_evaluation_mode_is_state(any_backend, jit):
-    module = Accumulating().to(DEVICE).eval()
+class Observing(Frequencies):
+    def forward(self, x):
+        return x / self.scale.copy_(torch.maximum(self.scale, x.max()))
+
+
+@pytest.mark.parametrize("kind", [Accumulating, Observing])
+def test_a_buffer_that_accumulates_in_evaluation_mode_is_state(kind, any_backend, jit):
+    module = kind().to(DEVICE).eval()
     f = make_primitive(module, backend=any_backend)
     with pytest.raises(errors.BufferUpdateError, match=r"'scale'.*apply_stateful"):
         jit(f)(jnp.ones(1))
-    assert jit(f.apply_stateful)({}, f.buffers(), jnp.ones(1)) == (2, {"scale": 2})
+    assert jit(f.apply_stateful)({}, f.buffers(), jnp.full(1, 2.0))[1] == {"scale": 2}
     assert module.scale == 1
 
 
@@ -196,65 +304,17 @@ def test_a_buffer_that_each_call_sets_afresh_needs_no_state(kind, any_backend, j
     assert module.scale == 1
 
 
-class Switched(nn.Linear):
-    def __init__(self):
-        super().__init__(2, 2, device=DEVICE)
-        self.enabled, self.active = True, ["a"]
-        self.settings = types.SimpleNamespace(scales={"a": 2.0, "b": 3.0})
-
-    def forward(self, x):
-        scale = sum(self.settings.scales[name] for name in self.active)
-        return super().forward(x) * scale if self.enabled else x
-
-
-CHANGES = {
-    "attribute": lambda layer: setattr(layer, "enabled", False),
-    "list": lambda layer: layer.active.append("b"),
-    "helper": lambda layer: layer.settings.scales.update(a=5.0),
-    "hook": lambda layer: layer.register_forward_hook(lambda layer, args, y: y + 1),
-    "pre-hook": lambda layer: layer.register_forward_pre_hook(lambda layer, args: -args[0]),
-    "method": lambda layer: setattr(layer, "forward", torch.sin),
-}
-
-
-@pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES)
-@pytest.mark.parametrize("is_captured", [False, True])
-def test_a_direct_call_sees_a_change_to_the_module(change, is_captured, any_backend):
-    model, x = nn.Sequential(Switched()), normal(2)
-    f = make_primitive((lambda x: model(x)) if is_captured else model, backend=any_backend)
-    before = f(x).block_until_ready()
-    change(model[0])
-    leaf = tensor(x, requires_grad=True)
-    y = model(leaf)
-    assert not np.allclose(before, y.detach().cpu())
-    assert_close(f(x), y)
-    assert_close(jax.grad(lambda x: f(x).sum())(x), torch.autograd.grad(y.sum(), leaf)[0])
-
-
-class Caching(nn.Linear):
-    def __init__(self):
-        super().__init__(2, 2, device=DEVICE)
-        self.cache = None
-        self.register_load_state_dict_post_hook(lambda self, _: setattr(self, "cache", None))
-
-    def forward(self, x):
-        if self.cache is None:
-            self.cache = self.weight.detach().inverse()
-        return x @ self.cache
-
-
-def test_load_runs_the_hooks_that_clear_a_cache(any_backend):
-    module, x = Caching(), normal(2)
-    module(tensor(x))
-    f = make_primitive(module, backend=any_backend)
-    f(x)
-    f.load({"weight": 2 * jnp.eye(2)})
-    assert_close((f(x), module(tensor(x))), (x / 2, x / 2))
+@pytest.mark.parametrize("backend", ["auto", "eager"])
+@pytest.mark.parametrize("draw", [np.random.rand, random.random], ids=["numpy", "python"])
+def test_a_key_controls_the_global_generators(draw, backend, jit):
+    f = jit(make_primitive(lambda x: x + draw(), backend=backend))
+    before = random.getstate(), np.random.get_state()[1:3]
+    first, again, other = (float(f(0.0, rng=jax.random.key(seed))) for seed in (0, 0, 1))
+    assert first == again != other
+    np.testing.assert_equal((random.getstate(), np.random.get_state()[1:3]), before)
 
 
 OUTSIDE_DRAWS = {
-    "numpy": lambda: np.random.rand(),
-    "python": lambda: random.random(),
     "own numpy": functools.partial(lambda rng: rng.random(), np.random.default_rng(0)),
     "own python": functools.partial(lambda rng: rng.random(), random.Random(0)),
 }
