@@ -105,9 +105,10 @@ def namespaces(function: types.FunctionType) -> Iterator[tuple[str, dict[str, An
         for path, module in candidates:
             if not issubclass(type(module), types.ModuleType):
                 continue
-            is_new = all(vars(module) is not known for _, known in found)
-            if is_new and not _is_library(vars(module).get("__name__")):
-                found.append((path.removeprefix("."), vars(module)))
+            members = module.__dict__
+            is_new = all(members is not known for _, known in found)
+            if is_new and not _is_library(members.get("__name__")):
+                found.append((path.removeprefix("."), members))
         candidates.clear()
 
 
