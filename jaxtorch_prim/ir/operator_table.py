@@ -73,6 +73,11 @@ LINEAR_ALGEBRA = Operators(
     "linalg_solve_triangular cholesky cholesky_inverse geqrf",
 )
 DETERMINANTS = Operators("_linalg_det.default _linalg_slogdet.default")
+# The last bit of an operand matters to them, or to their derivatives, which look for the extreme.
+COMPARES_TENSORS = Operators(
+    "eq.Tensor ne.Tensor lt.Tensor le.Tensor gt.Tensor ge.Tensor",
+    "amax amin aminmax max.default min.default scatter_reduce index_reduce",
+)
 DIVISIONS = Operators("div floor_divide remainder fmod")
 INDEX_PUTS = Operators(
     "index_put index_put_ _index_put_impl _index_put_impl_ _unsafe_index_put",

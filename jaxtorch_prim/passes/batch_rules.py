@@ -81,6 +81,9 @@ def batched(graph: Batched, node: Node) -> Any:
         return _batched_attention(graph, node)
     if node.op is aten.linalg_lu_solve.default:
         return _batched_lu_solve(graph, node)
+    if node.op is aten.log_sigmoid_backward.default:
+        # The kernel shapes its result like the cotangent, and warns if that is broadcast.
+        return node.op(*map(graph.rows, node.args))
     if node.op is CDIST_BACKWARD:
         # Torch's rule reads a cotangent as if the points had a batch axis too.
         rank = len(node.args[0].shape)

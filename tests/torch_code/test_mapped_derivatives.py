@@ -42,3 +42,9 @@ def test_laplacian_of_a_log_determinant_for_each_walker():
 
     ours = laplacians(make_primitive(torch.linalg.slogdet))
     assert_close(ours, laplacians(jnp.linalg.slogdet), 1e-4, 1e-4)
+
+
+@pytest.mark.filterwarnings("error:An output with one or more elements was resized")
+def test_a_cotangent_that_all_rows_share_causes_no_warning():
+    f, xs = make_primitive(lambda x: torch.nn.functional.logsigmoid(x).sum()), normal(2, 3)
+    assert_close(jax.jit(jax.vmap(jax.grad(f)))(xs), jax.nn.sigmoid(-xs))

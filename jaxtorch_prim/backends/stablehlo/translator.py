@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import torch
+from jax import lax
 from jax.extend.core import jaxpr_as_fun
 
 from jaxtorch_prim._compat.torch_modes import no_dispatch_modes
@@ -74,19 +75,26 @@ class _Run(Interpreter[Array]):
     """Holds each storage as the array of the value that allocated it. Views are read from that."""
 
     def __init__(
-        self, graph: Graph, compute: Callable[[_Work, list[Array]], Sequence[Array]]
+        self,
+        graph: Graph,
+        compute: Callable[[_Work, list[Array]], Sequence[Array]],
+        platforms: tuple[str, ...],
     ) -> None:
         super().__init__(graph)
-        self._compute = compute
+        self._compute, self._platforms = compute, platforms
         self._bases: dict[object, Value] = {}
         self._read = {value.storage for node in graph.nodes for value in node.operands}
         self._read.update(value.storage for value in graph.outputs)
+        comparisons = (node for node in graph.nodes if node.op in table.COMPARES_TENSORS)
+        self._compared = {value.storage for node in comparisons for value in node.operands}
 
     def constant(self, tensor: torch.Tensor) -> Array:
         with no_dispatch_modes():
             return jnp.asarray(constant(tensor))
 
     def define(self, value: Value, item: Array) -> None:
+        if value.storage in self._compared and value.dtype.is_floating_point:
+            item = _computed_once(item, self._platforms)
         self._bases[value.storage], self.known[value] = value, item
 
     def read(self, value: Value) -> Array:
@@ -123,7 +131,7 @@ class Translator:
             except NoTranslation as reason:
                 return otherwise(work.node, operands, str(reason))
 
-        return _Run(graph, compute).run(inputs)
+        return _Run(graph, compute, self._platforms).run(inputs)
 
     def _apply(self, work: _Work, operands: Sequence[Array], checks: list[Check]) -> list[Array]:
         node, key = work.node, (nodes.signature(work.node), work.unread)
@@ -226,6 +234,18 @@ class Translator:
         except UnsupportedCodeError as error:
             raise NoTranslation(f"PyTorch's definition of it is not pure ({error})") from error
         return with_leaves(results[-1], self.run(graph, arrays, checks, _give_up), torch.Tensor)
+
+
+def _computed_once(x: Array, platforms: tuple[str, ...]) -> Array:
+    """Returns `x`, with the same bits for each of its readers.
+
+    XLA repeats a cheap computation for each reader, and may round each copy differently. Then
+    `x == x.max()` can be false everywhere, and the gradient of a maximum is lost.
+    """
+    if platforms != ("cpu",):
+        return lax.optimization_barrier(x)
+    # On a CPU, jaxlib 0.10 fuses across a barrier, but never across a branch.
+    return lax.cond(lax.optimization_barrier(jnp.array(True)), jnp.positive, jnp.negative, x)
 
 
 def _give_up(node: Node, operands: list[Array], reason: str) -> Sequence[Array]:

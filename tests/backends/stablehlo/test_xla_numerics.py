@@ -152,3 +152,29 @@ def test_the_callers_strict_settings_do_not_reach_the_rules():
     ):
         assert "@jaxtorch_prim_call" not in jax.jit(f).lower(x).as_text()
     assert f(x).dtype == jnp.float32
+
+
+EXTREMES = {
+    "amax": lambda y: y.amax(1),
+    "min": lambda y: y.min(),
+    "norm": lambda y: torch.linalg.vector_norm(y, torch.inf, dim=1),
+    "scatter": lambda y: y[:1].scatter_reduce(0, torch.zeros(3, 3).long(), y, "amax"),
+    "by hand": lambda y: (y * (y == y.max(1, keepdim=True).values)).sum(1),
+}
+
+
+@pytest.mark.parametrize("extreme", EXTREMES.values(), ids=EXTREMES)
+@pytest.mark.parametrize("scales_in_jax", [False, True])
+def test_an_extreme_equals_one_of_its_computed_values(extreme, scales_in_jax):
+    def scaled(x):
+        return (x - x.mean(0)) * (x * x + 0.1).mean(0)
+
+    def loss(x):
+        return F.logsigmoid(extreme(x if scales_in_jax else scaled(x))).sum()
+
+    f, x = inlined(loss), normal(40, 3, 3)
+    step = jax.jit(jax.vmap(jax.grad(lambda x: f(scaled(x) if scales_in_jax else x))))
+    actual = np.concatenate([step(pair) for pair in np.split(np.asarray(x), 20)])
+    leaf = torch.tensor(np.asarray(x), requires_grad=True)
+    sum(loss(scaled(row) if scales_in_jax else row) for row in leaf).backward()
+    assert_close(actual, leaf.grad, 1e-4, 1e-5)
