@@ -96,8 +96,6 @@ def _host(tensor: torch.Tensor) -> np.ndarray:
 
 
 def _wrapped(subject: Subject, backend: str, value: Question) -> Callable[..., Any]:
-    """Without options, unless the error asks for `out_shapes`: then it gets them."""
-
     def wrap(**options: Any) -> Callable[..., Any]:
         # LAPACK's pivots have to stay int32.
         options["widen_ints"] = all(tensor.dtype != torch.int32 for tensor in subject.tensors)
@@ -107,11 +105,18 @@ def _wrapped(subject: Subject, backend: str, value: Question) -> Callable[..., A
         names = [name for name, _ in subject.module.named_parameters()]
         return lambda *xs: f.apply(dict(zip(names, xs, strict=False)), *xs[len(names) :])
 
-    plain = wrap()
     if backend in ("xla", "inductor"):  # They take only code that traces, and compiling is slow.
-        return plain
+        return wrap()
+    return following_advice(wrap, value, lambda f, *xs: jax.block_until_ready(f(*xs)))
+
+
+def following_advice(
+    wrap: Callable[..., Any], value: Question, attempt: Callable[..., Any]
+) -> Callable[..., Any]:
+    """Wraps without options, or with `out_shapes` if the attempt's error asks for them."""
+    plain = wrap()
     try:
-        jax.block_until_ready(plain(*map(_host, value.inputs)))
+        attempt(plain, *map(_host, value.inputs))
     except Exception as error:
         if "out_shapes" in str(error) + "".join(getattr(error, "__notes__", ())):
             structs = [jax.ShapeDtypeStruct(t.shape, _host(t).dtype) for t in value.expected or ()]

@@ -12,7 +12,7 @@ from support import DEVICE
 pytestmark = pytest.mark.skipif(DEVICE.type != "cpu", reason="the programs make CPU tensors")
 
 
-ONCE_FAULTY = [1690, 5398]
+ONCE_FAULTY = [1690, 2616, 3229, 5398]
 
 
 @pytest.mark.parametrize("seed", [*range(20), *ONCE_FAULTY])

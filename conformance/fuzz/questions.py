@@ -1,6 +1,7 @@
 """Asks for a program's value, `grad`, `jvp`, `vmap` and `vmap(grad)`, and judges the answers."""
 
 import contextlib
+import functools
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,7 +12,7 @@ import torch
 from conformance import checks
 from conformance.checks import Question, Tensors
 from conformance.fuzz.programs import Program
-from conformance.judge import RIGHT, Verdict, outcome
+from conformance.judge import RIGHT, Verdict, following_advice, outcome
 from conformance.subjects import Subject
 from jaxtorch_prim import make_primitive
 from jaxtorch_prim.programs.program import pick
@@ -22,7 +23,8 @@ def judge(program: Program, backends: Sequence[str]) -> list[Verdict]:
     with warnings.catch_warnings(action="ignore"), jax.enable_x64(program.seed % 2 == 0):
         questions, verdicts = _questions(program), []
         for backend in backends:
-            f = make_primitive(program.function(), backend=backend)
+            wrap = functools.partial(make_primitive, program.function(), backend=backend)
+            f = following_advice(wrap, questions["value"], jax.eval_shape)
             # One compilation for all the questions, unless there is a fault to place.
             is_right = outcome(f, _joined([*questions.values()]), "float32")[0] == RIGHT
             for check, question in questions.items():
