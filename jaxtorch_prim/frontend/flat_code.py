@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from inspect import getattr_static
 from typing import Any, NamedTuple
 
@@ -17,7 +17,7 @@ from jaxtorch_prim.frontend.captured_buffers import captured_buffers_fixed
 from jaxtorch_prim.frontend.replica import replicate
 from jaxtorch_prim.frontend.results import ResultLayout
 from jaxtorch_prim.frontend.weak_types import weakly_typed
-from jaxtorch_prim.frontend.weights import is_training
+from jaxtorch_prim.frontend.weights import is_training, slots
 from jaxtorch_prim.ir.spec import Spec
 from jaxtorch_prim.programs.origin import CallLayout, Options
 from jaxtorch_prim.snapshot.walker import names_in_use
@@ -101,8 +101,8 @@ class FlatCode:
     def __call__(self, guard: OperatorGuard, tensors: Tensors) -> Tensors:
         return self.run(guard, tensors).results
 
-    def run(self, guard: OperatorGuard, tensors: Tensors, left: nn.Module | None = None) -> "Run":
-        """`left` is the module as an earlier run left it, to start from in place of the user's."""
+    def run(self, guard: OperatorGuard, tensors: Tensors, after: "Run | None" = None) -> "Run":
+        """With `after`, it starts from the module as that run left it, and not from the user's."""
         code, count = self._code, self.layout.weight_count
         guard.begin_call(tensors[count] if self.layout.has_key else None)
         arrays = tensors[self.layout.first_argument :]
@@ -123,7 +123,7 @@ class FlatCode:
             module = self._template if isinstance(guard, Recorder) else code.module
             assert module is not None
             bound = BoundModule(
-                module if left is None else left,
+                module if after is None else _left_by(after, module, given),
                 given,
                 frozenset(self.layout.buffer_names),
                 guard,
@@ -141,7 +141,7 @@ class FlatCode:
         for name in self.layout.buffer_names:
             narrow = self.results.narrowed(state[name], f"The buffer '{name}'", guard)
             results.append(_widened(narrow, given[name].dtype, name))
-        return Run(results, bound.module, assigned)
+        return Run(results, bound.module, assigned, self.layout.weight_names)
 
     def _watched(self, guard: OperatorGuard, private: nn.Module | None) -> Any:
         if guard.undo_log is None:
@@ -156,6 +156,16 @@ class Run(NamedTuple):
     # The call's private copy of the module, and the buffers that it assigned to and was not given.
     module: nn.Module | None
     assigned: dict[str, torch.Tensor]
+    given: Collection[str] = ()
+
+
+def _left_by(run: Run, original: nn.Module, given: Collection[str]) -> nn.Module:
+    """Returns the run's module. Weights that were passed to that run alone do not stay in it."""
+    assert run.module is not None
+    passing = set(run.given).difference(given)
+    own = {slot.name: slot.tensor for slot in slots(original) if slot.name in passing}
+    restored = {id(slot.tensor): own[slot.name] for slot in slots(run.module) if slot.name in own}
+    return replicate(run.module, restored) if restored else run.module
 
 
 def _widened(buffer: torch.Tensor, dtype: torch.dtype, name: str) -> torch.Tensor:

@@ -142,7 +142,7 @@ class _Sequence:
                 change.holder.write(change.key, change.old)
             elif skipped and change.path in self.counters:
                 change.holder.write(change.key, _skipped_ahead(change, skipped))
-        run = self._call.code.run(guard, tensors[: self._count], earlier.module)
+        run = self._call.code.run(guard, tensors[: self._count], earlier)
         if not skipped and self._earlier is self._call:
             now = _changes(guard)
             self.counters = [p for p in changes if p in now and _advances(changes[p], now[p])]

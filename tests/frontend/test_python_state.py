@@ -192,6 +192,25 @@ def test_state_in_an_imported_module_is_within_reach(helpers):
     assert (helpers.count, helpers.first, helpers.Steps.count, helpers.cache) == (0, None, 0, {})
 
 
+class Configured(nn.Linear):
+    kind = None
+
+    def forward(self, x, labels=None):
+        if labels is not None and self.kind is None:
+            self.kind = "regression"
+        return super().forward(x)
+
+
+@pytest.mark.parametrize("is_own_first", [False, True])
+def test_weights_that_one_call_is_given_are_no_state_for_another(is_own_first, any_backend):
+    module, x = Configured(3, 2).to(DEVICE), normal(3)
+    f, expected = make_primitive(module, backend=any_backend), module(tensor(x))
+    doubled = {name: 2 * weight for name, weight in f.params().items()}
+    calls = [lambda: f.apply(doubled, x, labels=x) / 2, lambda: f(x), lambda: f(x, labels=x)]
+    for call in reversed(calls) if is_own_first else calls:
+        assert_close(call(), expected)
+
+
 def test_a_later_signature_that_would_change_an_earlier_one_is_refused():
     state = types.SimpleNamespace(longest=2)
 
