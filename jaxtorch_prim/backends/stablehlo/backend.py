@@ -97,11 +97,16 @@ class _Inliner:
         if not checks:
             return results
         passed = functools.reduce(jnp.logical_and, (check.holds for check in checks))
-        shows_nan = [is_inexact(result) for result in results if result.size]
-        if self._can_raise and not (shows_nan and all(shows_nan)):
+        if self._can_raise and not self._shows_failure(results):
             # A spoilt flag or count would pass for a real one, and could keep a loop going.
             passed = lax.cond(passed, lambda: True, lambda: self._raise(checks))
         return [jnp.where(passed, result, _spoilt(result)) for result in results]
+
+    def _shows_failure(self, results: Sequence[Array]) -> bool:
+        """Whether there is a result that holds a NaN, and the caller sees none that cannot."""
+        residuals = self._program.unbatched_residuals(batched=())
+        exact = {i for i, result in enumerate(results) if result.size and not is_inexact(result)}
+        return exact.issubset(residuals) and any(is_inexact(y) and y.size for y in results)
 
     def _raise(self, checks: Sequence[Check]) -> Array:
         flag = Value((), (), 0, torch.bool, torch.device("cpu"), object())

@@ -46,6 +46,14 @@ def test_gradients_are_nan_too():
         assert jnp.isnan(jax.grad(f, argument)(normal(3, 2), normal(2), np.array([5]))).all()
 
 
+@pytest.mark.parametrize("transform", [lambda f: f, jax.vmap])
+def test_integers_that_only_the_backward_pass_reads_need_no_custom_call(transform):
+    f = inlined(lambda x, i: x[i].max(0).values.square().sum())
+    step, args = jax.jit(transform(jax.value_and_grad(f))), (normal(2, 3, 3), np.full((2, 2), 7))
+    assert CUSTOM_CALL not in step.lower(*args).as_text()
+    assert jnp.isnan(step(*args)[0]).all()
+
+
 def test_integers_beside_a_nan_raise_or_once_exported_are_the_least_there_is():
     f = make_primitive(lambda x, i: tuple(x[i].max(0)), backend="xla")
     args = normal(3), jnp.array([7])
