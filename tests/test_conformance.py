@@ -12,8 +12,8 @@ from conformance.layouts import LAYOUTS
 from conformance.subjects import LEFT_OUT, entries
 from jaxtorch_prim import make_primitive
 
-SLICE = random.Random(0).sample(sorted(entries()), 30)
-CASES = [(name, judge.DTYPES[number % 3]) for number, name in enumerate(SLICE)]
+SLICE = 30
+SHUFFLED = random.Random(0).sample(sorted(entries()), len(entries()))
 ONCE_FAULTY = [
     ("pinverse", "complex64"),
     ("cov", "complex64"),
@@ -41,10 +41,11 @@ def not_right(verdicts):
     return [verdict for verdict in verdicts if verdict.outcome != judge.RIGHT]
 
 
-@pytest.mark.parametrize(("name", "dtype"), CASES)
-def test_no_answer_is_wrong_or_a_crash_and_every_value_is_right(name, dtype):
-    # Not every entry has samples in every dtype.
-    attempts = (list(judge.judge(name, other)) for other in (dtype, "float32", "int64"))
+@pytest.mark.parametrize("number", range(SLICE))
+def test_no_answer_is_wrong_or_a_crash_and_every_value_is_right(number):
+    # Not every entry has a sample in every dtype and on every device.
+    dtype = judge.DTYPES[number % 3]
+    attempts = (list(judge.judge(name, dtype)) for name in SHUFFLED[number::SLICE])
     verdicts = next(filter(None, attempts), [])
     assert {v.backend for v in verdicts if v.check == "value"} == set(judge.BACKENDS)
     assert [v for v in verdicts if v.outcome in (judge.WRONG, judge.CRASHED)] == []

@@ -30,7 +30,7 @@ USE_THE_PACKAGE = """
 
     assert "jaxtorch_prim.kernels.copy" in sys.modules
     for name, module in sys.modules.items():
-        if name.startswith("jaxtorch_prim") and module.__file__:
+        if name.startswith("jaxtorch_prim") and getattr(module, "__file__", None):
             assert module.__file__.startswith(sys.argv[1]), module.__file__
 """
 
