@@ -12,10 +12,11 @@ from jaxtorch_prim.tracing.guard import REENTRANT_CHECKPOINT, OperatorGuard, Ten
 from jaxtorch_prim.tracing.recorder import Recorder
 
 _NO_DERIVATIVE = "torch::autograd::NotImplemented"
-_FIRST_ORDER_ONLY = (
-    "jax.grad and jax.vjp work. Forward mode and higher derivatives need a backward that is "
-    "written in differentiable torch operators."
+_NEEDS_OPERATORS = (
+    "Forward mode and higher derivatives need a backward that is written in differentiable torch "
+    "operators."
 )
+_FIRST_ORDER_ONLY = f"jax.grad and jax.vjp work. {_NEEDS_OPERATORS}"
 
 
 def tracked(guard: OperatorGuard, tensors: Tensors, wrt: Sequence[int]) -> list[torch.Tensor]:
@@ -71,12 +72,20 @@ def pull_back(
         )
     except RuntimeError as error:
         # A real kernel may have a derivative where its fake has none, so a recording only fails.
-        if isinstance(guard, Recorder) or _NO_DERIVATIVE not in (node.name() for node in nodes):
+        if isinstance(guard, Recorder):
             raise
-        raise DerivativeError(
-            f"PyTorch has no derivative for a kernel here ({error}). If that is a backward kernel, "
-            "only jax.grad and jax.vjp work. Otherwise write that part in other operators."
-        ) from error
+        if _NO_DERIVATIVE in (node.name() for node in nodes):
+            raise DerivativeError(
+                f"PyTorch has no derivative for a kernel here ({error}). If that is a backward "
+                "kernel, only jax.grad and jax.vjp work. Otherwise write that part in other "
+                "operators."
+            ) from error
+        # Autograd rejects an operator, such as one with `out=`, with a plain RuntimeError.
+        if create_graph and custom and type(error) is RuntimeError:
+            raise DerivativeError(
+                f"A backward pass failed while autograd recorded it ({error}). {_NEEDS_OPERATORS}"
+            ) from error
+        raise
     finally:
         for hook in hooks:
             hook.remove()

@@ -190,3 +190,12 @@ def test_a_backward_kernel_without_a_derivative_is_refused_by_name():
     assert_close(jax.grad(lambda w: f(w, indices).sum())(weights), jnp.full((1, 2), 2.0))
     with pytest.raises(Exception, match=r"DerivativeError.*per_sample_weights_backward"):
         jax.block_until_ready(jax.jvp(lambda w: f(w, indices), (weights,), (weights,)))
+
+
+@pytest.mark.parametrize("backend", ["eager", "auto"])
+def test_a_backward_that_autograd_cannot_record_is_refused_beyond_first_order(backend):
+    double = with_backward(lambda x: 2 * x, lambda x, u: torch.mul(u, 2, out=torch.empty_like(u)))
+    f, x = make_primitive(double, backend=backend), normal(3)
+    assert_close(jax.grad(lambda x: f(x).sum())(x), jnp.full(3, 2.0))
+    with pytest.raises(Exception, match=r"out=.*differentiable torch operators"):
+        jax.block_until_ready(jax.jvp(f, (x,), (x,)))
