@@ -11,7 +11,7 @@ import torch
 
 from conformance.checks import CHECKS, Question
 from conformance.layouts import PLAIN, PLAIN_ONLY, relaid
-from conformance.subjects import Subject, entries
+from conformance.subjects import CHECKS_LEFT_OUT, Subject, entries
 from jaxtorch_prim import errors, make_primitive
 from jaxtorch_prim.runtime.handler import TARGET_NAME
 
@@ -61,6 +61,7 @@ def judge(
             return
         if (subject := relaid(subject, layout)) is None:
             return
+        checks = [check for check in checks if (name, check) not in CHECKS_LEFT_OUT]
         name = name if layout == PLAIN else f"{name}[{layout}]"
         for check in dict.fromkeys(["value", *checks]):
             try:

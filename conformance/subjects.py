@@ -23,6 +23,8 @@ LEFT_OUT = {
     "as_strided.partial_views": _STORAGE,
     **dict.fromkeys(["sparse.sampled_addmm", "sparse.mm.reduce", "to_sparse"], _SPARSE),
 }
+# Checks with no defined answer. At a negative offset, PyTorch reads outside its argument.
+CHECKS_LEFT_OUT = {("_segment_reduce.offsets", "indices")}
 # They take the SVD of a nearly diagonal matrix, so rounding decides their complex vectors' phases.
 _ARBITRARY_PHASE = ("svd_lowrank", "pca_lowrank")
 
