@@ -79,7 +79,7 @@ def true_strides(op: OpOverload, args: Any, kwargs: dict[str, Any], result: Any)
         return []
     if all(map(_is_row_major, tensors)) or all(t.ndim < 2 for t in leaves(result, torch.Tensor)):
         return []
-    if not _can_probe(op, [*tensors, *leaves(result, torch.Tensor)]):
+    if not _can_probe(op, tensors, result):
         return []
     key = op, repr(map_leaves(_layout, (args, kwargs), torch.Tensor))
     found = _known_layouts(*key)
@@ -117,10 +117,10 @@ def _is_row_major(tensor: torch.Tensor) -> bool:
     return all(step == math.prod(tensor.shape[i + 1 :]) for i, step in enumerate(tensor.stride()))
 
 
-def _can_probe(op: OpOverload, tensors: list[torch.Tensor]) -> bool:
+def _can_probe(op: OpOverload, operands: list[torch.Tensor], result: Any = None) -> bool:
     """Whether a run on zeros is cheap and safe. A kernel trusts its workspace and its pivots."""
-    dtypes = {tensor.dtype for tensor in tensors}
+    dtypes = {tensor.dtype for tensor in operands}
     may_be_trusted = len(dtypes) > 1 and not dtypes.isdisjoint((torch.uint8, torch.int32))
     if op.namespace != "aten" or (may_be_trusted and torch.Tag.pointwise not in op.tags):
         return False
-    return all(tensor.numel() <= _MOST_ELEMENTS for tensor in tensors)
+    return all(t.numel() <= _MOST_ELEMENTS for t in leaves((operands, result), torch.Tensor))

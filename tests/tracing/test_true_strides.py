@@ -14,6 +14,9 @@ OPERATORS = {
     "logsigmoid": lambda x: F.logsigmoid(x[0, 0].T),
     "pow": lambda x: 2 ** x[0, 0].T,
     "batch_norm": lambda x: F.batch_norm(x[0].permute(2, 1, 0), None, None, training=True),
+    "a workspace among the results": lambda x: torch.ops.aten._batch_norm_with_update(
+        x[0].permute(2, 1, 0), *(x.new_ones(4) for _ in range(4)), 0.1, 1e-5
+    )[0],
     "roll": lambda x: x.contiguous(memory_format=torch.channels_last).roll(1, 2),
 }
 
@@ -50,6 +53,23 @@ def test_a_kernel_that_reads_the_stride_of_an_axis_of_size_1(any_backend, jit):
     y = function(leaf)
     found = jit(jax.value_and_grad(make_primitive(function, backend=any_backend)))(x)
     assert_close(found, (y, *torch.autograd.grad(y, leaf)), 1e-4, 1e-5)
+
+
+def test_derivatives_that_avoid_torchs_faulty_batch_norm_backward(any_backend):
+    def normalise(x):
+        return F.batch_norm(x, None, None, training=True)
+
+    def of_one_image(x):
+        return normalise(x[0].contiguous().permute(2, 0, 1).unsqueeze(0))
+
+    def row_major(x):
+        return normalise(x.permute(0, 3, 1, 2).contiguous())
+
+    f, x = make_primitive(of_one_image, backend=any_backend), normal(1, 4, 4, 3)
+    expected = torch.autograd.functional.jacobian(row_major, tensor(x))
+    assert_close(jax.jacfwd(f)(x), expected, 1e-4, 1e-5)
+    if any_backend == "xla":
+        assert_close(jax.jacrev(f)(x), expected, 1e-4, 1e-5)
 
 
 def test_each_row_fills_its_own_element(any_backend, jit):
