@@ -61,8 +61,9 @@ def judge(
             return
         if (subject := relaid(subject, layout)) is None:
             return
-        checks = [check for check in checks if (name, check) not in CHECKS_LEFT_OUT]
-        name = name if layout == PLAIN else f"{name}[{layout}]"
+        entry, name = name, name if layout == PLAIN else f"{name}[{layout}]"
+        left_out = CHECKS_LEFT_OUT.get(name) or CHECKS_LEFT_OUT.get(entry, ())
+        checks = [check for check in checks if check not in left_out]
         for check in dict.fromkeys(["value", *checks]):
             try:
                 questions[check] = CHECKS[check](subject)

@@ -23,8 +23,14 @@ LEFT_OUT = {
     "as_strided.partial_views": _STORAGE,
     **dict.fromkeys(["sparse.sampled_addmm", "sparse.mm.reduce", "to_sparse"], _SPARSE),
 }
-# Checks with no defined answer. At a negative offset, PyTorch reads outside its argument.
-CHECKS_LEFT_OUT = {("_segment_reduce.offsets", "indices")}
+# Checks for which PyTorch is no reference, by entry, or by entry and layout.
+CHECKS_LEFT_OUT = {
+    # At a negative offset, it reads outside its argument.
+    "_segment_reduce.offsets": ("indices",),
+    # Its backward kernel misreads this layout, and disagrees with its own forward mode.
+    "module.BatchNorm2d[size_1]": ("grad", "jvp", "jacobian"),
+    "module.BatchNorm3d[size_1]": ("grad", "jvp", "jacobian"),
+}
 # They take the SVD of a nearly diagonal matrix, so rounding decides their complex vectors' phases.
 _ARBITRARY_PHASE = ("svd_lowrank", "pca_lowrank")
 
