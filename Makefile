@@ -6,21 +6,23 @@ BASE_PYTHON ?= python3
 DIST ?= dist
 OUT ?= results/gpu-check
 PART ?= all
+# The CUDA build of JAX gets an environment of its own, since it warns where there is no GPU.
+VENV := $(if $(filter test-cuda,$(MAKECMDGOALS)),.venv-cuda,.venv)
 
 ifdef PYTHON
 GPU_PYTHON := $(PYTHON)
 else
-PYTHON := $(CURDIR)/.venv/bin/python
+PYTHON := $(CURDIR)/$(VENV)/bin/python
 GPU_PYTHON := python3
-extra = .venv/.has-$(1)
+extra = $(VENV)/.has-$(1)
 endif
 
 # So that an existing environment runs this checkout too.
 export PYTHONPATH := $(CURDIR)$(if $(PYTHONPATH),:$(PYTHONPATH))
 WITH_SCRIPTS = PATH="$$(dirname "$$(command -v "$(PYTHON)")"):$$PATH"
 
-.PHONY: help demo test test-all build wheel lint lint-python lint-types lint-cpp bench conformance \
-	fuzz stress sanitize gpu-check clean
+.PHONY: help demo test test-all test-cuda build wheel lint lint-python lint-types lint-cpp bench \
+	conformance fuzz stress sanitize gpu-check docs clean
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "make %-12s %s\n", $$1, $$2}' Makefile
@@ -29,13 +31,19 @@ demo: build ## Train a small PyTorch transformer with optax
 	"$(PYTHON)" examples/demo.py $(ARGS)
 
 # Torch's threads spin while they wait, which starves the other test processes.
-test test-all: export OMP_NUM_THREADS ?= 1
+test test-all test-cuda: export OMP_NUM_THREADS ?= 1
 
 test: $(call extra,test) build ## Run the tests but the long suites; ARGS="..." goes to pytest
 	"$(PYTHON)" -m pytest --long none $(ARGS)
 
-test-all: $(call extra,test) build ## Run every test
+test-all: $(call extra,test) build ## Run every test but those of test-cuda
 	"$(PYTHON)" -m pytest $(ARGS)
+
+STAND_IN = "$(PYTHON)" tests/stand_in/run.py
+
+test-cuda: $(call extra,test-cuda) build ## Run the CUDA path on a stand-in driver, with no GPU
+	$(STAND_IN) --devices 2 -m pytest tests/stand_in $(ARGS)
+	$(STAND_IN) --devices 1 -m pytest tests/stand_in/test_step_counts.py $(ARGS)
 
 build: $(call extra,demo) $(EXTENSION) ## Compile the native handler in place
 
@@ -64,6 +72,9 @@ sanitize: $(call extra,test) build ## Run the handler under the sanitizers
 gpu-check: ## Build, test and benchmark on a GPU, offline; PART=... OUT=...
 	"$(GPU_PYTHON)" scripts/gpu_check.py --out "$(OUT)" $(PART)
 
+docs: $(call extra,docs) ## Build the manual into build/site, and fail on any warning
+	NO_MKDOCS_2_WARNING=1 "$(PYTHON)" -m mkdocs build $(ARGS)
+
 lint: lint-python lint-types lint-cpp ## Check style, types and compiler warnings
 
 lint-python: $(call extra,lint)
@@ -81,7 +92,7 @@ lint-types: $(call extra,lint)
 
 lint-cpp: $(call extra,lint)
 	"$(PYTHON)" -c 'import clang_format; clang_format.clang_format()' --dry-run -Werror \
-		$(wildcard cuda/*.cc cuda/*.h)
+		$(wildcard cuda/*.cc cuda/*.h tests/stand_in/driver/*)
 	JAXTORCH_PRIM_WERROR=1 "$(PYTHON)" setup.py -q build_ext --force -b build/lint -t build/lint
 
 clean: ## Remove what was built, but keep .venv
@@ -91,9 +102,9 @@ clean: ## Remove what was built, but keep .venv
 $(EXTENSION): cuda $(wildcard cuda/*.cc cuda/*.h) setup.py | $(call extra,demo)
 	"$(PYTHON)" setup.py -q build_ext --inplace --force
 
-.venv/bin/pip:
-	"$(BASE_PYTHON)" -m venv .venv
+$(VENV)/bin/pip:
+	"$(BASE_PYTHON)" -m venv $(VENV)
 
-.venv/.has-%: pyproject.toml | .venv/bin/pip
+$(VENV)/.has-%: pyproject.toml | $(VENV)/bin/pip
 	"$(PYTHON)" -m pip install 'setuptools>=77' --editable '.[$*]'
 	touch $@

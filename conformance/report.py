@@ -1,4 +1,4 @@
-"""Counts verdicts into the table in docs/conformance.md."""
+"""Counts verdicts into the table that docs/conformance.md summarises."""
 
 import collections
 import re

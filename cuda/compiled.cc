@@ -286,13 +286,11 @@ bool Compiled::Run(void* const* operands, void* const* results, int device,
   return succeeded;
 }
 
-bool Compiled::Run(const XLA_FFI_CallFrame& frame, int device, void* stream) const {
+bool Compiled::Run(const XLA_FFI_CallFrame& frame, int device) const {
   // Exit waits for the call, or libtorch would be torn down under it.
   const CallScope call;
   const DenormalScope denormals;
-  StreamScope streams;
-  if (!call.entered() || (on_cuda_ && streams.Enter(stream, device))) return false;
-  if (!Takes(frame.args.size, frame.rets.size)) return false;
+  if (!call.entered() || !Takes(frame.args.size, frame.rets.size)) return false;
   std::vector<void*> addresses;
   addresses.reserve(operands_.size() + results_.size());
   for (size_t i = 0; i < operands_.size(); ++i) {

@@ -44,8 +44,8 @@ class Compiled {
   // run at once. On CUDA it uses torch's current stream.
   bool Run(void* const* operands, void* const* results, int device, const CallOut* call_out) const;
 
-  // The same on a call's own buffers. `stream` is XLA's, or null on the CPU.
-  bool Run(const XLA_FFI_CallFrame& frame, int device, void* stream) const;
+  // The same on a call's own buffers.
+  bool Run(const XLA_FFI_CallFrame& frame, int device) const;
 
  private:
   struct Library;

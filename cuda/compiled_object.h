@@ -26,9 +26,9 @@ class CompiledSlot {
   bool Fill(PyObject* object);
 
   // False if it is empty, or the call failed.
-  bool Run(const XLA_FFI_CallFrame& frame, int device, void* stream) const {
+  bool Run(const XLA_FFI_CallFrame& frame, int device) const {
     const Compiled* compiled = compiled_;
-    return compiled && compiled->Run(frame, device, stream);
+    return compiled && compiled->Run(frame, device);
   }
 
  private:

@@ -2,9 +2,11 @@
 
 #include <cstdio>
 #include <exception>
+#include <optional>
 #include <string>
 #include <string_view>
 
+#include "driver.h"
 #include "handler.h"
 #include "operands.h"
 #include "registry.h"
@@ -93,19 +95,12 @@ bool Run(const Target& target, PyObject* arguments, const XLA_FFI_Rets& buffers,
 }
 
 // The body that CPU and CUDA share.
-XLA_FFI_Error* Call(const Target& target, XLA_FFI_CallFrame* frame, DLDevice device,
-                    void* stream) try {
+XLA_FFI_Error* Call(const Target& target, XLA_FFI_CallFrame* frame, DLDevice device) try {
   // If compiled code fails, the call goes on to Python, which finds out why.
-  if (target.compiled.Run(*frame, device.device_id, stream)) return nullptr;
+  if (target.compiled.Run(*frame, device.device_id)) return nullptr;
   PythonScope python;
   if (!python.entered()) return Fail(frame, XLA_FFI_Error_Code_CANCELLED, "Python is exiting.");
   DenormalScope denormals;
-  StreamScope streams;
-  if (device.device_type == kDLCUDA) {
-    if (const char* problem = streams.Enter(stream, device.device_id)) {
-      return Fail(frame, XLA_FFI_Error_Code_FAILED_PRECONDITION, problem);
-    }
-  }
   const CleanStateScope clean;
   if (!clean.entered()) return Fail(frame, XLA_FFI_Error_Code_UNKNOWN, TakeErrorText());
   Operands operands(target, *frame, device);
@@ -122,6 +117,42 @@ XLA_FFI_Error* Call(const Target& target, XLA_FFI_CallFrame* frame, DLDevice dev
   return Fail(frame, XLA_FFI_Error_Code_INTERNAL, error.what());
 }
 
+// If they have changed, the call goes on to Python, which says how.
+bool WeightsAreUnchanged(const Target& target) {
+  if (target.change == Py_None) return true;
+  const PythonScope python;
+  if (!python.entered()) return false;
+  const Ref change(PyObject_CallNoArgs(target.change));
+  if (!change) PyErr_Clear();
+  return change.get() == Py_None;
+}
+
+XLA_FFI_Error* CallOnCuda(const Target& target, XLA_FFI_CallFrame* frame, DLDevice device,
+                          void* stream) {
+  const CallScope call;
+  if (!call.entered()) return Fail(frame, XLA_FFI_Error_Code_CANCELLED, "Python is exiting.");
+  StreamScope streams;
+  if (const char* problem = streams.Enter(stream, device.device_id)) {
+    return Fail(frame, XLA_FFI_Error_Code_FAILED_PRECONDITION, problem);
+  }
+  std::optional<OrderScope> order;
+  if (target.is_ordered && !order.emplace(device.device_id, stream, streams.caller()).entered()) {
+    return Fail(
+        frame, XLA_FFI_Error_Code_INTERNAL,
+        "CUDA could not order it after torch's streams. An earlier kernel may have failed.");
+  }
+  // A profile of operators needs Python to run them.
+  if (!target.captures.empty() && !workers_paused && WeightsAreUnchanged(target)) {
+    const Captures::Outcome outcome = target.captures.Replay(*frame, device.device_id, stream);
+    if (outcome == Captures::Outcome::kLaunched) return nullptr;
+    if (outcome == Captures::Outcome::kFailed) {
+      return Fail(frame, XLA_FFI_Error_Code_INTERNAL,
+                  "its CUDA graph did not launch. Unset JAXTORCH_PRIM_CUDA_GRAPHS to see why.");
+    }
+  }
+  return Call(target, frame, device);
+}
+
 XLA_FFI_Error* Execute(XLA_FFI_CallFrame* frame, DLDevice device, void* stream) try {
   const Pin target = Find(StringAttribute(frame, "key"));
   if (!target) {
@@ -130,13 +161,13 @@ XLA_FFI_Error* Execute(XLA_FFI_CallFrame* frame, DLDevice device, void* stream) 
                 "no PyTorch code, so it runs only where it was lowered. Call make_primitive and "
                 "jax.jit again here.");
   }
-  if (device.device_type != kDLCPU) return Call(*target, frame, device, stream);
+  if (device.device_type != kDLCPU) return CallOnCuda(*target, frame, device, stream);
   if (target->on_one_thread) {
     const OneThreadScope one_thread;
-    return Call(*target, frame, device, stream);
+    return Call(*target, frame, device);
   }
   XLA_FFI_Error* error = nullptr;
-  target->pace.Run([&] { error = Call(*target, frame, device, stream); });
+  target->pace.Run([&] { error = Call(*target, frame, device); });
   return error;
 } catch (const std::exception& error) {
   return Fail(frame, XLA_FFI_Error_Code_INTERNAL, error.what());

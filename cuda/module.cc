@@ -1,9 +1,11 @@
 // The Python module `jaxtorch_prim._native`. Its functions are described in _native.pyi.
 #include "python_scope.h"
 
+#include <cstring>
 #include <utility>
 #include <vector>
 
+#include "driver.h"
 #include "handler.h"
 #include "registry.h"
 #include "scopes.h"
@@ -41,6 +43,43 @@ PyObject* PyUseCudaShim(PyObject*, PyObject* args) {
   Py_RETURN_NONE;
 }
 
+// A converter for PyArg_ParseTuple, from an int to a pointer of any type.
+int ToAddress(PyObject* number, void* pointer) {
+  const void* address = PyLong_AsVoidPtr(number);
+  std::memcpy(pointer, &address, sizeof address);
+  return !PyErr_Occurred();
+}
+
+PyObject* PyUseCudaDriver(PyObject*, PyObject* args) {
+  CudaDriver given;
+  if (!PyArg_ParseTuple(args, "O&O&O&O&O&", ToAddress, &given.create_event, ToAddress,
+                        &given.record_event, ToAddress, &given.wait_for_event, ToAddress,
+                        &given.copy, ToAddress, &given.launch_graph)) {
+    return nullptr;
+  }
+  cuda_driver = given;
+  Py_RETURN_NONE;
+}
+
+PyObject* PyAddCapture(PyObject*, PyObject* args) {
+  const char* key;
+  Capture capture;
+  PyObject* arrays;
+  if (!PyArg_ParseTuple(args, "sO&iO&O!", &key, ToAddress, &capture.graph, &capture.device,
+                        ToAddress, &capture.stream, &PyList_Type, &arrays)) {
+    return nullptr;
+  }
+  for (Py_ssize_t i = 0; i < PyList_Size(arrays); ++i) {
+    CapturedArray& array = capture.arrays.emplace_back();
+    if (!PyArg_ParseTuple(PyList_GetItem(arrays, i), "O&nn", ToAddress, &array.address,
+                          &array.bytes_in, &array.bytes_out)) {
+      return nullptr;
+    }
+  }
+  if (const Pin target = Find(key)) target->captures.Add(std::move(capture));
+  Py_RETURN_NONE;
+}
+
 PyObject* PyUseThreadControls(PyObject*, PyObject* args) {
   unsigned long long get_torch, set_openmp, set_mkl;
   if (!PyArg_ParseTuple(args, "KKK", &get_torch, &set_openmp, &set_mkl)) return nullptr;
@@ -53,11 +92,11 @@ PyObject* PyUseThreadControls(PyObject*, PyObject* args) {
 
 PyObject* PyRegister(PyObject*, PyObject* args) {
   const char* key;
-  PyObject *runs, *write;
-  int reuse = 0, on_one_thread = 0;
+  PyObject *runs, *write, *change = Py_None;
+  int reuse = 0, on_one_thread = 0, is_ordered = 0;
   PyObject* positions = nullptr;
-  if (!PyArg_ParseTuple(args, "sOO|pO!p", &key, &runs, &write, &reuse, &PyTuple_Type, &positions,
-                        &on_one_thread)) {
+  if (!PyArg_ParseTuple(args, "sOO|pO!ppO", &key, &runs, &write, &reuse, &PyTuple_Type, &positions,
+                        &on_one_thread, &is_ordered, &change)) {
     return nullptr;
   }
   std::vector<size_t> placed(positions ? PyTuple_Size(positions) : 0);
@@ -66,7 +105,7 @@ PyObject* PyRegister(PyObject*, PyObject* args) {
     if (PyErr_Occurred()) return nullptr;
   }
   DrainDecrefs();
-  Pin pin = Register(key, runs, write, reuse, std::move(placed), on_one_thread);
+  Pin pin = Register(key, runs, write, reuse, std::move(placed), on_one_thread, is_ordered, change);
   return PyCapsule_New(new Pin(std::move(pin)), kPinName, [](PyObject* capsule) {
     delete static_cast<Pin*>(PyCapsule_GetPointer(capsule, kPinName));
   });
@@ -84,8 +123,6 @@ PyObject* PyGuardDeleter(PyObject*, PyObject* capsule) {
 }
 
 PyObject* PyTargetCount(PyObject*, PyObject*) { return PyLong_FromSize_t(TargetCount()); }
-
-PyObject* PyCallerStream(PyObject*, PyObject*) { return PyLong_FromVoidPtr(caller_stream); }
 
 PyObject* PyPauseWorkers(PyObject*, PyObject* paused) {
   workers_paused = paused == Py_True;
@@ -109,6 +146,7 @@ PyMethodDef methods[] = {
     {"use_revoke", PyUseRevoke, METH_O, nullptr},
     {"use_torch_state", PyUseTorchState, METH_VARARGS, nullptr},
     {"use_cuda_shim", PyUseCudaShim, METH_VARARGS, nullptr},
+    {"use_cuda_driver", PyUseCudaDriver, METH_VARARGS, nullptr},
     {"use_thread_controls", PyUseThreadControls, METH_VARARGS, nullptr},
     {"register", PyRegister, METH_VARARGS, nullptr},
     {"attach_compiled", PyAttachCompiled, METH_VARARGS, nullptr},
@@ -116,7 +154,7 @@ PyMethodDef methods[] = {
     {"run_compiled", PyRunCompiled, METH_VARARGS, nullptr},
     {"guard_deleter", PyGuardDeleter, METH_O, nullptr},
     {"target_count", PyTargetCount, METH_NOARGS, nullptr},
-    {"caller_stream", PyCallerStream, METH_NOARGS, nullptr},
+    {"add_capture", PyAddCapture, METH_VARARGS, nullptr},
     {"pause_workers", PyPauseWorkers, METH_O, nullptr},
     {"close", PyClose, METH_NOARGS, nullptr},
     {nullptr, nullptr, 0, nullptr},

@@ -28,6 +28,7 @@ void Release(const Target* target) {
   }
   DecrefLater(target->runs);
   DecrefLater(target->write);
+  DecrefLater(target->change);
   if (target->last.tuple) DecrefLater(target->last.tuple);
   delete target;
 }
@@ -35,18 +36,13 @@ void Release(const Target* target) {
 }  // namespace
 
 Pin Register(std::string_view key, PyObject* runs, PyObject* write, bool reuses_operands,
-             std::vector<size_t> placed, bool on_one_thread) {
+             std::vector<size_t> placed, bool on_one_thread, bool is_ordered, PyObject* change) {
   std::lock_guard lock(Global().mutex);
   std::weak_ptr<const Target>& slot = Global().targets[std::string(key)];
   Pin pin = slot.lock();
   if (!pin) {
-    auto* target = new Target{std::string(key),
-                              NewRef(runs),
-                              NewRef(write),
-                              reuses_operands,
-                              std::move(placed),
-                              on_one_thread,
-                              {}};
+    auto* target = new Target{std::string(key),  NewRef(runs),  NewRef(write), reuses_operands,
+                              std::move(placed), on_one_thread, is_ordered,    NewRef(change)};
     slot = pin = Pin(target, Release);
   }
   return pin;

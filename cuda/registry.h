@@ -8,6 +8,7 @@
 #include <string_view>
 #include <vector>
 
+#include "captures.h"
 #include "compiled_object.h"
 #include "workers.h"
 
@@ -27,8 +28,11 @@ struct Target {
   bool reuses_operands;
   std::vector<size_t> placed;  // the results that a run writes itself, in ascending order
   bool on_one_thread;
-  mutable LastOperands last;  // guarded by the GIL
+  bool is_ordered;   // on CUDA, against torch's own streams
+  PyObject* change;  // None, or a function that returns None while the weights are as traced
+  mutable LastOperands last{};  // guarded by the GIL
   mutable CompiledSlot compiled{};
+  mutable Captures captures{};
   mutable Pace pace{};
 };
 
@@ -37,7 +41,7 @@ using Pin = std::shared_ptr<const Target>;
 
 // Pins the target under `key`, registering these callables if there is none. Needs the GIL.
 Pin Register(std::string_view key, PyObject* runs, PyObject* write, bool reuses_operands,
-             std::vector<size_t> placed, bool on_one_thread);
+             std::vector<size_t> placed, bool on_one_thread, bool is_ordered, PyObject* change);
 
 // Null if there is no such target. Needs no GIL.
 Pin Find(std::string_view key);

@@ -46,9 +46,6 @@ struct CudaShim {
 };
 inline CudaShim cuda_shim;
 
-// The stream that was torch's current one on this thread before the call switched it.
-inline thread_local void* caller_stream = nullptr;
-
 // Makes XLA's stream and device torch's current ones.
 class StreamScope {
  public:
@@ -65,7 +62,7 @@ class StreamScope {
       return "the arrays are on a GPU, but torch has no usable CUDA. Install a CUDA build of "
              "torch, or put the arrays on the CPU with jax.device_put.";
     }
-    if (cuda_shim.get_current_stream(device, &caller_stream) != 0 ||
+    if (cuda_shim.get_current_stream(device, &caller_) != 0 ||
         cuda_shim.create_stream_guard(stream, device, &guard_) != 0) {
       return "torch could not switch to XLA's CUDA stream. Run `python -m jaxtorch_prim` to check "
              "that JAX and torch see the same devices.";
@@ -73,7 +70,11 @@ class StreamScope {
     return nullptr;
   }
 
+  // The stream that was torch's current one on this thread.
+  void* caller() const { return caller_; }
+
  private:
+  void* caller_ = nullptr;
   void* guard_ = nullptr;
 };
 

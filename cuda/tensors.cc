@@ -138,6 +138,7 @@ bool CopyIfPlain(PyObject* result, const XLA_FFI_Buffer& buffer) {
 bool GuardDeleter(PyObject* capsule) {
   auto* tensor = static_cast<DLManagedTensor*>(PyCapsule_GetPointer(capsule, "dltensor"));
   if (!tensor) return false;
+  if (tensor->dl_tensor.device.device_type == kDLCUDAHost) tensor->dl_tensor.device = {kDLCPU, 0};
   tensor->manager_ctx = new DLManagedTensor(*tensor);
   tensor->deleter = [](DLManagedTensor* self) {
     const std::unique_ptr<DLManagedTensor> original(

@@ -25,7 +25,8 @@ bool RevokeIfKept(PyObject* tensor);
 bool CopyIfPlain(PyObject* result, const XLA_FFI_Buffer& buffer);
 
 // Torch's DLPack deleter takes the GIL, which aborts the process once Python is exiting. This
-// makes the capsule's tensor leak then instead. False, with an exception set, for another capsule.
+// makes the capsule's tensor leak then instead. It also calls pinned memory the CPU's, since
+// torch imports it under no other name. False, with an exception set, for another capsule.
 bool GuardDeleter(PyObject* capsule);
 
 // Asks for huge pages under a large host buffer, which XLA maps afresh for each execution.

@@ -1,49 +1,46 @@
-"""Greedy text generation with an unedited distilgpt2, as one lax.scan with a key-value cache.
-
-A scan's carry cannot grow. So JAX keeps the cache at its full length, the attention mask hides
-the slots that are still empty, and the model returns only the keys and values of the new tokens.
-"""
+"""Samples text from an unedited distilgpt2, in a lax.while_loop that carries the model's cache."""
 
 import argparse
 import functools
 
 import jax
 import jax.numpy as jnp
-import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
+from transformers import AutoModelForCausalLM, AutoTokenizer, StaticCache
 
 from jaxtorch_prim import make_primitive
 
 MODEL = "distilbert/distilgpt2"
 
 
-def decode(model, tokens, mask, past=()):
-    """The logits after `tokens`, and their keys and values. `mask` covers `past`, then `tokens`."""
-    cache, count = DynamicCache(), tokens.shape[1]
-    for layer, (keys, values) in enumerate(past):
-        cache.update(keys, values, layer)
-    positions = torch.clamp(mask.cumsum(1)[:, -count:] - 1, min=0)
-    logits = model(tokens, cache, attention_mask=mask, position_ids=positions).logits
-    new = [(layer.keys[:, :, -count:], layer.values[:, :, -count:]) for layer in cache.layers]
-    return logits[:, -1], new
+@functools.partial(jax.jit, static_argnames=("model", "steps"))
+def generate(model, prompts, mask, key, *, steps, temperature, end):
+    """Continues prompts that are padded on the left. A row that has ended is filled with `end`."""
+    f, (rows, start) = make_primitive(model), prompts.shape
+    # The causal mask hides the cache's empty slots.
+    mask = jnp.pad(mask, ((0, 0), (0, steps)), constant_values=1)
+    positions = jnp.maximum(mask.cumsum(1) - 1, 0)
 
+    def sample(step, ids, cache):
+        places = jax.lax.dynamic_slice_in_dim(
+            positions, start + step - ids.shape[1], ids.shape[1], 1
+        )
+        out = f(ids, past_key_values=cache, attention_mask=mask, position_ids=places)
+        logits = out.logits[:, -1] / temperature
+        return jax.random.categorical(jax.random.fold_in(key, step), logits), out.past_key_values
 
-@functools.partial(jax.jit, static_argnames=("f", "steps"))
-def generate(f, prompts, mask, steps):
-    """The next `steps` tokens of prompts that are padded on the left."""
-    logits, past = f(prompts, mask)
-    past = jax.tree.map(lambda x: jnp.pad(x, ((0, 0), (0, 0), (0, steps - 1), (0, 0))), past)
-    mask = jnp.pad(mask, ((0, 0), (0, steps - 1)))
+    def goes_on(carry):
+        step, tokens, _ = carry
+        return (step < steps) & (tokens[:, step - 1] != end).any()
 
-    def step(carry, slot):
-        token, mask, past = carry
-        logits, new = f(token[:, None], jnp.pad(mask, ((0, 0), (0, 1)), constant_values=1), past)
-        past = jax.tree.map(lambda old, new: old.at[:, :, slot].set(new[:, :, 0]), past, new)
-        return (logits.argmax(-1), mask.at[:, slot].set(1), past), token
+    def advance(carry):
+        step, tokens, cache = carry
+        last = tokens[:, step - 1]
+        token, cache = sample(step, last[:, None], cache)
+        return step + 1, tokens.at[:, step].set(jnp.where(last == end, end, token)), cache
 
-    slots = prompts.shape[1] + jnp.arange(steps - 1)
-    (last, _, _), tokens = jax.lax.scan(step, (logits.argmax(-1), mask, past), slots)
-    return jnp.column_stack([tokens.T, last])
+    token, cache = sample(0, prompts, StaticCache(model.config, max_cache_len=start + steps))
+    tokens = jnp.full((rows, steps), end).at[:, 0].set(token)
+    return jax.lax.while_loop(goes_on, advance, (1, tokens, cache))[1]
 
 
 def load():
@@ -57,11 +54,21 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("prompts", nargs="*", default=["The best way to learn a language is"])
     parser.add_argument("--steps", type=int, default=20)
+    parser.add_argument("--temperature", type=float, default=0.7)
+    parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
 
     tokenizer, model = load()
     batch = tokenizer(args.prompts, padding=True, return_tensors="np")
-    f = make_primitive(model, method=decode)
-    tokens = generate(f, batch["input_ids"], batch["attention_mask"], args.steps)
-    for prompt, text in zip(args.prompts, tokenizer.batch_decode(tokens.tolist()), strict=True):
+    tokens = generate(
+        model,
+        batch["input_ids"],
+        batch["attention_mask"],
+        jax.random.key(args.seed),
+        steps=args.steps,
+        temperature=args.temperature,
+        end=tokenizer.eos_token_id,
+    )
+    texts = tokenizer.batch_decode(tokens.tolist(), skip_special_tokens=True)
+    for prompt, text in zip(args.prompts, texts, strict=True):
         print(repr(prompt + text))

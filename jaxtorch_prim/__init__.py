@@ -13,6 +13,7 @@ if importlib.util.find_spec("jaxtorch_prim._native") is None:
 from jaxtorch_prim import errors
 from jaxtorch_prim.api import format_1 as _format_1  # noqa: F401
 from jaxtorch_prim.api.make_primitive import make_primitive
+from jaxtorch_prim.api.torch_module import make_torch_module
 from jaxtorch_prim.api.wrapper import TorchPrimitive
 from jaxtorch_prim.interop.exchange import to_jax, to_torch
 from jaxtorch_prim.interop.torch_function import make_torch_function
@@ -24,6 +25,7 @@ __all__ = [
     "errors",
     "make_primitive",
     "make_torch_function",
+    "make_torch_module",
     "profile_operators",
     "to_jax",
     "to_torch",

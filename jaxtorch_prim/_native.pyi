@@ -22,6 +22,11 @@ def use_torch_state(
 def use_cuda_shim(get_stream: int, create_guard: int, delete_guard: int, /) -> None:
     """Gives the handler the addresses of libtorch's stream functions."""
 
+def use_cuda_driver(
+    create_event: int, record_event: int, wait_for_event: int, copy: int, launch_graph: int, /
+) -> None:
+    """Gives the handler the addresses of these functions of CUDA's driver."""
+
 def use_thread_controls(get_torch: int, set_openmp: int, set_mkl: int, /) -> None:
     """Gives the handler the addresses of the functions for a thread's team size, or zeros."""
 
@@ -32,12 +37,15 @@ def register(
     reuses_operands: bool = False,
     placed: tuple[int, ...] = (),
     on_one_thread: bool = False,
+    is_ordered: bool = False,
+    change: Callable[[], str | None] | None = None,
     /,
 ) -> object:
     """Returns a pin. The key resolves while any pin, or any CPU executable that calls it, lives.
 
     `runs` has an entry for each device index. It gets the operands, then the result buffers at the
-    positions `placed`, which it fills.
+    positions `placed`, which it fills. On CUDA, `is_ordered` puts a call in order with torch's own
+    streams, and no captured graph runs unless `change()` is None.
     """
 
 def load_compiled(
@@ -68,13 +76,21 @@ def attach_compiled(pin: object, library: object, /) -> None:
     """Has the handler run this library itself, and call the pin's `run` only if that fails."""
 
 def guard_deleter(capsule: object, /) -> object:
-    """Returns this DLPack capsule, whose deleter now does nothing once Python is exiting."""
+    """Returns this DLPack capsule, whose deleter now does nothing once Python is exiting.
+
+    Pinned memory becomes the CPU's, which is the only way that torch imports it.
+    """
 
 def target_count() -> int:
     """How many keys resolve."""
 
-def caller_stream() -> int:
-    """Inside a CUDA call: the stream that was torch's current one before it."""
+def add_capture(
+    key: str, graph: int, device: int, stream: int, arrays: list[tuple[int, int, int]], /
+) -> None:
+    """Has the handler launch this executable CUDA graph for the calls that it fits.
+
+    Each operand and result has its address in the graph, and the bytes to copy in and out.
+    """
 
 def pause_workers(paused: bool, /) -> None:
     """Whether long CPU calls stay on XLA's threads, as short ones do."""

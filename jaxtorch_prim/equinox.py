@@ -49,8 +49,11 @@ class _InTorch:
 class TorchModule(eqx.nn.StatefulLayer):
     """Holds copies of a torch module's trainable parameters, and runs the module on them.
 
-    Buffers and frozen parameters go into the `eqx.nn.State` if the model is made with
-    `eqx.nn.make_with_state`. Otherwise they stay in the torch module, as constants.
+    ```python
+    from jaxtorch_prim.equinox import TorchModule
+
+    assert TorchModule(nn.Linear(3, 2))(jnp.ones(3)).shape == (2,)
+    ```
 
     Args:
         module: The torch module. Only `write_back` changes it.
@@ -60,8 +63,12 @@ class TorchModule(eqx.nn.StatefulLayer):
     Attributes:
         parameters: The parameters that require a gradient, under their torch names.
         index: Finds `{"buffers": {...}, "frozen": {...}}` in the state. None if both are empty.
-        inference: The flag that `eqx.nn.inference_mode` sets. It starts as `"mixed"` if the
-            submodules' modes differ.
+        inference: The flag that `eqx.nn.inference_mode` sets.
+
+    Raises:
+        MissingKeyError: A call draws random numbers, and has no `key`.
+        BufferUpdateError: A call updates a buffer, and the model was not made with
+            `eqx.nn.make_with_state`.
     """
 
     parameters: dict[str, jax.Array]

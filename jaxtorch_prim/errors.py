@@ -1,5 +1,12 @@
 """The errors that jaxtorch_prim raises on purpose. Each message names the cause and the fix.
 
+```python
+try:
+    make_primitive(nn.Dropout())(jnp.ones(3))
+except errors.MissingKeyError as error:
+    assert "rng=" in str(error)
+```
+
 An error of the torch code's own comes out as itself. An error raised while a call runs reaches the
 caller as JAX's `JaxRuntimeError` or `ValueError`, whose text holds the class's name and message.
 """

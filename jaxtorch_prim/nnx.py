@@ -29,11 +29,25 @@ __all__ = ["FrozenParam", "TorchModule"]
 
 
 class FrozenParam(nnx.Variable):
-    """A parameter with `requires_grad=False`. It is no `nnx.Param`, so optimizers pass it by."""
+    """A parameter with `requires_grad=False`. It is no `nnx.Param`, so optimizers pass it by.
+
+    ```python
+    from jaxtorch_prim.nnx import FrozenParam, TorchModule
+
+    layer = TorchModule(nn.Linear(3, 2).requires_grad_(False))
+    assert isinstance(layer.parameters["bias"], FrozenParam)
+    ```
+    """
 
 
 class TorchModule(nnx.Module):
     """Holds copies of a torch module's weights as NNX variables, and runs the module on them.
+
+    ```python
+    from jaxtorch_prim.nnx import TorchModule
+
+    assert TorchModule(nn.Linear(3, 2))(jnp.ones(3)).shape == (2,)
+    ```
 
     Args:
         module: The torch module. Only `write_back` changes it.
@@ -44,9 +58,11 @@ class TorchModule(nnx.Module):
     Attributes:
         parameters: An `nnx.Param` or a `FrozenParam` under each parameter's torch name.
         buffers: An `nnx.BatchStat` under each buffer's torch name.
-        deterministic: Whether the module runs in evaluation mode. It starts as the module's mode,
-            or as `"mixed"` if its submodules differ.
+        deterministic: Whether the module runs in evaluation mode.
         use_running_average: The same, for the submodules that keep running statistics.
+
+    Raises:
+        MissingKeyError: A call draws random numbers, and has no `rngs`.
     """
 
     def __init__(

@@ -1,11 +1,14 @@
 """Finds out, once, whether Triton kernels can be launched here."""
 
+import functools
+import importlib
 import os
 import shutil
 import sysconfig
 import threading
 import warnings
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -26,11 +29,25 @@ def triton_is_usable() -> bool:
                 if problem:
                     warnings.warn(
                         f"jaxtorch_prim is using torch's copy_ in place of its layout kernels, "
-                        f"which gives the same values but can be slower: {problem}",
+                        f"and torch's random kernels in place of its own, which can be slower: "
+                        f"{problem}",
                         RuntimeWarning,
                         stacklevel=2,
                     )
     return bool(_usable)
+
+
+@functools.cache
+def can_draw_on(device: torch.device) -> bool:
+    """Whether the random kernels run there. They need Ampere's bfloat16 and TF32."""
+    is_recent = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
+    return is_recent and triton_is_usable()
+
+
+@functools.cache
+def load(name: str) -> Any:
+    """Returns a module of kernels, and so imports Triton."""
+    return importlib.import_module(f".{name}", __package__)
 
 
 def find_problem() -> str | None:

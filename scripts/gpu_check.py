@@ -23,6 +23,7 @@ LIMIT_SECONDS = 450
 ENVIRONMENT = os.environ | {
     # XLA would otherwise take most of the memory from torch and from the other test workers.
     "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
+    "JAXTORCH_PRIM_CUDA_GRAPHS": "0",
     "HF_HUB_OFFLINE": "1",
     "PYTHONUNBUFFERED": "1",
     "PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")])),
@@ -35,22 +36,27 @@ TESTS = {
         "--ignore=tests/ecosystem",
     ],
     "tests-ecosystem": ["tests/ecosystem"],
+    "tests-graphs": ["tests/cuda", "tests/primitive", "tests/safety/test_threads.py"],
     "tests-kernels": ["tests/kernels"],
     "tests-safety": ["tests/safety"],
 }
+# The other parts run without CUDA graphs, or choose for themselves.
+SETTINGS = {"tests-graphs": {"JAXTORCH_PRIM_CUDA_GRAPHS": "1"}}
 # The tests that import optional libraries, which a machine without a network may lack.
 NEEDS = {
     "tests/ecosystem/test_diffrax_stiff_ode.py": ["diffrax"],
     "tests/ecosystem/test_equinox_layer.py": ["equinox"],
+    "tests/ecosystem/test_equinox_module.py": ["cloudpickle", "equinox"],
     "tests/ecosystem/test_keops_kernel.py": ["pykeops"],
     "tests/ecosystem/test_nnx_layer.py": ["flax"],
+    "tests/ecosystem/test_nnx_module.py": ["cloudpickle", "flax"],
     "tests/ecosystem/test_numpyro_nuts.py": ["numpyro"],
     "tests/ecosystem/test_orbax_checkpoints.py": ["flax", "orbax"],
     **{
         f"tests/libraries/test_{name}.py": [name]
         for name in ("diffusers", "e3nn", "gpytorch", "peft", "transformers")
     },
-    "tests/test_docs.py::test_python_blocks_run_in_order[ecosystem.md]": ["equinox", "flax"],
+    "tests/test_docs.py::test_python_blocks_run_in_order[flax-equinox.md]": ["equinox", "flax"],
 }
 PROBE = """
 import sys, jax, torch
@@ -103,12 +109,14 @@ def arguments_for(part: str, folder: str) -> list[str]:
     return ["-m", "pytest", *options, *TESTS[part]]
 
 
-def run(arguments: list[str], log: Path, limit: float) -> str:
+def run(
+    arguments: list[str], log: Path, limit: float, settings: dict[str, str] | None = None
+) -> str:
     """Runs Python with its output on the screen and in the log. Returns the verdict."""
     process = subprocess.Popen(
         [sys.executable, *arguments],
         cwd=ROOT,
-        env=ENVIRONMENT,
+        env=ENVIRONMENT | (settings or {}),
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         process_group=0,
@@ -148,7 +156,9 @@ def run_part(part: str, out: Path) -> bool:
     started, stamp = time.monotonic(), time.strftime("%Y%m%d-%H%M%S")
     report(f"\n=== {part}", out / "output.log")
     with tempfile.TemporaryDirectory() as folder:
-        verdict = run(arguments_for(part, folder), out / "output.log", LIMIT_SECONDS)
+        verdict = run(
+            arguments_for(part, folder), out / "output.log", LIMIT_SECONDS, SETTINGS.get(part)
+        )
         with zipfile.ZipFile(out / "files.zip", "a", zipfile.ZIP_DEFLATED) as archive:
             for path in sorted(Path(folder).rglob("*")):
                 archive.write(path, Path(f"{part}-{stamp}", path.relative_to(folder)))

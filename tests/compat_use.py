@@ -13,8 +13,15 @@ import pytest
 
 from jaxtorch_prim import _compat
 
-# They run at import, or in the compiler's process.
-ELSEWHERE = {"lookup", "versions", "hidden_from_dynamo", "compile_library"}
+# They run at import, or in the compiler's process, or only on CUDA.
+ELSEWHERE = {
+    "lookup",
+    "versions",
+    "hidden_from_dynamo",
+    "compile_library",
+    "uses_cudnn",
+    "abandon_capture",
+}
 
 
 class CompatUse:

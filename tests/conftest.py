@@ -31,6 +31,8 @@ def pytest_configure(config):
 def pytest_ignore_collect(collection_path, config):
     """Files that are named on the command line run whatever `--long` says."""
     suite, wanted = suite_of(collection_path), config.option.long.split(",")
+    if suite == "cuda":
+        return None if "STAND_IN_DEVICES" in os.environ else True
     return True if suite and suite not in wanted and "all" not in wanted else None
 
 

@@ -24,15 +24,33 @@ SUITES = {
         ["tests/test_conformance.py"],
         ["conformance", *_within("ir", "tracing", "passes", "autograd", "backends/stablehlo")],
     ),
+    # Only `make test-cuda` runs this one.
+    "cuda": (
+        ["tests/stand_in"],
+        [
+            *("cuda", "kernels", "README.md"),
+            *_within("_compat", "interop", "ir", "tracing", "passes", "autograd", "runtime"),
+            *_within("backends", "frontend", "programs"),
+        ],
+    ),
     "inductor": (
         ["tests/backends/inductor"],
-        [*_within("backends/inductor", "passes", "_compat"), "cuda"],
+        [*_within("backends/inductor", "backends/replay", "passes", "_compat"), "cuda"],
     ),
     "install": (
         ["tests/packaging/test_install.py"],
         ["pyproject.toml", "setup.py", "MANIFEST.in", "Makefile", "cuda"],
     ),
-    "kernels": (["tests/kernels"], ["kernels"]),
+    "kernels": (["tests/kernels"], ["kernels", *_within("ir/device_draws.py", "ir/kinds.py")]),
+    "large": (
+        [
+            "tests/api/test_scan_layers.py",
+            "tests/backends/stablehlo/test_xla_control_flow.py",
+            "tests/backends/stablehlo/test_xla_symbolic.py",
+            "tests/interop/test_jax_inside.py",
+        ],
+        _within("api", "frontend", "interop", "tracing", "passes", "backends"),
+    ),
     "libraries": (["tests/libraries"], _within("frontend", "snapshot", "tracing")),
     "models": (
         ["tests/models", "tests/ecosystem/test_keops_kernel.py"],

@@ -1,7 +1,9 @@
 """What the tests share. They run on whichever device JAX chooses."""
 
 import importlib
+import os
 import re
+import socket
 import subprocess
 import sys
 import textwrap
@@ -76,6 +78,36 @@ def run_python(source, *args, timeout=180, check=True, **options):
     done = subprocess.run(command, capture_output=True, text=True, timeout=timeout, **options)
     assert not check or done.returncode == 0, done.stdout + done.stderr
     return done
+
+
+def on_cpu(devices):
+    return os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(devices)}
+
+
+def free_address():
+    with socket.create_server(("127.0.0.1", 0)) as spare:
+        return f"127.0.0.1:{spare.getsockname()[1]}"
+
+
+def run_together(script, *commands, devices):
+    """Runs a script once for each list of options, all at once, and returns what they print."""
+    processes = [
+        subprocess.Popen(
+            [sys.executable, script, *options],
+            env=on_cpu(devices),
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+        )
+        for options in commands
+    ]
+    try:
+        outputs = [process.communicate(timeout=600)[0] for process in processes]
+    finally:
+        for process in processes:
+            process.kill()
+    assert not any(process.returncode for process in processes), "\n".join(outputs)
+    return outputs
 
 
 class Experts(torch.nn.Module):

@@ -18,7 +18,14 @@ require_attributes(torch.Tensor, "__dlpack_c_exchange_api__")
 is_legacy_batched = required("torch._C._functorch:is_legacy_batchedtensor")
 _dispatch_mode = required("torch._C:_get_dispatch_mode")
 _FX_MODE = required("torch._C:_TorchDispatchModeKey.PROXY")
+_mode_stack = required("torch.utils._python_dispatch:_get_current_dispatch_mode_stack")
+_TORCH_PYTREE_NODES = required("torch.utils._pytree:SUPPORTED_NODES")
 _capsule_to_array = optional("jax._src.lib:_jax.dlpack_managed_tensor_to_buffer")
+
+
+def torch_pytree_node(kind: type) -> Any:
+    """Returns the `flatten_fn` and `unflatten_fn` that torch has for this class, or None."""
+    return _TORCH_PYTREE_NODES.get(kind)
 
 
 def import_host_capsule(capsule: Any) -> jax.Array:
@@ -53,6 +60,10 @@ class _HostCapsule:
 
     def __dlpack__(self, **_: Any) -> Any:
         return self._capsule
+
+
+def dispatch_modes() -> list[Any]:
+    return _mode_stack()
 
 
 def fx_is_tracing() -> bool:

@@ -64,6 +64,9 @@ def compile_library(
     """Traces `run` on fake inputs and compiles it, with these Inductor settings."""
     _adjust_toolchain()
     _use_accurate_functions()
+    # A Triton kernel that an earlier program has compiled would be left out of this library.
+    for cache in ("CudaKernelParamCache", "PyCodeCache"):
+        required(f"torch._inductor.codecache:{cache}.cache_clear")()
     build = required("torch._inductor.codecache:AotCodeCompiler.compile")
     lower = optional("torch._inductor.graph:GraphLowering.call_function")
     refusal = optional("torch._inductor.exc:LoweringException")

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import operator
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NoReturn
 
 import jax
@@ -98,7 +98,8 @@ class _RefusingTrace(jax.core.Trace):
         raise UnsupportedCodeError(
             "The wrapped torch code called JAX, or another wrapped function. It runs on a thread "
             "that XLA is waiting for, so that could deadlock. Move the JAX call outside the "
-            "function, or call the inner torch code directly."
+            "function, or call the inner torch code directly. make_torch_function works inside "
+            "code that traces, on any backend but 'eager': f.explain says why it does not trace."
         )
 
     stage_value = process_primitive = process_call = refuse
@@ -108,11 +109,9 @@ class _RefusingTrace(jax.core.Trace):
 _REFUSING_TRACE = _RefusingTrace()
 
 
-@contextlib.contextmanager
-def forbid_jax() -> Iterator[None]:
+def forbid_jax() -> contextlib.AbstractContextManager[None]:
     """Makes every JAX operation on this thread an error."""
-    with core.set_current_trace(_REFUSING_TRACE):
-        yield
+    return core.set_current_trace(_REFUSING_TRACE)
 
 
 with forbid_jax():

@@ -3,7 +3,7 @@
 import contextlib
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -49,6 +49,9 @@ class DispatchMode(TorchDispatchMode):
     """A dispatch mode that is safe on many threads: the base class also sets process-wide flags."""
 
     supports_higher_order_operators = True
+
+    def __init__(self) -> None:
+        """The base class only prepares to set those flags."""
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -101,9 +104,51 @@ AMBIENT_PROBES = (
 )
 
 
-@contextlib.contextmanager
-def clean_thread_state() -> Iterator[None]:
+_set_grad_enabled = required("torch._C:_set_grad_enabled")
+_is_multithreading = required("torch._C:_is_multithreading_enabled")
+_set_multithreading = required("torch._C:_set_multithreading_enabled")
+_NO_AUTOCAST = False, torch.bfloat16, False, torch.float16
+
+
+class clean_thread_state:
     """Gives torch a new thread's state, except that autograd stays on this thread."""
+
+    __slots__ = "_ambient", "_autocast", "_flags"
+
+    def __enter__(self) -> None:
+        is_inside = (
+            _transforms_active()
+            or _dispatch_modes()
+            or _function_modes()
+            or torch.is_inference_mode_enabled()
+            or _saved_tensor_hooks(True)
+        )
+        self._ambient = _leave_ambient_modes() if is_inside else None
+        self._autocast = _exchange_autocast(_NO_AUTOCAST)
+        self._flags = torch.is_grad_enabled(), _is_multithreading()
+        _set_grad_enabled(True)
+        _set_multithreading(False)
+
+    def __exit__(self, *exception: object) -> None:
+        _set_grad_enabled(self._flags[0])
+        _set_multithreading(self._flags[1])
+        _exchange_autocast(self._autocast)
+        if self._ambient is not None:
+            self._ambient.close()
+
+
+def _exchange_autocast(new: tuple[Any, ...]) -> tuple[Any, ...]:
+    is_on, dtype = torch.is_autocast_enabled, torch.get_autocast_dtype
+    old = is_on("cpu"), dtype("cpu"), is_on("cuda"), dtype("cuda")
+    if old != new:
+        for device_type, (enabled, precision) in (("cpu", new[:2]), ("cuda", new[2:])):
+            torch.set_autocast_enabled(device_type, enabled)
+            torch.set_autocast_dtype(device_type, precision)
+    return old
+
+
+def _leave_ambient_modes() -> contextlib.ExitStack:
+    """Returns the stack that puts them back when it is closed."""
     with contextlib.ExitStack() as stack:
         if _transforms_active():
             stack.enter_context(_without_transforms())
@@ -118,16 +163,7 @@ def clean_thread_state() -> Iterator[None]:
         while hooks := _saved_tensor_hooks(True):
             _pop_saved_tensor_hooks()
             stack.callback(_push_saved_tensor_hooks, *hooks)
-        for device_type, default in (("cpu", torch.bfloat16), ("cuda", torch.float16)):
-            dtype = torch.get_autocast_dtype(device_type)
-            stack.callback(torch.set_autocast_dtype, device_type, dtype)
-            torch.set_autocast_dtype(device_type, default)
-            was_enabled = torch.is_autocast_enabled(device_type)
-            stack.callback(torch.set_autocast_enabled, device_type, was_enabled)
-            torch.set_autocast_enabled(device_type, False)
-        stack.enter_context(torch.enable_grad())
-        stack.enter_context(torch.autograd.set_multithreading_enabled(False))
-        yield
+        return stack.pop_all()
 
 
 class _Uncompiled:
@@ -140,22 +176,20 @@ class _Uncompiled:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._users = 0
-        self._stance = contextlib.ExitStack()
-        self._is_set = False
+        self._stance: Any = None
 
     def __enter__(self) -> None:
         with self._lock:
-            if not self._is_set and "torch._dynamo" in sys.modules:
-                self._stance.enter_context(torch.compiler.set_stance("force_eager"))
-                self._is_set = True
+            if self._stance is None and "torch._dynamo" in sys.modules:
+                self._stance = torch.compiler.set_stance("force_eager")
             self._users += 1
 
     def __exit__(self, *exception: object) -> None:
         with self._lock:
             self._users -= 1
-            if not self._users:
-                self._is_set = False
-                self._stance.close()
+            if not self._users and self._stance is not None:
+                stance, self._stance = self._stance, None
+                stance.__exit__(None, None, None)
 
 
 uncompiled = _Uncompiled()
@@ -167,3 +201,7 @@ def new_leaf(tensor: torch.Tensor, requires_grad: bool) -> torch.Tensor:
         return tensor.detach().requires_grad_(requires_grad)
     with _without_transforms():
         return new_leaf(tensor, requires_grad)
+
+
+def has_dispatch_modes() -> bool:
+    return _dispatch_modes() > 0

@@ -3,6 +3,7 @@
 import copy
 import functools
 import sys
+import types
 import weakref
 from typing import Any
 
@@ -12,6 +13,7 @@ from torch import nn
 from jaxtorch_prim._compat.lookup import require_attributes, required
 
 require_attributes(nn.Module(), "_parameters", "_buffers", "_modules", "_compiled_call_impl")
+require_attributes(nn.Module(), "_forward_hooks", "_apply")
 require_attributes(nn.RNNBase, "_flat_weights_names", "_flat_weight_refs")
 
 
@@ -25,6 +27,20 @@ def buffer_table(module: nn.Module) -> Any:
 
 def submodule_table(module: nn.Module) -> Any:
     return module._modules
+
+
+def forward_hooks(module: nn.Module) -> Any:
+    return module._forward_hooks
+
+
+def forward_pre_hooks(module: nn.Module) -> Any:
+    return module._forward_pre_hooks
+
+
+def obsolete_key_patterns(module: nn.Module) -> list[str]:
+    """A Hugging Face model lists what its older checkpoints hold and it no longer needs."""
+    lists = (getattr(part, "_keys_to_ignore_on_load_unexpected", None) for part in module.modules())
+    return [pattern for patterns in lists for pattern in patterns or ()]
 
 
 def is_scripted(module: object) -> bool:
@@ -61,3 +77,28 @@ def refresh_cached_weights(replica: nn.Module) -> None:
         flat = [getattr(replica, name, None) for name in replica._flat_weights_names]
         replica._flat_weights = flat
         replica._flat_weight_refs = [None if w is None else weakref.ref(w) for w in flat]
+        # Many models call this themselves. It would move the weights, which are not the copy's own.
+        vars(replica)["flatten_parameters"] = _do_nothing
+
+
+def _do_nothing() -> None:
+    pass
+
+
+def allow_idle_conversions(replica: nn.Module) -> None:
+    """Lets `self.to(x)` run on fake parameters that need no conversion. Torch would swap them."""
+    for part in replica.modules():
+        if not is_scripted(part) and part._parameters:
+            vars(part)["_apply"] = types.MethodType(_apply, part)
+
+
+def _apply(module: Any, convert: Any, *args: Any, **kwargs: Any) -> Any:
+    kept = module._parameters
+    with torch.no_grad():
+        is_idle = all(tensor is None or convert(tensor) is tensor for tensor in kept.values())
+    vars(module)["_parameters"] = dict.fromkeys(kept) if is_idle else kept
+    try:
+        return type(module)._apply(module, convert, *args, **kwargs)
+    finally:
+        vars(module)["_parameters"] = kept
+        refresh_cached_weights(module)

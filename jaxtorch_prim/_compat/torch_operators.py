@@ -12,8 +12,10 @@ if TYPE_CHECKING:
 else:
     OpOverload = required("torch._ops:OpOverload")
 
+ASSERT_ON_DEVICE = required("torch.ops:aten._assert_async.msg")
 CDIST_BACKWARD = required("torch.ops:aten._cdist_backward.default")
 CONJ_VIEW = required("torch.ops:aten._conj.default")
+CUDNN_FLATTEN = required("torch.ops:aten._cudnn_rnn_flatten_weight.default")
 CUDNN_RNN = required("torch.ops:aten._cudnn_rnn.default")
 IS_ALL_TRUE = required("torch.ops:aten._is_all_true.default")
 LAZY_ZEROS = required("torch.ops:aten._efficientzerotensor.default")
@@ -29,6 +31,7 @@ require_attributes(TO_COPY, "_schema")
 _decompositions = required("torch._decomp:decomposition_table")
 _has_kernel = required("torch._C:_dispatch_has_kernel_for_dispatch_key")
 _has_raw_kernels = optional("torch.ops:aten.add.Tensor._op") is not None
+_convolution_backend = optional("torch._C:_select_conv_backend")
 _BINDING_OWNERS = [
     optional(f"torch._C:{name}") for name in ("_VariableFunctions", "_nn", "TensorBase")
 ]
@@ -59,3 +62,8 @@ def decomposition(op: OpOverload) -> Any:
 def has_batching_rule(op: OpOverload) -> bool:
     keys = ("FuncTorchBatched", "FuncTorchBatchedDecomposition")
     return any(_has_kernel(op.name(), key) for key in keys)
+
+
+def uses_cudnn(*args: Any) -> bool:
+    """Whether `aten.convolution` is known to give these arguments to cuDNN's plain convolution."""
+    return _convolution_backend is not None and _convolution_backend(*args).name == "Cudnn"

@@ -1,6 +1,7 @@
 """The parts of torch's tensors, fake tensors and autograd that torch does not export."""
 
 import contextlib
+import functools
 import logging
 import operator
 import sys
@@ -23,6 +24,7 @@ require_attributes(torch.UntypedStorage, "_cdata")
 _has_storage = required("torch._C:_has_storage")
 _storage_id = required("torch._C:_storage_id")
 _storage_use_count = required("torch._C:_storage_Use_Count")
+copy_all = required("torch:_foreach_copy_")
 is_batched = required("torch._C._functorch:is_batchedtensor")
 # Torch 2.11 lacks the first, and the second is in CUDA builds only. One is enough. With neither,
 # code that could keep a tensor gets a copy.
@@ -43,12 +45,14 @@ def state_reader(tensors: Sequence[torch.Tensor]) -> Callable[[], list[int]]:
     # Tensors made in inference mode count no writes.
     counted = [tensor for tensor in tensors if not tensor.is_inference()]
     stored = [tensor for tensor in tensors if _has_storage(tensor)]
-    count, storage = operator.attrgetter("_version"), _storage_id
-    return lambda: [*map(count, counted), *map(storage, stored)]
+    return lambda: [*map(write_count, counted), *map(_storage_id, stored)]
 
 
-def write_count(tensor: torch.Tensor) -> int:
-    return tensor._version
+# What code can change about a leaf, apart from its memory.
+autograd_state = operator.attrgetter("requires_grad", "grad", "_backward_hooks")
+
+
+write_count: Callable[[torch.Tensor], int] = operator.attrgetter("_version")
 
 
 def is_view(tensor: torch.Tensor) -> bool:
@@ -115,6 +119,12 @@ def revoke_if_shared(tensor: torch.Tensor, message: str) -> None:
         _poison_memory(storage._cdata, message)
 
 
+def abandon_capture(device: int, pool: tuple[int, int]) -> None:
+    """Tells the allocator that a CUDA graph's capture is over, which a failed one may not."""
+    with contextlib.suppress(RuntimeError):
+        required("torch._C:_cuda_endAllocateToPool")(device, pool)
+
+
 # Fake tensors.
 
 DATA_DEPENDENT_ERRORS = (
@@ -132,6 +142,8 @@ def new_fake_mode() -> Any:
     mode = _FakeTensorMode()
     # Otherwise a raw kernel launch would get a null pointer, and vanish from the graph.
     mode._allow_unsafe_data_ptr_access = False
+    # That cache is shared by all modes, and would keep the GPU that "cuda" meant the first time.
+    mode.cache_enabled &= torch.cuda.device_count() < 2
     return mode
 
 
@@ -160,6 +172,7 @@ def fake_device(tensor: torch.Tensor) -> torch.device:
 
 # Identifies the backward pass that this thread is in. -1 outside of any.
 backward_id: Callable[[], int] = required("torch._C:_current_graph_task_id")
+require_attributes(required("torch._C._autograd:SavedTensor"), "data")
 _ENGINE_ENTRY = required("torch.autograd.graph:_engine_run_backward").__code__
 
 
@@ -173,9 +186,33 @@ def is_custom_node(node: Any) -> bool:
     return isinstance(node, torch.autograd.function.BackwardCFunction) or "CppNode" in node.name()
 
 
+_has_forward_mode = required("torch._C:_is_fwd_grad_enabled")
+
+
+def is_inside_custom_function() -> bool:
+    """Its `forward` runs with both of autograd's modes off, and `no_grad` turns off only one."""
+    return not (_has_forward_mode() or torch.is_inference_mode_enabled())
+
+
 def saved_by(node: Any, name: str, default: Any = None) -> Any:
     """An argument that a built-in autograd node saved in the forward pass."""
     return getattr(node, f"_saved_{name}", default)
+
+
+def saved_tensors(node: Any) -> Iterator[torch.Tensor]:
+    """Yields the tensors that an autograd node keeps, and runs no hook to unpack them."""
+    found = [*getattr(node, "__dict__", {}).values()]
+    kind: type = type(node)
+    for name in _saved_names(kind):
+        with contextlib.suppress(RuntimeError):  # A backward pass has freed them.
+            saved = getattr(node, name)
+            found += (item.data for item in (saved if isinstance(saved, tuple) else (saved,)))
+    return (item for item in found if isinstance(item, torch.Tensor))
+
+
+@functools.cache
+def _saved_names(kind: type) -> list[str]:
+    return [name for name in dir(kind) if name.startswith("_raw_saved_")]
 
 
 def is_write_to_leaf(error: Exception) -> bool:

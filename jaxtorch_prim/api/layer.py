@@ -40,6 +40,10 @@ class Layer:
                 f"TorchModule needs an nn.Module instance, not {source!r}. Pass method= for "
                 "another method than forward, and use TorchModule.stack for several modules."
             )
+        if options.get("scan_layers") is not None:
+            raise InvalidValueError(
+                "A TorchModule takes no scan_layers. Scan over TorchModule.stack(layers) instead."
+            )
         if is_under_vmap():
             warnings.warn(
                 "A TorchModule made under vmap has the same weights in every row, since torch "
@@ -154,7 +158,8 @@ class _LayerPrimitive(TorchPrimitive):
         program = self._calls.lookup(params, buffers, rng, args, kwargs).program
         if program not in self._constant:
             # Python that runs on every call may do what no trace shows.
-            graph = program.trace().graph if self._options.backend.runs_graphs else None
+            is_graph = self._options.backend.runs_graphs and not program.facts().may_fall_back
+            graph = program.trace().graph if is_graph else None
             self._constant[program] = _kept(graph, len(params), len(buffers)) if graph else set()
         constant = self._constant[program]
         return result, {name: new[name] for i, name in enumerate(new) if i not in constant}

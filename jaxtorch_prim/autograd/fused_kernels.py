@@ -17,11 +17,12 @@ from jaxtorch_prim._compat.torch_tensors import saved_by
 from jaxtorch_prim.errors import DerivativeError
 from jaxtorch_prim.ir.operators import operator
 from jaxtorch_prim.tracing.guard import OperatorGuard
+from jaxtorch_prim.tracing.recurrent import CELLS
 
 aten = torch.ops.aten
 
 # From a node and its results' cotangents to its arguments' gradients.
-Gradients = Callable[..., Sequence[torch.Tensor]]
+Gradients = Callable[..., Sequence[Any]]
 
 
 def make_twice_differentiable(guard: OperatorGuard, node: Any) -> Any:
@@ -37,7 +38,7 @@ def make_twice_differentiable(guard: OperatorGuard, node: Any) -> Any:
         )
 
     def replace(produced: Sequence[Any], received: Sequence[Any]) -> tuple[Any, ...] | None:
-        if received[0] is None:
+        if received[0] is None and (gradients is not _recurrent_gradients or _all_none(received)):
             return None
         needs_check = guard.backward.needs_check
         pairs = zip(produced, gradients(node, *received), strict=False)
@@ -90,22 +91,53 @@ def _attention_gradients(node: Any, cotangent: torch.Tensor, *_: Any) -> list[to
         key, value = key.repeat_interleave(groups, -3), value.repeat_interleave(groups, -3)
     scale = saved_by(node, "scale")
     scale = query.shape[-1] ** -0.5 if scale is None else scale
-    scores = query @ key.mT * scale
+    scaled = query * scale
+    scores = scaled @ key.mT
     bias = saved_by(node, "attn_mask", saved_by(node, "attn_bias"))
     if bias is not None:
         scores = scores + bias
     if saved_by(node, "is_causal"):
         future = torch.ones(scores.shape[-2:], dtype=torch.bool, device=scores.device).triu(1)
         scores = scores.masked_fill(future, -math.inf)
-    # A row that is masked out entirely attends to nothing.
-    empty = scores.isneginf().all(-1, keepdim=True)
-    weights = scores.masked_fill(empty, 0).softmax(-1).masked_fill(empty, 0)
+    if bias is None:
+        weights = scores.softmax(-1)
+    else:
+        # A row that is masked out entirely attends to nothing.
+        empty = scores.isneginf().all(-1, keepdim=True)
+        weights = scores.masked_fill(empty, 0).softmax(-1).masked_fill(empty, 0)
     d_weights = cotangent @ value.mT
     d_scores = weights * (d_weights - (d_weights * weights).sum(-1, keepdim=True))
-    shared = [d_scores.mT @ query * scale, weights.mT @ cotangent]
+    shared = [d_scores.mT @ scaled, weights.mT @ cotangent]
     if groups > 1:
         shared = [gradient.unflatten(-3, (-1, groups)).sum(-3) for gradient in shared]
     return [d_scores @ key * scale, *shared, d_scores]
+
+
+def _recurrent_gradients(node: Any, *cotangents: torch.Tensor | None) -> list[torch.Tensor | None]:
+    """For cuDNN's layers, from PyTorch's definition of them cell by cell."""
+    x, weights, *states = (saved_by(node, name) for name in ("input", "weight", "hx", "cx"))
+    # Views, since one tensor may be given twice.
+    given = [t if t is None else t.view_as(t) for t in (x, *weights, *states)]
+    x, *weights, h, c = given
+    layer, sizes = getattr(aten, CELLS[saved_by(node, "mode")]), saved_by(node, "batch_sizes")
+    has_biases = saved_by(node, "weight_stride0") >= 4
+    network = h if c is None else [h, c], weights, has_biases, saved_by(node, "num_layers")
+    settings = 0.0, False, saved_by(node, "bidirectional")
+    if sizes:
+        results = decomposition(layer.data)(x, list(sizes), *network, *settings)
+    else:
+        results = decomposition(layer.input)(x, *network, *settings, saved_by(node, "batch_first"))
+    pairs = [pair for pair in zip(results, cotangents, strict=False) if pair[1] is not None]
+    leaves = [t for t in given if t is not None and t.requires_grad]
+    outputs, vectors = zip(*pairs, strict=True)
+    found = iter(
+        torch.autograd.grad(outputs, leaves, vectors, create_graph=True, materialize_grads=True)
+    )
+    return [next(found) if t is not None and t.requires_grad else None for t in given]
+
+
+def _all_none(items: Sequence[Any]) -> bool:
+    return all(item is None for item in items)
 
 
 def _reduced_like(gradient: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
@@ -116,6 +148,7 @@ _GRADIENTS: dict[str, Gradients] = {
     **dict.fromkeys(
         ("StdBackward0", "StdMeanBackward0", "LinalgVectorNormBackward0"), _norm_gradients
     ),
+    "CudnnRnnBackward0": _recurrent_gradients,
     "CdistBackward0": _distance_gradients,
     "HardsigmoidBackward0": functools.partial(_decomposed_gradients, aten.hardsigmoid.default),
     "MultiMarginLossBackward0": functools.partial(

@@ -10,6 +10,8 @@ from jaxtorch_prim.autograd.fused_kernels import make_twice_differentiable
 from jaxtorch_prim.errors import DerivativeError
 from jaxtorch_prim.tracing.guard import REENTRANT_CHECKPOINT, OperatorGuard, Tensors
 from jaxtorch_prim.tracing.recorder import Recorder
+from jaxtorch_prim.tracing.trace import Facts
+from jaxtorch_prim.tracing.unwatched import Unwatched
 
 _NO_DERIVATIVE = "torch::autograd::NotImplemented"
 _NEEDS_OPERATORS = (
@@ -47,6 +49,8 @@ def pull_back(
     if not pairs:
         return [None] * len(leaves)
     roots, seeds = zip(*pairs, strict=True)
+    if isinstance(guard, Unwatched) and not guard.facts.has_unusual_tape:
+        return _plain_gradients(guard, roots, leaves, seeds)
     nodes = list(autograd_nodes(roots))
     custom = [node for node in nodes if is_custom_node(node)]
     if any(node.name() == "CheckpointFunctionBackward" for node in custom):
@@ -89,10 +93,25 @@ def pull_back(
     finally:
         for hook in hooks:
             hook.remove()
+    if not isinstance(guard, Recorder) and (custom or any(g is None for g in gradients)):
+        guard.facts |= Facts(has_unusual_tape=True)
     return [
         _plus_side_gradient(g, leaf, create_graph)
         for g, leaf in zip(gradients, leaves, strict=False)
     ]
+
+
+def _plain_gradients(
+    guard: Unwatched, roots: Tensors, leaves: Tensors, seeds: Tensors
+) -> list[torch.Tensor | None]:
+    """Spares the walk over autograd's graph, which takes a third as long as small kernels do."""
+    try:
+        gradients = torch.autograd.grad(roots, leaves, seeds)
+    except RuntimeError:
+        raise guard.discover(has_unusual_tape=True) from None
+    if any(leaf.grad is not None for leaf in leaves):
+        raise guard.discover(has_unusual_tape=True)
+    return [g if g.layout == torch.strided else g.to_dense() for g in gradients]
 
 
 def _plus_side_gradient(
@@ -150,6 +169,8 @@ def check_connected(
     """Refuses to call a derivative zero when the code more likely lost autograd's graph."""
     if any(gradient is not None for gradient in gradients):
         return
+    if isinstance(guard, Unwatched):
+        raise guard.give_up()
     if cut:
         raise DerivativeError(
             "The result is not connected to the inputs: the code calls torch.autograd.grad "

@@ -6,8 +6,12 @@ from typing import Any
 import torch
 
 from jaxtorch_prim.backends import eager
+from jaxtorch_prim.backends.fallback import with_fallback
+from jaxtorch_prim.backends.outside import lower_in_pieces
+from jaxtorch_prim.ir.kinds import is_outside
 from jaxtorch_prim.programs.program import Program
 from jaxtorch_prim.programs.vmap import Vmap
+from jaxtorch_prim.runtime import cuda_graphs
 from jaxtorch_prim.runtime.custom_call import PLATFORMS, emit_custom_call
 from jaxtorch_prim.runtime.plan import Plan
 from jaxtorch_prim.tracing.guard import Tensors
@@ -19,6 +23,7 @@ class LibtorchBackend:
 
     runs_graphs = True
     lowers_repeatably = True
+    is_inlined = False
     platforms: tuple[str | None, ...] = PLATFORMS
 
     def __init__(self, name: str, *, needs_graph: bool) -> None:
@@ -41,10 +46,17 @@ class LibtorchBackend:
         if device_type == "cuda" and not torch.cuda.is_available():
             return eager.plan(program, "torch has no CUDA device to trace for", program.facts())
         trace = program.trace(device_type)
+        if trace.graph and trace.facts.may_fall_back:
+            plan = self.plan_graph(program, trace, device_type, for_one_row)
+            if plan.placement.aliases:
+                plan = self.plan_graph(program, trace, device_type, for_one_row=True)
+            return with_fallback(program, plan)
         if trace.graph:
             return self.plan_graph(program, trace, device_type, for_one_row)
         if trace.runs_by_rows:
             assert isinstance(program, Vmap)
+            if self._calls_jax(program.parent, device_type):
+                raise program.cannot_trace(trace)
             return _looped(program, self.plan(program.parent, device_type, for_one_row=True))
         if self.needs_graph:
             raise program.cannot_trace(trace)
@@ -52,12 +64,24 @@ class LibtorchBackend:
         return eager.plan(program, f"the code does not trace: {trace.obstacle}", facts)
 
     def lower(self, platform: str, context: Any, *operands: Any, program: Program) -> Sequence[Any]:
+        if self._calls_jax(program, platform):
+            return lower_in_pieces(self.lower, platform, context, operands, program)
         return emit_custom_call(context, operands, program, platform, self.plan(program, platform))
 
+    def _calls_jax(self, program: Program, device_type: str) -> bool:
+        can_trace = self.runs_graphs and (device_type != "cuda" or torch.cuda.is_available())
+        graph = program.trace(device_type).graph if can_trace else None
+        return graph is not None and any(is_outside(node.op) for node in graph.nodes)
+
     def explain(self, program: Program) -> str:
+        if self._calls_jax(program, program.origin.device_type):
+            how = f"Backend: {self.name}, in pieces, with the JAX functions inlined between them."
+            return f"{how}\n\nATen graph:\n{program.trace().graph}"
         plan = self.plan(program, program.origin.device_type)
         graph = plan.graph or "None: the Python runs on every call."
-        return f"Backend: {plan.backend}, because {plan.reason}.\n\nATen graph:\n{graph}"
+        on_cuda = program.origin.device_type == "cuda"
+        capture = f"\n{cuda_graphs.describe(program, plan)}" if on_cuda else ""
+        return f"Backend: {plan.backend}, because {plan.reason}.{capture}\n\nATen graph:\n{graph}"
 
 
 class EagerBackend(LibtorchBackend):

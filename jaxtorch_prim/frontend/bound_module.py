@@ -1,7 +1,7 @@
 """One call's private copy of a module, with that call's weights in it."""
 
 import collections
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from functools import partial
 
 import torch
@@ -18,14 +18,18 @@ from jaxtorch_prim._compat.torch_tensors import (
 from jaxtorch_prim.autograd.pullback import autograd_nodes
 from jaxtorch_prim.errors import BufferUpdateError, UnsupportedCodeError
 from jaxtorch_prim.frontend import weights
-from jaxtorch_prim.frontend.replica import replicate
+from jaxtorch_prim.frontend.absent import stand_ins
+from jaxtorch_prim.frontend.replica import Replicator
 from jaxtorch_prim.frontend.weights import PARAMETER, Slot, is_training
+from jaxtorch_prim.interop.wrapped_tensors import is_wrapper
 from jaxtorch_prim.ir.layouts import overlap
 from jaxtorch_prim.programs.origin import Options
 from jaxtorch_prim.runtime.device_copies import on_device
 from jaxtorch_prim.tracing.guard import OperatorGuard
-from jaxtorch_prim.tracing.recording import Trial
 from jaxtorch_prim.tracing.trace import Discovery, Facts
+from jaxtorch_prim.tracing.trial import Trial
+
+Named = dict[str, torch.Tensor]
 
 
 class BoundModule:
@@ -37,8 +41,13 @@ class BoundModule:
         guard: OperatorGuard,
         options: Options,
         device_copies: dict[tuple[str, torch.device], torch.Tensor],
+        withheld: Collection[str],
+        derived: Iterable[torch.Tensor],
     ) -> None:
-        """`given` replaces weights by name. The buffers in `state_names` may be updated."""
+        """`given` replaces weights by name. The buffers in `state_names` may be updated.
+
+        `derived` are the tensors within reach that autograd knows to come from others.
+        """
         self._guard, self._state_names, self._device_copies = guard, state_names, device_copies
         self._is_pure = not options.has_side_effect
         self._is_parallel = options.data_parallel
@@ -46,16 +55,20 @@ class BoundModule:
         originals = {slot.name: slot for slot in weights.slots(module)}
         for name, other in _overlapping(originals, guard.facts.writes_buffers):
             raise UnsupportedCodeError(_shares_memory(name, other))
-        bound = {name: self._bind(slot, given.get(name)) for name, slot in originals.items()}
+        absent = stand_ins([s for n, s in originals.items() if n not in given], withheld, guard)
+        bound = {n: self._bind(s, given.get(n)) for n, s in originals.items() if n not in absent}
+        plain = {name: tensor for name, tensor in bound.items() if not is_wrapper(tensor)}
+        bound |= absent
         for name, other in _overlapping(originals, self._writable):
             guard.protect(bound[name], partial(UnsupportedCodeError, _shares_memory(name, other)))
         for name in guard.facts.writes_buffers:
             guard.forbid(originals[name].tensor, _reaches_original(name))
-        kept = {storage_id(s.tensor) for n, s in originals.items() if n not in given}
-        for name in given:
+        taken = {*given, *withheld}
+        kept = {storage_id(s.tensor) for n, s in originals.items() if n not in taken}
+        for name in taken:
             if storage_id(originals[name].tensor) not in kept:
                 guard.forbid(originals[name].tensor, _reaches_original(name))
-        replaced = {id(originals[name].tensor): name for name in given}
+        replaced = {id(originals[name].tensor): name for name in taken}
 
         def forbid_if_stale(tensor: torch.Tensor) -> None:
             origins = (id(getattr(node, "variable", None)) for node in autograd_nodes([tensor]))
@@ -63,13 +76,21 @@ class BoundModule:
             if name is not None and storage_id(tensor) not in kept:
                 guard.forbid(tensor, _computed_earlier(name))
 
+        for tensor in derived if taken else ():
+            forbid_if_stale(tensor)
         tensors = {id(slot.tensor): bound[name] for name, slot in originals.items()}
-        self.module = replicate(module, tensors, forbid_if_stale)
+        self.module = self._replicate(module, Replicator(tensors, forbid_if_stale))
         self._slots = list(weights.slots(self.module))
-        self._storages = [_storage(slot.tensor) for slot in self._slots]
+        self._note_storages()
         # Only a trial can afford to look for writes that go around torch's operators.
         is_trial = isinstance(guard, Trial)
-        self._snapshots = {n: t.detach().clone() for n, t in bound.items()} if is_trial else {}
+        self._snapshots = {n: t.detach().clone() for n, t in plain.items()} if is_trial else {}
+
+    def _note_storages(self) -> None:
+        self._storages = [_storage(slot.tensor) for slot in self._slots]
+
+    def _replicate(self, module: nn.Module, replicator: Replicator) -> nn.Module:
+        return replicator.run(module)
 
     def _bind(self, slot: Slot, given: torch.Tensor | None) -> torch.Tensor:
         original, guard = slot.tensor, self._guard
@@ -130,7 +151,15 @@ class BoundModule:
             tensor = self._device_copies[slot.name, device] = on_device(tensor, device)
         return tensor.detach()
 
-    def assigned_buffers(self, among: Collection[str] | None) -> dict[str, torch.Tensor]:
+    def finish(self, scratch: Collection[str] | None) -> tuple[Named, Named]:
+        """Returns the `scratch` buffers that the code has assigned, and the new state.
+
+        None stands for all buffers. Any other change to a weight is an error.
+        """
+        assigned = self._assigned_buffers(scratch)
+        return assigned, self._new_state(assigned)
+
+    def _assigned_buffers(self, among: Collection[str] | None) -> dict[str, torch.Tensor]:
         """Returns the new values of buffers that are no state, in layers that are not training."""
         found = {}
         for slot, storage in zip(self._slots, self._storages, strict=True):
@@ -142,7 +171,7 @@ class BoundModule:
                 found[name] = now
         return found
 
-    def new_state(self, assigned: Collection[str]) -> dict[str, torch.Tensor]:
+    def _new_state(self, assigned: Collection[str]) -> dict[str, torch.Tensor]:
         """Returns the buffers that may change, after checking that only `assigned` others have."""
         state: dict[str, torch.Tensor] = {}
         for slot, storage in zip(self._slots, self._storages, strict=True):

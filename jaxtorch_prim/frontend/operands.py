@@ -20,6 +20,10 @@ _ARRAY_TYPES = (jax.Array, np.ndarray, np.number, np.bool_, torch.Tensor)
 _DTYPE_NAMES = {jnp.dtype(name): name for name in SHARED_DTYPES}
 
 
+class SymbolicShape(InvalidTypeError):
+    """Only a backend that is inlined takes one."""
+
+
 def is_array(value: Any) -> bool:
     if type(value) in CONCRETE_TYPES:
         return True
@@ -45,15 +49,32 @@ def operand(array: Any, where: Any) -> tuple[Any, Spec]:
             f"{where()} has {len(aval.shape)} axes, and torch allows {MAX_RANK}."
         )
     if not all(type(size) is int for size in aval.shape):
-        raise InvalidTypeError(
-            f"{where()} has the symbolic shape {aval.shape}, but torch code is traced for fixed "
-            "sizes. Export with concrete shapes."
+        raise SymbolicShape(
+            f"{where()} has the symbolic shape {aval.shape}, but this backend traces for fixed "
+            "sizes. Export with concrete shapes, or with backend='xla'."
         )
     return array, Spec(aval.shape, dtype)
 
 
 def copy_to_host(tensor: torch.Tensor, where: str) -> np.ndarray:
     """A NumPy copy that JAX will take without changing any value."""
+    check_has_values(tensor, where)
+    host_dtype(tensor, where)
+    dense = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor.detach())
+    return host_view(dense, where)
+
+
+def check_has_values(tensor: torch.Tensor, where: str) -> None:
+    if tensor.is_meta:
+        raise InvalidValueError(
+            f"{where} is on the meta device, so it has no values yet. Read weights with "
+            "f.params(checkpoint=...) and f.buffers(checkpoint=...). No checkpoint holds a buffer "
+            "that is not persistent: build the layer that owns it on a real device."
+        )
+
+
+def host_dtype(tensor: torch.Tensor, where: str) -> np.dtype:
+    """Raises if JAX cannot take such a tensor."""
     name = shared_dtype_name(tensor.dtype, where)
     if tensor.layout != torch.strided:
         raise InvalidTypeError(
@@ -65,8 +86,13 @@ def copy_to_host(tensor: torch.Tensor, where: str) -> np.ndarray:
             f"{where} is {name}, which JAX would silently narrow. Call "
             "jax.config.update('jax_enable_x64', True), or convert it with .float()."
         )
-    dense = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor.detach())
-    array = dense.view(-1).view(torch.uint8).numpy().view(dtype).reshape(tensor.shape)
+    return dtype
+
+
+def host_view(dense: torch.Tensor, where: str) -> np.ndarray:
+    """Shares a contiguous CPU tensor with NumPy, in any dtype that JAX has."""
+    dtype = host_dtype(dense, where)
+    array = dense.view(-1).view(torch.uint8).numpy().view(dtype).reshape(dense.shape)
     _check_fits(array, where)
     return array
 

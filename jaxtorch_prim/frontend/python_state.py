@@ -7,7 +7,7 @@ a call that comes after it returns what a first call does. A cache or a kept act
 import contextlib
 import functools
 import numbers
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import torch
@@ -22,7 +22,8 @@ from jaxtorch_prim.programs.call import Call
 from jaxtorch_prim.snapshot.holders import Change, Items, RandomGenerator
 from jaxtorch_prim.tracing import global_generators
 from jaxtorch_prim.tracing.guard import OperatorGuard, Tensors
-from jaxtorch_prim.tracing.recording import MADE_UP_VALUES, record, run_trial
+from jaxtorch_prim.tracing.recording import record
+from jaxtorch_prim.tracing.trial import Values, candidates, run_trial
 
 # How many calls to skip ahead by. The second is past any warm-up, and a multiple of usual periods.
 _SKIPS = 5, 2_520_000
@@ -94,21 +95,28 @@ class _Sequence:
             if second and self._reads_earlier_arguments(second):
                 return False
         # The graphs may differ only in how they reach a result, so values have the last word.
-        for make in MADE_UP_VALUES:
+        for values in self._candidates():
             with contextlib.suppress(Exception):  # The code rejects these values.
-                expected = self._on_values(self._alone, make)
+                expected = self._on_values(self._alone, values)
                 break
         else:
             return False
         verdicts = []
         for scale in (*_SCALES, None):
             with contextlib.suppress(Exception), clean_thread_state():
-                found = self._on_values(functools.partial(after, scale), make)
+                found = self._on_values(functools.partial(after, scale), values)
                 verdicts.append(
                     len(found) == len(expected) and all(map(same_tensor, expected, found))
                 )
         # Code that raises past some count, as a solver with a limit does, returns nothing wrong.
         return all(verdicts) and bool(verdicts or skipped)
+
+    def _candidates(self) -> Iterator[Values]:
+        """Made-up values come first: a real input may give zeros, which hide a difference."""
+        yield from candidates(())
+        others = self._earlier.program.examples()
+        for example in self._call.program.examples():
+            yield from candidates([[*example, *(others[0][self._shared :] if others else ())]])
 
     def _reads_earlier_arguments(self, graph: Graph) -> bool:
         earlier = range(self._first_earlier_argument, len(self._inputs))
@@ -117,8 +125,8 @@ class _Sequence:
         is_certain = dependent.isdisjoint(graph.written)
         return is_certain and any(output.storage in dependent for output in graph.outputs)
 
-    def _on_values(self, run: Callable[..., Tensors], make: Callable[..., torch.Tensor]) -> Tensors:
-        results, _ = run_trial(run, self._inputs, self._device_type, make, self._facts)
+    def _on_values(self, run: Callable[..., Tensors], values: Values) -> Tensors:
+        results, _ = run_trial(run, self._inputs, self._device_type, values, self._facts)
         return [result.detach() for result in results]
 
     def _alone(self, guard: OperatorGuard, tensors: Tensors) -> Tensors:

@@ -7,10 +7,23 @@ import jax
 import torch
 
 from jaxtorch_prim.errors import InvalidTypeError, UnsupportedCodeError
-from jaxtorch_prim.frontend import structure
-from jaxtorch_prim.frontend.structure import Branch, Path, StaticValue, show
+from jaxtorch_prim.interop import structure
+from jaxtorch_prim.interop.containers import OBJECT_BUILDS
 from jaxtorch_prim.interop.dtypes import shared_dtype_name
+from jaxtorch_prim.interop.objects import contents
+from jaxtorch_prim.interop.skeleton import (
+    Branch,
+    Path,
+    Skeleton,
+    StaticPart,
+    StaticValue,
+    show,
+    static_nodes,
+    unflatten,
+)
 from jaxtorch_prim.ir.spec import Spec
+from jaxtorch_prim.programs.call import VARYING_RESULT
+from jaxtorch_prim.snapshot.walker import walk
 from jaxtorch_prim.tracing.guard import OperatorGuard
 
 _ROOT: Path = ("result",)
@@ -21,6 +34,8 @@ _NARROWER = {
     torch.float64: torch.float32,
     torch.complex128: torch.complex64,
 }
+# The usual dtypes, which JAX has in either mode.
+_KEPT = frozenset({torch.float32, torch.float16, torch.bfloat16, torch.bool})
 
 
 class ResultLayout:
@@ -28,15 +43,16 @@ class ResultLayout:
 
     def __init__(self, x64: bool) -> None:
         self._x64 = x64
-        self.skeleton: Branch | StaticValue | None = None
+        self.skeleton: Skeleton = None
+        self._attributes: dict[Path, StaticValue] = {}
         self.paths: list[Path] | None = None
 
     def declare(self, out_shapes: Any) -> list[Spec]:
         structs: dict[Path, Any] = {}
-        skeleton = structure.flatten(out_shapes, _has_shape_and_dtype, _ROOT, structs)
-        for path, value in structure.statics(skeleton, _ROOT):
+        skeleton = structure.flatten(out_shapes, _SHAPE_RULES, _ROOT, structs)
+        for path, static in _statics(skeleton, _ROOT, in_objects=False):
             raise InvalidTypeError(
-                f"out_shapes has a {type(value).__name__} at {show(path)}. Give a "
+                f"out_shapes has a {type(static.value).__name__} at {show(path)}. Give a "
                 "jax.ShapeDtypeStruct for each result, or () for no result."
             )
         self._learn(skeleton, structs)
@@ -45,29 +61,47 @@ class ResultLayout:
             for p, s in structs.items()
         ]
 
-    def _learn(self, skeleton: Branch | StaticValue | None, leaves: dict[Path, Any]) -> None:
-        structure.register_with_jax(skeleton)
+    def _learn(self, skeleton: Skeleton, leaves: dict[Path, Any]) -> None:
+        structure.register_result(skeleton)
+        self._attributes = dict(_statics(skeleton, _ROOT, in_objects=True))
         self.skeleton, self.paths = skeleton, list(leaves)
 
     def flatten(self, result: Any, guard: OperatorGuard) -> list[torch.Tensor]:
+        is_plain = type(result) is torch.Tensor and result.dtype in _KEPT and not result.is_nested
+        if is_plain and self.paths == [_ROOT] and result.layout == torch.strided:
+            return [result]
         tensors: dict[Path, Any] = {}
-        skeleton = structure.flatten(result, _is_tensor_or_opaque, _ROOT, tensors)
+        skeleton = structure.flatten(result, _RULES, _ROOT, tensors)
         for path, value in tensors.items():
             if dtype := _NUMBERS.get(type(value)):
                 tensors[path] = torch.tensor(value, dtype=dtype, device=guard.device)
-        for path, value in [*tensors.items(), *structure.statics(skeleton, _ROOT)]:
+        loose = ((path, x.value) for path, x in _statics(skeleton, _ROOT, in_objects=False))
+        for path, value in [*tensors.items(), *loose]:
             _check_is_tensor(path, value)
+        attributes = dict(_statics(skeleton, _ROOT, in_objects=True))
         if self.paths is None:
+            for path, static in attributes.items():
+                _check_hides_no_tensor(path, static.value, guard)
             self._learn(skeleton, tensors)
         assert self.paths is not None
         if differing := tensors.keys() ^ self.paths:
             path = next(path for path in (*self.paths, *tensors) if path in differing)
             raise UnsupportedCodeError(
-                f"{show(path)} is {'unexpected' if path in tensors else 'missing'}. JAX needs a "
-                "result whose structure does not depend on values: return the same one from every "
-                "branch, or correct out_shapes."
+                f"{show(path)} is {'unexpected' if path in tensors else 'missing'}. JAX needs "
+                f"{VARYING_RESULT}: return the same one from every branch, or correct out_shapes."
             )
+        if attributes or self._attributes:
+            self._check_same(attributes)
         return [self.narrowed(tensors[path], show(path), guard) for path in self.paths]
+
+    def _check_same(self, attributes: dict[Path, StaticValue]) -> None:
+        for path in self._attributes | attributes:
+            old, new = self._attributes.get(path), attributes.get(path)
+            if old != new and not (old and new and _are_told_apart_by_identity(old, new)):
+                raise UnsupportedCodeError(
+                    f"{show(path)} is {new!r}, and was {old!r} when the call was traced. It is no "
+                    "tensor, so JAX needs it to be the same for all values. Make it a tensor."
+                )
 
     def narrowed(self, tensor: torch.Tensor, where: str, guard: OperatorGuard) -> torch.Tensor:
         """In a dtype that JAX has in this mode."""
@@ -83,24 +117,61 @@ class ResultLayout:
         return narrow
 
     def unflatten(self, arrays: Iterator[Any]) -> Any:
-        return structure.unflatten(self.skeleton, arrays)
+        return unflatten(self.skeleton, arrays)
 
 
 def _has_shape_and_dtype(value: Any) -> bool:
     return hasattr(value, "shape") and hasattr(value, "dtype")
 
 
-def _is_tensor_or_opaque(value: Any) -> bool:
-    return value is not None and not structure.is_container(value)
+def _is_tensor(value: Any) -> bool:
+    return isinstance(value, torch.Tensor)
+
+
+_RULES = structure.Rules(lambda x: _is_tensor(x) or type(x) in _NUMBERS, _is_tensor, _is_tensor)
+_SHAPE_RULES = structure.Rules(_has_shape_and_dtype)
+
+
+def _statics(node: Skeleton, path: Path, in_objects: bool) -> Iterator[tuple[Path, StaticValue]]:
+    """Yields those that are inside objects, which can carry them, or else the others."""
+    if isinstance(node, StaticValue) and node.value is not None and not in_objects:
+        yield path, node
+    elif isinstance(node, Branch):
+        is_object = node.build is None or node.build in OBJECT_BUILDS
+        if not is_object:
+            for key, child in zip(node.keys, node.children, strict=True):
+                yield from _statics(child, (*path, key), in_objects)
+        elif in_objects:
+            yield from static_nodes(node, path)
+
+
+def _are_told_apart_by_identity(old: StaticValue, new: StaticValue) -> bool:
+    """Each run makes its own closures and markers, and they stand for the same thing."""
+    kind = type(old.value)
+    if kind is not type(new.value) or isinstance(old.value, type):
+        return False
+    if isinstance(old, StaticPart):
+        return not contents(old.value)
+    return callable(old.value) and getattr(old.value, "__code__", None) is getattr(
+        new.value, "__code__", None
+    )
+
+
+def _check_hides_no_tensor(path: Path, value: Any, guard: OperatorGuard) -> None:
+    for inner, found in walk({show(path): value}, follows_code=False):
+        if _is_tensor(found) and guard.owns(found):
+            raise UnsupportedCodeError(
+                f"{show(path)} is a {type(value).__name__} that keeps the tensor '{inner}' where "
+                "JAX cannot reach it. Return the tensors that you need in its place, with "
+                "method=lambda module, *args: ... if the code is a module's."
+            )
 
 
 def _check_is_tensor(path: Path, value: Any) -> None:
-    kind = type(value).__name__
     if not isinstance(value, torch.Tensor):
-        hint = ", or pass use_cache=False" if "Cache" in kind else ""
         raise UnsupportedCodeError(
-            f"{show(path)} is a {kind}, which JAX cannot carry. Return tensors in its place, with "
-            f"method=lambda module, *args: ... if the code is a module's{hint}."
+            f"{show(path)} is a {type(value).__name__}, which JAX cannot carry. Return tensors in "
+            "its place, with method=lambda module, *args: ... if the code is a module's."
         )
     if value.layout != torch.strided or value.is_nested:
         raise UnsupportedCodeError(

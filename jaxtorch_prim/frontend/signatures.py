@@ -15,23 +15,30 @@ from jaxtorch_prim._compat.jax_internals import (
     raise_if_jax_is_forbidden,
 )
 from jaxtorch_prim.errors import InvalidValueError, UnsupportedCodeError
-from jaxtorch_prim.frontend import structure, weights
+from jaxtorch_prim.frontend import weights
+from jaxtorch_prim.frontend.arguments import flatten
+from jaxtorch_prim.frontend.examples import Examples
 from jaxtorch_prim.frontend.flat_code import FlatCode, Signature, WrappedCode
-from jaxtorch_prim.frontend.operands import is_array, key_words, operand
+from jaxtorch_prim.frontend.operands import key_words, operand
 from jaxtorch_prim.frontend.python_state import Traced, check_python_state
 from jaxtorch_prim.frontend.weights import BUFFER, PARAMETER
+from jaxtorch_prim.interop.skeleton import Path, show
+from jaxtorch_prim.interop.structure import is_jax_array, register_objects
 from jaxtorch_prim.passes.comparing import same_function
 from jaxtorch_prim.programs.call import Call
 from jaxtorch_prim.programs.origin import CallLayout, Options, Origin
 from jaxtorch_prim.snapshot.snapshot import Snapshot
 from jaxtorch_prim.snapshot.walker import last_name
 from jaxtorch_prim.tracing import global_generators
+from jaxtorch_prim.tracing.trace import Facts
 
 MAX_LEAVES = 100_000
 _CACHE_LIMIT = 128
 # So many traces that differ in static values alone are a loop variable, not a set of modes.
 _CHURN_LIMIT = 16
-_NO_KEYWORDS = structure.flatten({}, is_array, ("kwargs",), {})
+# After so many changes to a global or a closure, code that reads values just runs eagerly.
+_MOST_STATE_CHANGES = 3
+_NO_KEYWORDS = flatten({}, "kwargs", {}, False)
 
 
 class Found(NamedTuple):
@@ -54,7 +61,12 @@ class _Checked(NamedTuple):
 class CallCache:
     """The calls that one wrapper has traced."""
 
-    def __init__(self, code: WrappedCode, options: Options, out_shapes: Any) -> None:
+    def __init__(
+        self, code: WrappedCode, options: Options, out_shapes: Any, example_args: Any
+    ) -> None:
+        self._example_arrays: dict[Path, Any] = {}
+        if example_args is not None:
+            flatten(tuple(example_args), "args", self._example_arrays, options.has_side_effect)
         self._code, self._options, self._out_shapes = code, options, out_shapes
         # Replaced, never changed: keys compare in Python, so other threads run mid-lookup.
         self._cache: dict[Signature, Traced] = {}
@@ -63,6 +75,7 @@ class CallCache:
         # The attributes that the code does not read, and how often each other has forced a trace.
         self._unread: set[str] = set()
         self._retraces: collections.Counter[str] = collections.Counter()
+        self._state_changes = 0
         self._has_warned = False
 
     def lookup(
@@ -95,21 +108,35 @@ class CallCache:
         positions = {path: position for position, path in enumerate(given)}
         paths = [*_paths(layout.parameter_names, layout.buffer_names), *leaves]
         by_path = {path: arrays[positions[path]] for path in paths}
-        entry, operands = self._find(layout, skeletons, by_path)
+        try:
+            entry, operands = self._find(layout, skeletons, by_path)
+        except UnsupportedCodeError:
+            # The trace may have shown that an empty object is one that the code fills and returns.
+            if self._flatten(rng, args, kwargs)[0] == skeletons:
+                raise
+            return self.lookup(parameters, buffers, rng, args, kwargs)
+        register_objects((args, [*kwargs.values()]), is_jax_array)
         if avals is not None:
             kept = self._checked if len(self._checked) < _CACHE_LIMIT else {}
             self._checked = kept | {key: _Checked(*entry, [positions[path] for path in paths])}
         return Found(*entry, operands, avals is not None)
 
+    def forget(self, program: Call) -> None:
+        """Has the next call with this program's signature trace again."""
+        kept = {signature: x for signature, x in self._cache.items() if x.program is not program}
+        self._cache, self._checked = kept, {}
+
     def _flatten(
         self, rng: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> tuple[tuple[Any, Any], dict[structure.Path, Any]]:
-        leaves: dict[structure.Path, Any] = {}
+    ) -> tuple[tuple[Any, Any], dict[Path, Any]]:
+        leaves: dict[Path, Any] = {}
         if rng is not None:
             leaves["rng",] = key_words(rng, self._options.name)
         skeletons = (
-            structure.flatten(args, is_array, ("args",), leaves),
-            structure.flatten(kwargs, is_array, ("kwargs",), leaves) if kwargs else _NO_KEYWORDS,
+            flatten(args, "args", leaves, self._options.has_side_effect),
+            flatten(kwargs, "kwargs", leaves, self._options.has_side_effect)
+            if kwargs
+            else _NO_KEYWORDS,
         )
         return skeletons, leaves
 
@@ -117,7 +144,7 @@ class CallCache:
         self,
         layout: CallLayout,
         skeletons: tuple[Any, Any],
-        leaves: dict[structure.Path, Any],
+        leaves: dict[Path, Any],
     ) -> tuple[Traced, list[Any]]:
         name = self._options.name
         if len(leaves) > MAX_LEAVES:
@@ -125,7 +152,7 @@ class CallCache:
                 f"'{name}' got {len(leaves)} arrays, and takes {MAX_LEAVES} at most. Stack them."
             )
         checked = [
-            operand(array, lambda path=path: f"'{name}': {structure.show(path)}")
+            operand(array, lambda path=path: f"'{name}': {show(path)}")
             for path, array in leaves.items()
         ]
         signature = Signature(
@@ -140,18 +167,28 @@ class CallCache:
         )
         entry = self._cache.get(signature)
         if entry is None or entry[0].origin.snapshot.is_outdated():
-            entry = self._trace(signature) if entry is None else self._retrace(signature, entry)
+            arrays = dict(zip(leaves, (array for array, _ in checked), strict=True))
+            examples = Examples(
+                self._code.module, layout, signature.inputs, arrays, self._example_arrays
+            )
+            try:
+                new = self._trace(signature, examples)
+            finally:
+                examples.forget_arrays()
+            if entry is not None:
+                self._note_retrace(entry, new)
+            entry = new
             cache = self._cache | {signature: entry}
             if len(cache) > _CACHE_LIMIT:
                 del cache[next(iter(cache))]
             self._cache, self._checked = cache, {}
         return entry, [array for array, _ in checked]
 
-    def _retrace(self, signature: Signature, old: Traced) -> Traced:
-        """Traces again after a change. An attribute that the code never reads does that once."""
-        path, new = old.program.origin.snapshot.changed_attribute(), self._trace(signature)
-        if path is None:
-            return new
+    def _note_retrace(self, old: Traced, new: Traced) -> None:
+        """Follows a new trace after a change. An attribute that is never read causes only one."""
+        if (path := old.program.origin.snapshot.changed_attribute()) is None:
+            self._state_changes += old.program.origin.snapshot.changed_state() is not None
+            return
         if not new.code.mentions(last_name(path), in_torch=True) and _same_graph(old, new):
             self._unread.add(path)
             new.program.origin.snapshot.ignore([path])
@@ -160,14 +197,13 @@ class CallCache:
             warnings.warn(
                 f"'{self._options.name}' keeps being traced and compiled again, because {path} "
                 "keeps changing. Pass it as an array argument, or keep it outside the module.",
-                stacklevel=6,
+                stacklevel=7,
             )
-        return new
 
-    def _trace(self, signature: Signature) -> Traced:
+    def _trace(self, signature: Signature, examples: Examples) -> Traced:
         self._warn_of_churn(signature)
         module, name, layout = self._code.module, self._options.name, signature.layout
-        flat = FlatCode(self._code, signature, self._options)
+        flat = FlatCode(self._code, signature, self._options, examples)
         given = dict(zip(layout.weight_names, signature.inputs, strict=False))
         slots = [] if module is None else list(weights.slots(module))
         if module is not None:
@@ -176,14 +212,17 @@ class CallCache:
         replaced = [slot.tensor for slot in slots if slot.name in given]
         # Code with side effects is free to change its module.
         watched = None if self._options.has_side_effect else module
-        errors = []
+        errors, known = [], Facts(assumes_nothing=self._state_changes >= _MOST_STATE_CHANGES)
         for device_type in _likely_device_types([s.tensor for s in slots if s.name not in given]):
             snapshot = Snapshot(watched, replaced, flat.roots)
             snapshot.ignore(self._unread)
             origin = Origin(self._options, layout, device_type, snapshot)
             try:
-                call = Call(origin, flat, signature.inputs, self._declared(flat, signature))
-                return self._with_state_checked(Traced(call, flat))
+                call = Call(origin, flat, signature.inputs, self._declared(flat, signature), known)
+                traced = self._with_state_checked(Traced(call, flat))
+                if call.has_fallback_for_assumptions():
+                    snapshot.watch_all_state({"module": watched, **flat.roots})
+                return traced
             except UnsupportedCodeError as error:
                 error.args = (f"'{name}': {error}",)
                 raise
@@ -234,7 +273,7 @@ class CallCache:
             f"'{self._options.name}' keeps being traced and compiled again, because its signature "
             "keeps changing. Pass a Python number that varies as an array, with jnp.asarray, and "
             "pad arrays to a few fixed shapes.",
-            stacklevel=7,
+            stacklevel=8,
         )
 
 
@@ -254,7 +293,7 @@ def _sorted(weights: Mapping[str, Any]) -> tuple[str, ...]:
     return tuple(sorted(weights, key=str))
 
 
-def _paths(parameters: Iterable[str], buffers: Iterable[str]) -> list[structure.Path]:
+def _paths(parameters: Iterable[str], buffers: Iterable[str]) -> list[Path]:
     return [*(("params", n) for n in parameters), *(("buffers", n) for n in buffers)]
 
 
@@ -265,7 +304,7 @@ def _is_weak(array: Any) -> bool:
 def _likely_device_types(own_weights: list[torch.Tensor]) -> list[str]:
     """Returns the device types to try for shapes. Where a call runs is unknown until lowering."""
     for tensor in own_weights:
-        if tensor.dim():
+        if tensor.dim() and not tensor.is_meta:
             return [tensor.device.type]
     has_gpu = jax.default_backend() == "gpu" and torch.cuda.is_available()
     return ["cuda", "cpu"] if has_gpu else ["cpu"]

@@ -1,19 +1,17 @@
 """A module's parameters and buffers, by torch's names."""
 
 import difflib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-import jax
-import jax.numpy as jnp
-import numpy as np
 import torch
 from torch import nn
 
 from jaxtorch_prim._compat.jax_internals import CONCRETE_TYPES
 from jaxtorch_prim._compat.torch_modules import buffer_table, parameter_table
 from jaxtorch_prim.errors import InvalidTypeError, InvalidValueError
-from jaxtorch_prim.frontend.operands import copy_to_host, is_array
+from jaxtorch_prim.frontend.operands import is_array
+from jaxtorch_prim.interop.wrapped_tensors import is_wrapper
 
 PARAMETER, BUFFER = "parameter", "buffer"
 
@@ -45,23 +43,19 @@ def slots(module: nn.Module) -> Iterator[Slot]:
 
 
 def named(module: nn.Module, kind: str) -> dict[str, torch.Tensor]:
-    found = {slot.name: slot.tensor for slot in slots(module) if slot.kind == kind}
+    """The weights that can be arrays. A tensor subclass stays in its module, frozen."""
+    found = {s.name: s.tensor for s in slots(module) if s.kind == kind and not is_wrapper(s.tensor)}
     for name, tensor in found.items():
-        if nn.parameter.is_lazy(tensor) or tensor.is_meta:
+        if nn.parameter.is_lazy(tensor):
             raise InvalidValueError(
-                f"The {kind} '{name}' has no values yet. Load the module's weights, or call a "
-                "lazy module once in torch, before wrapping it."
+                f"The {kind} '{name}' has no values yet. Call a lazy module once in torch before "
+                "wrapping it."
             )
     return found
 
 
-def copies(module: nn.Module, kind: str) -> dict[str, jax.Array]:
-    """By way of the host, which is what leaves an array committed to no device."""
-    with jax.ensure_compile_time_eval(), jax.transfer_guard("allow"):
-        return {
-            name: jnp.array(copy_to_host(tensor, f"The {kind} '{name}'"))
-            for name, tensor in named(module, kind).items()
-        }
+def is_left_alone(value: Any) -> bool:
+    return is_wrapper(value) or getattr(value, "is_meta", False)
 
 
 def check_mapping(values: Any, kind: str, function: str) -> None:
@@ -83,16 +77,26 @@ def check_mapping(values: Any, kind: str, function: str) -> None:
             )
 
 
-def check_against(module: nn.Module, kind: str, values: Mapping[str, Any], function: str) -> None:
-    """`values` are anything with a shape and a dtype."""
+def check_against(
+    module: nn.Module,
+    kind: str,
+    values: Mapping[str, Any],
+    function: str,
+    stacks: Mapping[str, Sequence[str]] | None = None,
+) -> None:
+    """`values` are anything with a shape and a dtype. `stacks` has the rows of stacked names."""
     own = named(module, kind)
+    for name, rows in (stacks or {}).items():
+        if (row := own.get(rows[0])) is not None:
+            own[name] = torch.empty(len(rows), *row.shape, dtype=row.dtype, device="meta")
     for name, value in values.items():
         if name not in own:
             close = difflib.get_close_matches(str(name), own, n=1)
             raise InvalidValueError(
                 f"'{function}' has no {kind} named {name!r}."
                 + (f" Did you mean {close[0]!r}?" if close else "")
-                + " The names are those of f.params() and f.buffers(); a tied weight has only one."
+                + " The names are those of f.params() and f.buffers(). A tied weight has only one, "
+                "and a tensor subclass has none."
             )
         tensor = own[name]
         if tuple(value.shape) != tuple(tensor.shape):
@@ -110,18 +114,3 @@ def check_against(module: nn.Module, kind: str, values: Mapping[str, Any], funct
                 f"'{function}': the {kind} {name!r} has dtype {value.dtype}, but the module's has "
                 f"{tensor.dtype}. Convert it with .astype()."
             )
-
-
-def as_tensor(array: Any, where: str) -> torch.Tensor:
-    if isinstance(array, torch.Tensor):
-        return array
-    if isinstance(array, jax.core.Tracer):
-        raise InvalidTypeError(
-            f"{where} is a tracer. Call f.load outside jax.jit, jax.grad and jax.vmap."
-        )
-    host = np.array(array, order="C")
-    raw = torch.from_numpy(host.reshape(-1).view(np.uint8))
-    dtype = getattr(torch, host.dtype.name)
-    return (
-        raw.view(dtype).reshape(host.shape) if host.size else torch.empty(host.shape, dtype=dtype)
-    )

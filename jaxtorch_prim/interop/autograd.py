@@ -12,6 +12,7 @@ import torch
 from jaxtorch_prim._compat.exchange import hidden_from_dynamo
 from jaxtorch_prim.interop.exchange import arrays_to_torch, replaced, tensors_to_jax
 from jaxtorch_prim.interop.flat_function import Arrays, FlatFunction, Positions
+from jaxtorch_prim.interop.nesting import call_within, run_ahead_of_time
 
 Tensors = tuple[torch.Tensor, ...]
 
@@ -109,6 +110,8 @@ class JaxFunction(torch.autograd.Function):
     @staticmethod
     def forward(node: _Node, token: torch.Tensor | None, *tensors: torch.Tensor) -> Tensors:
         with jax.enable_x64(node.call.x64):
+            if (run := run_ahead_of_time()) is not None:
+                return call_within(run, node.call.function, node.call.constants, tensors)
             return _evaluate(node, tensors)
 
     @staticmethod

@@ -19,6 +19,7 @@ from jaxtorch_prim.errors import InvalidTypeError, InvalidValueError, SetupError
 from jaxtorch_prim.interop import lifetimes
 from jaxtorch_prim.interop.dtypes import shared_dtype_name
 from jaxtorch_prim.interop.narrowing import jax_dtype_name, narrow_tensor
+from jaxtorch_prim.interop.structure import is_tensor_or_array, register_objects
 from jaxtorch_prim.kernels.copy import copy_into
 
 # What XLA requires of a buffer's address, in bytes. Torch's allocators give at least this.
@@ -29,15 +30,28 @@ _ALIGNMENT = {"cpu": 64, "cuda": 16}
 def to_torch(tree: Any, *, copy: bool | None = None) -> Any:
     """Replaces each JAX array in a pytree with a torch tensor on the same device.
 
+    ```python
+    assert to_torch({"x": jnp.ones(3)})["x"].sum() == 3
+    ```
+
     Args:
         tree: Any pytree. Leaves that are not JAX arrays are returned as they are.
         copy: `None` and `False` share memory, which a JAX array always can. Writing to a shared
             tensor changes the array, so pass `True` for tensors that torch will modify.
+
+    Raises:
+        InvalidTypeError: An array is a tracer, a random key, or of a dtype that torch lacks.
+        InvalidValueError: An array is on several devices.
     """
     _check_copy(copy)
     leaves, names, structure = _flatten(tree)
     positions = [i for i, leaf in enumerate(leaves) if isinstance(leaf, jax.Array)]
-    tensors = arrays_to_torch([leaves[i] for i in positions], [names[i] for i in positions], copy)
+    tensors = arrays_to_torch(
+        [leaves[i] for i in positions],
+        [names[i] for i in positions],
+        copy,
+        may_be_donated=bool(copy),
+    )
     return structure.unflatten(replaced(leaves, positions, tensors))
 
 
@@ -45,13 +59,21 @@ def to_torch(tree: Any, *, copy: bool | None = None) -> Any:
 def to_jax(tree: Any, *, copy: bool | None = None) -> Any:
     """Replaces each torch tensor in a pytree with a JAX array on the same device.
 
-    Gradients do not flow through it. With x64 off, 64-bit integers are narrowed if every value
-    fits, and 64-bit floats are refused.
+    ```python
+    assert to_jax(torch.arange(3)).dtype == jnp.int32
+    ```
 
     Args:
-        tree: Any pytree. Leaves that are not tensors are returned as they are.
-        copy: `None` shares memory where it can, `False` shares or raises `ValueError`, and
-            `True` copies. Pass `True` for tensors that torch will modify afterwards.
+        tree: Any pytree, or objects that hold tensors, whose classes become JAX pytrees. Leaves
+            that are not tensors are returned as they are.
+        copy: `None` shares memory where it can, `False` always shares, and `True` copies. Pass
+            `True` for tensors that torch will modify afterwards.
+
+    Raises:
+        InvalidTypeError: A tensor is sparse or nested, is inside `torch.vmap` or `torch.func`, or
+            is a 64-bit float while x64 is off.
+        InvalidValueError: `copy` is `False`, and a tensor cannot be shared.
+        IntegerOverflowError: x64 is off, and a value does not fit in 32 bits.
     """
     _check_copy(copy)
     leaves, names, structure = _flatten(tree)
@@ -74,21 +96,28 @@ def _check_copy(copy: object) -> None:
 
 
 def _flatten(tree: Any) -> tuple[list[Any], list[str], Any]:
+    if not is_tensor_or_array(tree):
+        register_objects(tree, is_tensor_or_array)
     pairs, structure = jax.tree.flatten_with_path(tree)
     names = [f"tree{jax.tree_util.keystr(path)}" if path else "The argument" for path, _ in pairs]
     return [leaf for _, leaf in pairs], names, structure
 
 
 def arrays_to_torch(
-    arrays: Sequence[jax.Array], names: Sequence[str], copy: bool | None
+    arrays: Sequence[jax.Array],
+    names: Sequence[str],
+    copy: bool | None,
+    may_be_donated: bool = False,
 ) -> list[torch.Tensor]:
     """`to_torch` on a flat list. `names` are for error messages."""
     lifetimes.release_finished()
-    tensors = [_share_with_torch(array, name) for array, name in zip(arrays, names, strict=True)]
+    tensors = [
+        _share_with_torch(*named, may_be_donated) for named in zip(arrays, names, strict=True)
+    ]
     return _dense_copies(tensors) if copy else tensors
 
 
-def _share_with_torch(array: jax.Array, where: str) -> torch.Tensor:
+def _share_with_torch(array: jax.Array, where: str, may_be_donated: bool) -> torch.Tensor:
     if isinstance(array, jax.core.Tracer):
         raise InvalidTypeError(
             f"{where} is a JAX tracer, which has no memory to share. Call to_torch outside jit, "
@@ -107,7 +136,11 @@ def _share_with_torch(array: jax.Array, where: str) -> torch.Tensor:
         )
     if array.sharding.memory_kind == "pinned_host":
         # Without a stream to order, JAX waits until the values are there.
-        return torch.from_dlpack(array.__dlpack__())
+        return torch.from_dlpack(native.guard_deleter(array.__dlpack__()))
+    if may_be_donated and next(iter(array.devices())).platform == "gpu":
+        # A loan lasts until a later exchange, and until then XLA would refuse to donate the array.
+        with jax.ensure_compile_time_eval():
+            array = jax.device_put(array, may_alias=False)
     # On CUDA this makes torch's current stream wait for the array. On CPU it blocks.
     tensor = torch.from_dlpack(array)
     if not tensor.is_cuda:

@@ -20,7 +20,7 @@ class FlatFunction:
     """
 
     def __init__(self, fn: Callable[[Arrays, Arrays], Arrays]) -> None:
-        self._fn = fn
+        self.plain = fn
         self._derived: dict[Hashable, FlatFunction] = {}
         self.run = jax.jit(fn)
 
@@ -46,7 +46,7 @@ class FlatFunction:
 
     def vjp(self, wrt: Positions, used: Positions) -> "FlatFunction":
         """(arrays, cotangents of `results[used]`) to the gradients of `arrays[wrt]`."""
-        fn = self._fn
+        fn = self.plain
 
         def vjp(constants: Arrays, operands: Arrays) -> Arrays:
             arrays, cotangents = operands[: -len(used)], operands[-len(used) :]
@@ -58,7 +58,7 @@ class FlatFunction:
 
     def jvp(self, wrt: Positions, used: Positions) -> "FlatFunction":
         """(arrays, tangents of `arrays[wrt]`) to the tangents of `results[used]`."""
-        fn = self._fn
+        fn = self.plain
 
         def jvp(constants: Arrays, operands: Arrays) -> Arrays:
             arrays, tangents = operands[: -len(wrt)], operands[-len(wrt) :]
@@ -69,7 +69,7 @@ class FlatFunction:
 
     def vmap(self, axes: tuple[int | None, ...]) -> "FlatFunction":
         """Every result is batched along axis 0."""
-        fn = self._fn
+        fn = self.plain
 
         def vmap(constants: Arrays, arrays: Arrays) -> Arrays:
             return jax.vmap(fn, in_axes=(None, list(axes)))(constants, list(arrays))

@@ -15,6 +15,8 @@ from jaxtorch_prim.interop.dtypes import shared_dtype_name
 from jaxtorch_prim.interop.exchange import check_layout, replaced, to_jax
 from jaxtorch_prim.interop.flat_function import Arrays, FlatFunction
 from jaxtorch_prim.interop.narrowing import copy_numpy, jax_dtype_name
+from jaxtorch_prim.interop.nesting import jax_allowed
+from jaxtorch_prim.interop.structure import is_tensor_or_array, register_objects
 
 # Compiled code is kept for this many signatures of each function.
 _MAX_SIGNATURES = 256
@@ -44,10 +46,19 @@ class _Traced(NamedTuple):
 def make_torch_function(jax_fn: Callable[..., Any]) -> Callable[..., Any]:
     """Wraps a JAX function so that it takes and returns torch tensors, inside torch's autograd.
 
-    The result supports backward to any order, forward mode, `torch.vmap` and `torch.func`.
-    Arguments and results may be pytrees. JAX and NumPy arrays among the arguments (a random key,
-    say) are passed on without gradients. Any other argument is static: it must be hashable, and
-    each new value compiles the function again.
+    ```python
+    slope = torch.func.grad(make_torch_function(jnp.sin))
+    assert slope(torch.tensor(0.0)) == 1
+    ```
+
+    Args:
+        jax_fn: A function from pytrees to a pytree. Tensors among its arguments are differentiable.
+            JAX and NumPy arrays, such as a random key, are passed on without gradients. Any other
+            argument is static: it must be hashable, and each new value compiles again.
+
+    Raises:
+        InvalidTypeError: In a call, an argument or result cannot be converted.
+        UnsupportedCodeError: The function updates an argument in place. Return the new state.
     """
     if not callable(jax_fn):
         raise InvalidTypeError(
@@ -63,6 +74,8 @@ def make_torch_function(jax_fn: Callable[..., Any]) -> Callable[..., Any]:
     @hidden_from_dynamo
     def torch_function(*args: Any, **kwargs: Any) -> Any:
         pairs, structure = jax.tree.flatten_with_path((args, kwargs))
+        if register_objects([leaf for _, leaf in pairs], is_tensor_or_array):
+            pairs, structure = jax.tree.flatten_with_path((args, kwargs))
         tensors, names, constants, signature = [], [], [], []
         for path, leaf in pairs:
             where = ("args", "kwargs")[path[0].idx] + jax.tree_util.keystr(path[1:])
@@ -75,7 +88,8 @@ def make_torch_function(jax_fn: Callable[..., Any]) -> Callable[..., Any]:
             elif isinstance(leaf, jax.Array | np.ndarray):
                 constants.append(leaf)
         x64 = jax.enable_x64.value
-        function, result_structure, keys = trace(structure, tuple(signature), x64)
+        with jax_allowed():
+            function, result_structure, keys = trace(structure, tuple(signature), x64)
         results: list[Any] = list(apply(JaxCall(function, constants, x64, names), tensors))
         for i, kind in keys.items():
             results[i] = jax.random.wrap_key_data(to_jax(results[i], copy=True), dtype=kind)
@@ -99,7 +113,7 @@ def _describe(leaf: Any, where: str) -> _Operand | _Static:
     except TypeError:
         raise InvalidTypeError(
             f"{where} is a {type(leaf).__name__}, which is neither an array nor hashable. Make it "
-            "hashable, or, if it holds tensors, register its type as a JAX pytree."
+            "hashable, or close over it."
         ) from None
     return _Static(
         leaf, type(leaf), repr(leaf) if isinstance(leaf, float | complex | np.inexact) else ""

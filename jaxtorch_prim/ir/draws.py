@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from jaxtorch_prim._compat.torch_operators import OpOverload
+from jaxtorch_prim.ir import device_draws
 from jaxtorch_prim.ir import operator_table as table
 from jaxtorch_prim.ir.operators import operator
 from jaxtorch_prim.ir.trees import leaves, map_leaves
@@ -53,7 +54,16 @@ class Draw:
     op: OpOverload
     number: int
 
-    def __call__(self, key: torch.Tensor | None, *args: Any, **kwargs: Any) -> Any:
+    def is_on_device(self, key: Any, *args: Any, **kwargs: Any) -> bool:
+        """Whether this call, on tensors or on Values, leaves the key on its GPU."""
+        return device_draws.handles(self.op, key, args, kwargs)
+
+    def __call__(
+        self, key: torch.Tensor | None, *args: Any, memory: device_draws.Memory = (), **kwargs: Any
+    ) -> Any:
+        """A call that `is_on_device` puts its results into `memory`, where that has any."""
+        if self.is_on_device(key, *args, **kwargs):
+            return device_draws.draw(self.op, self.number, key, args, kwargs, memory)
         words = None if key is None else key.tolist()
         # Hashed, since the CPU generator reads only 32 bits of a seed.
         digest = hashlib.blake2b(repr((words, self.number)).encode(), digest_size=8).digest()

@@ -130,6 +130,15 @@ class Node:
         return self.op in table.BY_STRIDES
 
     @property
+    def has_wider_statistics(self) -> bool:
+        """Whether it is a norm in mixed precision, whose statistics are wider than traced.
+
+        On the CPU the real kernels give them the weights' dtype, and the fake ones the input's.
+        """
+        is_on_cpu = self.overload in table.NORMS and self.args[0].device.type == "cpu"
+        return is_on_cpu and len({value.dtype for value in self.operands}) > 1
+
+    @property
     def is_foreign(self) -> bool:
         """Whether it runs code that is not PyTorch's own: a `torch.library` operator."""
         return (op := self.overload) is not None and op.namespace not in ("aten", "prims")
@@ -200,6 +209,9 @@ def paired(values: Any, tensors: Any) -> list[tuple[Value, Any]]:
 
 def mark_literal(constant: torch.Tensor) -> None:
     vars(constant)["is_literal"] = True
+    if constant.is_cuda:
+        # Calls on any stream will read it, and none of them waits for this one.
+        torch.cuda.current_stream(constant.device).synchronize()
 
 
 def is_literal(constant: torch.Tensor) -> bool:

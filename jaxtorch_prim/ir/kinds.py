@@ -12,6 +12,7 @@ import torch
 
 from jaxtorch_prim._compat.torch_operators import OpOverload
 from jaxtorch_prim.errors import UnsupportedCodeError
+from jaxtorch_prim.ir import operator_table as table
 from jaxtorch_prim.ir.draws import Draw, SeededDraw
 from jaxtorch_prim.ir.graph import Node, Value, paired
 from jaxtorch_prim.ir.layouts import restrided
@@ -21,16 +22,32 @@ from jaxtorch_prim.ir.trees import leaves, map_leaves, with_leaves
 
 @dataclasses.dataclass(frozen=True)
 class Require:
-    """An operator that raises unless every element of its argument is true."""
+    """An operator that raises unless every element of its argument is `expected`."""
 
     message: str
+    expected: int = True
 
-    def __call__(self, holds: torch.Tensor) -> None:
-        if not holds.all():
+    def __call__(self, found: torch.Tensor) -> None:
+        if not (self.holds(found).all() if found.ndim else found.item() == self.expected):
             raise UnsupportedCodeError(self.message)
+
+    def holds(self, found: Any) -> Any:
+        """Takes and returns a tensor, or an array."""
+        return found if self.expected is True else found == self.expected
 
     def __str__(self) -> str:
         return "require"
+
+
+@dataclasses.dataclass(frozen=True)
+class Assume(Require):
+    """The rest of the graph is right only if this holds. It must raise before the call ends."""
+
+    # Ends the sentence "It assumes that ...".
+    claim: str = ""
+
+    def __str__(self) -> str:
+        return f"assume[{self.expected}]"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,6 +62,8 @@ class Rows:
     writes: tuple[bool, ...]
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(draw := within_rows(self), Draw) and draw.is_on_device(*args, **kwargs):
+            return self._all_at_once(0, args, kwargs)
         operands = list(leaves((args, kwargs), torch.Tensor))
         # From the id of a written row to the whole tensor, which stands in for its results.
         wholes: dict[int, torch.Tensor] = {}
@@ -66,8 +85,26 @@ class Rows:
             results.append(self.op(*row_args, **row_kwargs))
         return _stack(results, wholes)
 
+    def _all_at_once(self, axis: int, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Gives each operand the batch axis, for an operator that takes leading axes itself."""
+        operands = [
+            t.unsqueeze(axis).expand(*t.shape[:axis], self.size, *t.shape[axis:])
+            if strides is None
+            else t
+            for t, strides in zip(leaves((args, kwargs), torch.Tensor), self.strides, strict=True)
+        ]
+        args, kwargs = with_leaves((args, kwargs), operands, torch.Tensor)
+        if isinstance(self.op, Rows):
+            return self.op._all_at_once(axis + 1, args, kwargs)
+        return self.op(*args, **kwargs)
+
     def __str__(self) -> str:
         return f"each_row[{self.op}]"
+
+
+def within_rows(op: Callable[..., Any]) -> Callable[..., Any]:
+    """Returns what runs for one row."""
+    return within_rows(op.op) if isinstance(op, Rows) else op
 
 
 def _stack(rows: Sequence[Any], wholes: dict[int, torch.Tensor]) -> Any:
@@ -94,7 +131,8 @@ class Pure:
             is_borrowed = laid_out is tensor and value in self._written
             given[value] = tensor.clone() if is_borrowed else laid_out
         args, kwargs = map_leaves(given.__getitem__, (node.args, node.kwargs), Value)
-        results = paired(node.result, node.op(*args, **kwargs))
+        with torch.set_grad_enabled(node.overload in table.NEEDS_GRAD_MODE):
+            results = paired(node.result, node.op(*args, **kwargs))
         return [*(tensor for _, tensor in results), *(given[value] for value in self._aside)]
 
     def __str__(self) -> str:
@@ -116,7 +154,28 @@ class Function:
         return str(self.op or self.call)
 
 
-KINDS = OpOverload, Draw, SeededDraw, Require, Rows, Pure, Function
+@dataclasses.dataclass(frozen=True, eq=False)
+class Outside:
+    """A JAX function that the torch code calls. Lowering inlines it, so libtorch never runs it."""
+
+    # The same for each trace of the same function.
+    name: str
+    on_arrays: Callable[..., Any]
+    # Only for a run ahead of time.
+    on_tensors: Callable[..., Any]
+
+    def __call__(self, *tensors: torch.Tensor) -> Any:
+        return self.on_tensors(*tensors)
+
+    def __str__(self) -> str:
+        return f"jax[{self.name}]"
+
+
+def is_outside(op: Any) -> bool:
+    return is_outside(op.op) if isinstance(op, (Rows, Pure)) else isinstance(op, Outside)
+
+
+KINDS = OpOverload, Draw, SeededDraw, Require, Rows, Pure, Function, Outside
 
 
 class _Position(int):
@@ -128,9 +187,7 @@ def written_positions(node: Node) -> list[int]:
     if not node.writes:
         return []
     operands = node.operands
-    op = node.op
-    while isinstance(op, Rows):
-        op = op.op
+    op = within_rows(node.op)
     positions = map(_Position, range(len(operands)))
     args, kwargs = with_leaves((node.args, node.kwargs), positions, Value)
     own_args = args[isinstance(op, (Draw, SeededDraw)) :]

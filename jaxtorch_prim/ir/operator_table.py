@@ -43,12 +43,28 @@ def _with_backward(names: str) -> str:
 
 # Families of kernels.
 
+# Whether these lead to an error depends on values, and code may catch it and take another way.
+RAISES_FOR_VALUES = Operators(
+    """_linalg_check_errors _assert_async cholesky cholesky_inverse _linalg_eigh
+    _linalg_svd linalg_eig _linalg_eigvals linalg_lstsq linalg_pinv"""
+)
+RAISES_FOR_BAD_INPUT = Operators(
+    """index index_select gather take embedding index_put index_put_ index_add index_add_ scatter
+    scatter_ scatter_add scatter_add_ nll_loss_forward binary_cross_entropy multinomial floor_divide
+    remainder fmod div.Tensor_mode"""
+)
 MATRIX_PRODUCTS = Operators("mm addmm addmm_ bmm baddbmm baddbmm_ addbmm addbmm_")
 _SDPA = """_scaled_dot_product_flash_attention _scaled_dot_product_flash_attention_for_cpu
     _scaled_dot_product_efficient_attention _scaled_dot_product_cudnn_attention
     _scaled_dot_product_fused_attention_overrideable"""
 FUSED_ATTENTION = Operators(_SDPA)
 CPU_ATTENTION = Operators(_with_backward("_scaled_dot_product_flash_attention_for_cpu"))
+_GPU_SDPA = """_scaled_dot_product_flash_attention _scaled_dot_product_efficient_attention
+    _scaled_dot_product_cudnn_attention"""
+GPU_ATTENTION = Operators(_GPU_SDPA)
+GPU_ATTENTION_BACKWARD = Operators(*(f"{name}_backward" for name in _GPU_SDPA.split()))
+# It returns the seeds for its backward pass in host memory.
+SEEDS_ON_HOST = Operators("_scaled_dot_product_efficient_attention")
 # These are given their forward pass's seed, so they draw nothing although their tag says so.
 ATTENTION_BACKWARD = Operators(
     *(f"{name}_backward" for name in _SDPA.split()),
@@ -72,6 +88,8 @@ LINEAR_ALGEBRA = Operators(
     "linalg_lu_solve linalg_matrix_exp linalg_matrix_sqrth linalg_pinv linalg_polar linalg_qr",
     "linalg_solve_triangular cholesky cholesky_inverse geqrf",
 )
+# Each forward kernel hands statistics to its backward one.
+NORMS = Operators(_with_backward("native_batch_norm native_layer_norm native_group_norm"))
 DETERMINANTS = Operators("_linalg_det.default _linalg_slogdet.default")
 # The last bit of an operand matters to them, or to their derivatives, which look for the extreme.
 COMPARES_TENSORS = Operators(
@@ -121,9 +139,7 @@ GROWS_EMPTY_STATE = Operators("_fused_moving_avg_obs_fq_helper")
 # Their fake kernels give the real ones' strides, whatever their operands' layouts.
 KNOWN_STRIDES = Operators(MATRIX_PRODUCTS, ATTENTION, COPIES, HIDDEN_VIEWS)
 # They take floats of several precisions in one call.
-MIXES_DTYPES = Operators(
-    ATTENTION, "copy copy_ cat", _with_backward("native_batch_norm native_layer_norm")
-)
+MIXES_DTYPES = Operators(ATTENTION, "copy copy_ cat", NORMS)
 # Their results are made to be written to.
 UNINITIALISED = Operators("empty.memory_format empty_strided.default empty_like.default")
 # They read their operand's shape and dtype, never its values.
@@ -132,6 +148,16 @@ SHAPE_ONLY = Operators(
     "new_empty new_empty_strided new_zeros new_ones new_full",
 )
 RANDOM_LIKE = Operators("rand_like randn_like randint_like")
+# The draws that `device_draws` has kernels for, and which one.
+DRAWN_ON_DEVICE = Operators(
+    values={
+        "rand.default rand_like.default uniform_.default": "uniform",
+        "randn.default randn_like.default normal_.default": "normal",
+        "bernoulli.p bernoulli_.float": "bernoulli",
+        "native_dropout.default": "dropout",
+        _GPU_SDPA: "attention",
+    }
+)
 
 # Which results can go into memory that the kernel is given.
 
@@ -143,6 +169,11 @@ ONE_PASS = Operators(
 )
 # Their `out` variants write in place, and their fake results have the real ones' shapes.
 HAS_REAL_OUT = Operators(ONE_PASS, "mm addmm bmm baddbmm cat sum _softmax _log_softmax")
+# Their `out` variants write in place too, if the results have the first operand's memory format.
+OUT_IN_SAME_FORMAT = Operators(
+    "native_batch_norm.default cudnn_batch_norm.default",
+    "max_pool2d_with_indices.default avg_pool2d.default",
+)
 # Some other kernels hand an operand back, although their schemas and fakes say otherwise.
 RETURNS_OWN_MEMORY = Operators(
     HAS_REAL_OUT,
@@ -152,8 +183,20 @@ RETURNS_OWN_MEMORY = Operators(
 
 # Residuals.
 
-# ATen's other operators with several results return workspaces, whose real size no trace can tell.
+# Their fake kernels cannot tell the size of some result, so a trace asks the real ones.
+HAS_WORKSPACE = Operators(
+    "cudnn_batch_norm.default _cudnn_rnn.default _cudnn_rnn_backward.default",
+    "mkldnn_rnn_layer.default _embedding_bag.default",
+)
+# It returns its workspace only in grad mode.
+NEEDS_GRAD_MODE = Operators("mkldnn_rnn_layer.default")
+# It overwrites its forward pass's reserve, although its schema does not say so.
+WRITES_WORKSPACE = Operators("_cudnn_rnn_backward.default")
+# ATen's other operators with several results may return workspaces whose size a trace has wrong.
 RESULTS_OF_KNOWN_SIZE = Operators(
+    HAS_WORKSPACE,
+    GPU_ATTENTION,
+    "_thnn_fused_lstm_cell _thnn_fused_gru_cell",
     "native_layer_norm native_group_norm native_batch_norm _fused_rms_norm native_dropout",
     "_scaled_dot_product_flash_attention_for_cpu max_pool2d_with_indices max_pool3d_with_indices",
     "adaptive_max_pool2d adaptive_max_pool3d nll_loss_forward nll_loss2d_forward",
@@ -161,6 +204,8 @@ RESULTS_OF_KNOWN_SIZE = Operators(
     "linalg_cholesky_ex linalg_inv_ex linalg_qr linalg_lu_factor_ex linalg_lu",
     "_linalg_eigh _linalg_svd _linalg_solve_ex _linalg_det _linalg_slogdet",
 )
+# They cannot compute into a residual, and running one again costs about what the copy would.
+NORMS_BY_ROW = Operators("native_layer_norm _fused_rms_norm")
 # Each costs about what writing a residual would.
 CHEAP = Operators("_to_copy clone tril triu where masked_fill add sub mul neg")
 # They may combine any element of one operand with any of another, so small operands are much work.

@@ -40,6 +40,9 @@ def _without_unused_gradients(node: Node, used: set[Value]) -> Node:
     position = operator(node.op).positions.get("output_mask", len(node.args))
     if position >= len(node.args) or len(node.args[position]) != len(node.result):
         return node
+    # cuDNN's recurrent kernel has a list of results, and computes each from the one before.
+    if any(isinstance(value, list) for value in node.result):
+        return node
     result = tuple(value if value in used else None for value in node.result)
     mask = [on and value is not None for on, value in zip(node.args[position], result, strict=True)]
     args = (*node.args[:position], mask, *node.args[position + 1 :])

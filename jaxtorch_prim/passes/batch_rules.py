@@ -4,6 +4,7 @@
 the batch into the contraction spares one gradient for each row.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any, Protocol
 
@@ -18,6 +19,8 @@ from jaxtorch_prim.ir.trees import map_leaves
 aten = torch.ops.aten
 
 _WIDE_RANGE = (torch.bfloat16, torch.float32, torch.float64)
+# The attention kernels put their batch on an axis of the grid that ends here.
+_LARGEST_GRID = 65535
 
 
 class Batched(Protocol):
@@ -54,6 +57,9 @@ def torch_rule_is_wrong(node: Node, is_batched: Callable[[Value], bool]) -> bool
     if name == "roll":
         # It rolls the batch of scalars.
         return not operands[0].shape
+    if node.has_wider_statistics and name.endswith("_backward"):
+        # It leaves out the weight, from which the kernel tells the statistics' dtype.
+        return True
     if node.op in table.BATCHES_WRONGLY:
         return True
     # A 0-d operand promotes as a scalar does, and stops doing so once it has a batch axis.
@@ -79,8 +85,12 @@ def batched(graph: Batched, node: Node) -> Any:
             return product.view(graph.size, *node.result.shape)
     if node.op in table.CPU_ATTENTION:
         return _batched_attention(graph, node)
+    if node.op in table.GPU_ATTENTION or node.op in table.GPU_ATTENTION_BACKWARD:
+        return _batched_gpu_attention(graph, node)
     if node.op is aten.linalg_lu_solve.default:
         return _batched_lu_solve(graph, node)
+    if node.op is aten.native_dropout_backward.default:
+        return node.op(*map(graph.rows, node.args[:2]), node.args[2])
     if node.op is aten.log_sigmoid_backward.default:
         # The kernel shapes its result like the cotangent, and warns if that is broadcast.
         return node.op(*map(graph.rows, node.args))
@@ -123,6 +133,45 @@ def _batched_attention(graph: Batched, node: Node) -> Any:
 
     args, kwargs = map_leaves(folded, (node.args, node.kwargs), Value)
     return [result.unflatten(0, (graph.size, count)) for result in node.op(*args, **kwargs)]
+
+
+def _batched_gpu_attention(graph: Batched, node: Node) -> Any:
+    """As `_batched_attention`. With dropout a row's mask depends on its place in the batch."""
+    assert node.overload is not None
+    argument = functools.partial(
+        operator(node.overload).argument, args=node.args, kwargs=node.kwargs
+    )
+    count = node.args[0].shape[0]
+    if argument("dropout_p") or graph.size * count > _LARGEST_GRID:
+        return None
+
+    def folded(value: Value) -> torch.Tensor:
+        if value is argument("attn_bias"):
+            rows = _aligned(graph, value, 4)
+            rows = rows.expand(graph.size, count, *rows.shape[2:]).flatten(0, 1)
+            if rows.stride(-1) == 1 and not any(step % 8 for step in rows.stride()[:-1]):
+                return rows
+            # The kernels need each of its rows to start at an aligned address.
+            return aten.constant_pad_nd(rows, [0, -rows.shape[-1] % 8])[..., : rows.shape[-1]]
+        if len(value.shape) < 3:
+            return graph.read(value)  # A seed.
+        if value is not argument("out") and value is not argument("logsumexp"):
+            rows = graph.rows(value).flatten(0, 1)
+            return rows if rows.stride(-1) == 1 else rows.contiguous()
+        # The backward kernels take these to be laid out as the forward ones left them.
+        order = [0, *(axis for axis in value.memory_order if axis)]
+        rows = graph.rows(value).flatten(0, 1).permute(order).contiguous()
+        return rows.permute(sorted(range(len(order)), key=order.__getitem__))
+
+    def unfolded(like: Any, result: Any) -> Any:
+        if not isinstance(like, Value):
+            return result
+        if len(like.shape) < 3:
+            return result.expand(graph.size, *like.shape)
+        return result.unflatten(0, (graph.size, count))
+
+    args, kwargs = map_leaves(folded, (node.args, node.kwargs), Value)
+    return [*map(unfolded, node.result, node.op(*args, **kwargs))]
 
 
 def summed(graph: Batched, node: Node, value: Value) -> torch.Tensor | None:

@@ -11,6 +11,7 @@ from jaxtorch_prim._compat.torch_modes import clean_thread_state
 from jaxtorch_prim._compat.torch_tensors import storage_id
 from jaxtorch_prim.ir.graph import Graph, Node, Value, contents_digest, is_literal
 from jaxtorch_prim.ir.interpreter import Interpreter
+from jaxtorch_prim.ir.kinds import Assume, is_outside
 from jaxtorch_prim.ir.pruning import needed
 from jaxtorch_prim.ir.spec import Spec
 from jaxtorch_prim.ir.trees import map_leaves
@@ -21,6 +22,36 @@ def counterparts(then: Graph, now: Graph) -> dict[Value, Value]:
     """Maps each Value of one graph to the other's. Empty unless the graphs are exactly alike."""
     is_alike = then is now or _text(then) == _text(now)
     return dict(zip(then.values(), now.values(), strict=True)) if is_alike else {}
+
+
+def also_computed_by(graph: Graph, other: Graph) -> dict[Value, Value]:
+    """Maps the graph's values that `other` computes in the same way to `other`'s own.
+
+    The two start with the same inputs. Later writes to a value's memory are not compared.
+    """
+    numbers: dict[str, int] = {}
+
+    def number(recipe: object) -> int:
+        return numbers.setdefault(repr(recipe), len(numbers))
+
+    def numbered(graph: Graph) -> dict[Value, int]:
+        found = {value: number(i) for i, value in enumerate(graph.inputs)}
+        found |= {value: number(_constant_digest(t)) for value, t in graph.constants.items()}
+        last_writes: dict[object, int] = {}
+        for node in graph.nodes:
+            call = node.args, node.kwargs
+            given = map_leaves(lambda v: (found[v], last_writes.get(v.storage)), call, Value)
+            made = map_leaves(lambda value: value.layout, node.result, Value)
+            # A JAX function's name says nothing of the arrays that it closes over.
+            step = number((id(node.op) if is_outside(node.op) else str(node.op), given, made))
+            found.update((value, number((step, i))) for i, value in enumerate(node.results))
+            for i, value in enumerate(node.operands):
+                if value.storage in node.writes:
+                    last_writes[value.storage] = number((step, "writes", i))
+        return found
+
+    theirs = {number: value for value, number in reversed(numbered(other).items())}
+    return {value: theirs[number] for value, number in numbered(graph).items() if number in theirs}
 
 
 def _text(graph: Graph) -> tuple[str, list[bytes]]:
@@ -58,6 +89,8 @@ def _split(graph: Graph, in_every_output: bool) -> tuple[list[str], list[Value]]
         else None
         for value in graph.outputs
     ]
+    assumptions = [node for node in graph.nodes if isinstance(node.op, Assume)]
+    results += (node.args[0] for node in assumptions if node.args[0].storage in varying)
     names = {value: f"v{i}" for i, value in enumerate(graph.inputs)}
     steps, fixed = [], []
 

@@ -103,7 +103,7 @@ class _Functionaliser(Interpreter[torch.Tensor]):
             return [], [(node.result, self._resized(node.result))]
         args, kwargs = self.arguments(node)
         if isinstance(node.op, Require):
-            self._recorder.require(args[0], node.op.message)
+            self._recorder.check(node.op, args[0])
             return [], []
         if isinstance(node.op, OpOverload) and not (node.is_foreign or self._keeps_whole(node)):
             if not node.writes:

@@ -3,8 +3,10 @@
 from collections.abc import Sequence
 
 from jaxtorch_prim.ir import operator_table as table
+from jaxtorch_prim.ir.draws import Draw
 from jaxtorch_prim.ir.graph import Graph, Node, Value
 from jaxtorch_prim.ir.pruning import pruned
+from jaxtorch_prim.passes.counters import counters
 
 _MOST_CHEAP_STEPS = 3
 
@@ -21,28 +23,47 @@ def worth_saving(graph: Graph, results: Sequence[Value], saved: Sequence[Value])
         if node.name == "clone" and node.operands[0].storage in overwritten
     )
     # The backward graph has the same checks, and would compute all that they depend on.
-    checked = [value for node in graph.nodes if node.is_check for value in node.operands]
-    wanted = useful.intersection(v.storage for v in (*saved, *checked)) - _near_inputs(graph)
+    checks = {node for node in graph.nodes if node.is_check} - {c.check for c in counters(graph)}
+    checked = [value for node in checks for value in node.operands]
+    near = _near_inputs(graph)
+    wanted = useful.intersection(v.storage for v in (*saved, *checked)) - near
     # XLA hands every residual back on the call's own device.
     device_types = {value.device.type for value in graph.inputs}
-    return [
+    bases = [
         base
         for node in graph.nodes
-        if _has_known_results(node)
-        for base in node.allocations
+        for base in _known_results(node)
         if base.storage in wanted and base.is_dense and base.device.type in device_types
         # A fake kernel gives an empty tensor for a workspace whose size it cannot tell.
         if base.span or not node.is_foreign
     ]
+    at_hand, written = near.union(base.storage for base in bases), graph.written
+    returned = {value.storage for value in results}
+    repeated = {
+        value
+        for node in graph.nodes
+        if node.op in table.NORMS_BY_ROW and node.args[0].device.type == "cuda"
+        if all(value.storage in at_hand for value in node.operands)
+        if written.isdisjoint(value.storage for value in (*node.operands, *node.results))
+        if node.results[0].storage in wanted - returned
+        for value in node.results
+    }
+    return [base for base in bases if base not in repeated]
 
 
-def _has_known_results(node: Node) -> bool:
+def _known_results(node: Node) -> list[Value]:
+    """Returns the allocations that the real kernel makes just as the trace has them."""
+    if node.has_wider_statistics:
+        return []
+    if node.overload in table.GPU_ATTENTION:
+        draw = node.op
+        if not isinstance(draw, Draw):
+            return node.allocations[:2]
+        if draw.op in table.SEEDS_ON_HOST and not draw.is_on_device(*node.args, **node.kwargs):
+            return []
     # A custom operator's fake kernel is its author's promise, as it is to torch.compile.
-    return (
-        isinstance(node.result, Value)
-        or node.is_foreign
-        or node.overload in table.RESULTS_OF_KNOWN_SIZE
-    )
+    is_known = isinstance(node.result, Value) or node.is_foreign
+    return node.allocations if is_known or node.overload in table.RESULTS_OF_KNOWN_SIZE else []
 
 
 def _near_inputs(graph: Graph) -> set[object]:

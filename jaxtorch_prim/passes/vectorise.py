@@ -181,7 +181,7 @@ class _Vectoriser(Interpreter[torch.Tensor]):
 
     def _vectorised(self, node: Node) -> Any:
         if isinstance(node.op, Require):
-            return self._recorder.require(self.read(node.args[0]), node.op.message)
+            return self._recorder.check(node.op, self.read(node.args[0]))
         if (result := batch_rules.batched(self, node)) is not None:
             return result
         has_rule = isinstance(node.op, OpOverload) and has_batching_rule(node.op)

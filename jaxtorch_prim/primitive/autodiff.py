@@ -37,9 +37,10 @@ def jvp_rule(
 ) -> tuple[list[Any], list[Any]]:
     wrt, of = _differentiated(program, [type(tangent) is not ad.Zero for tangent in tangents])
     results = rebind(primitive, program, primals)
-    pushed = (
-        bind_derived(primitive, program.jvp(wrt, of), primals, pick(tangents, wrt)) if of else []
-    )
+    pushed = []
+    if of:
+        jvp = program.jvp_from_results(wrt, of)
+        pushed = bind_derived(primitive, jvp, [*primals, *results], pick(tangents, wrt))
     return results, _with_zeros([*map(jax.typeof, results)], of, pushed)
 
 

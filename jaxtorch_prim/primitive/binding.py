@@ -1,6 +1,7 @@
 """Binding the primitive, and the types of its results."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -9,12 +10,34 @@ from jax.extend.core import Primitive
 
 from jaxtorch_prim._compat.jax_internals import SIDE_EFFECT, match_varying_axes, result_avals
 from jaxtorch_prim.primitive.sharding import blocks
-from jaxtorch_prim.primitive.sharding.mesh_types import result_shardings
+from jaxtorch_prim.primitive.sharding.mesh_types import (
+    mesh_of,
+    result_shardings,
+    row_shardings,
+    unshardable,
+)
 from jaxtorch_prim.programs.program import Derived, Program, pick
 
 
 def bind(primitive: Primitive, call: Program, operands: Sequence[Any]) -> list[jax.Array]:
     """Binds the user's own call. A rule uses `rebind`."""
+    return with_any_sharding(functools.partial(_bind, primitive, call), call, operands)
+
+
+def with_any_sharding(
+    run: Callable[[Sequence[Any]], Any], program: Program, operands: Sequence[Any]
+) -> list[jax.Array]:
+    """Leaves inlined code to XLA's partitioner, where types cannot say how it is sharded."""
+    avals = [*map(jax.typeof, operands)] if program.origin.options.backend.is_inlined else []
+    if not avals or unshardable([program.batch] if program.batch else program.axes, avals) is None:
+        return run(operands)
+    mesh, shardings = mesh_of(avals), row_shardings(program, avals)
+    with jax.sharding.use_abstract_mesh(mesh):
+        automatic = jax.sharding.auto_axes(run, axes=mesh.explicit_axes, out_sharding=shardings)
+        return automatic(list(operands))
+
+
+def _bind(primitive: Primitive, call: Program, operands: Sequence[Any]) -> list[jax.Array]:
     if call.batch is None:
         return rebind(primitive, call, operands)
     layout = call.origin.layout

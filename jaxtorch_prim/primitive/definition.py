@@ -20,7 +20,7 @@ from jaxtorch_prim._compat.jax_rules import (
 from jaxtorch_prim.errors import DerivativeError
 from jaxtorch_prim.primitive import autodiff
 from jaxtorch_prim.primitive.batching import batching_rule
-from jaxtorch_prim.primitive.binding import abstract_eval
+from jaxtorch_prim.primitive.binding import abstract_eval, with_any_sharding
 from jaxtorch_prim.primitive.sharding.partitioning import partitioned
 from jaxtorch_prim.programs.origin import Options
 from jaxtorch_prim.programs.program import Program
@@ -70,7 +70,7 @@ class Definition:
 
 def _jit(primitive: Primitive, program: Program) -> Callable[..., Any]:
     def call(*operands: Any) -> Any:
-        return primitive.bind(*operands, program=program)
+        return with_any_sharding(lambda xs: primitive.bind(*xs, program=program), program, operands)
 
     call.__name__ = call.__qualname__ = primitive.name
     return jax.jit(call)

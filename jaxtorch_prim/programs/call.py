@@ -1,15 +1,19 @@
 """The root of every family of programs: the user's code at one signature."""
 
+import dataclasses
+import operator
 from collections.abc import Sequence
 from typing import Protocol
 
 from jaxtorch_prim._compat.torch_tensors import is_write_to_leaf
+from jaxtorch_prim.autograd.tapes import Tapes
 from jaxtorch_prim.errors import (
     DerivativeError,
     InvalidTypeError,
     UnsupportedCodeError,
 )
 from jaxtorch_prim.ir.graph import Graph
+from jaxtorch_prim.ir.kinds import Assume
 from jaxtorch_prim.ir.spec import Spec
 from jaxtorch_prim.passes.mixing import mixing_operator
 from jaxtorch_prim.programs import residuals
@@ -22,8 +26,15 @@ from jaxtorch_prim.programs.program import Derived, Indices, Program, Widened
 from jaxtorch_prim.programs.state import Buffer, without_derivative
 from jaxtorch_prim.programs.vmap import Vmap
 from jaxtorch_prim.tracing.guard import OperatorGuard, Tensors
-from jaxtorch_prim.tracing.recording import record, try_out
+from jaxtorch_prim.tracing.recording import record
 from jaxtorch_prim.tracing.trace import NO_FACTS, Facts, Trace
+from jaxtorch_prim.tracing.trial import Example, Tried, raises_if_flipped, try_out
+
+# Every error about a result of another shape or structure says this.
+VARYING_RESULT = "a result whose shapes, dtypes and structure do not depend on values"
+
+_REQUIRES_GRAD = operator.attrgetter("requires_grad")
+_TYPE = operator.attrgetter("shape", "dtype")
 
 
 class UserCode(Protocol):
@@ -37,9 +48,19 @@ class UserCode(Protocol):
 
     def mentions(self, name: str) -> bool: ...
 
+    def captured_tensors(self) -> Tensors: ...
+
+    def examples(self) -> Sequence[Example]: ...
+
+    def has_example_arguments(self) -> bool: ...
+
 
 class Call(DerivedByAutograd):
     """The user's code at one signature."""
+
+    is_first_order = True
+    # Its result's shapes and structure come from a trial run.
+    is_guessed = False
 
     def __init__(
         self,
@@ -51,8 +72,15 @@ class Call(DerivedByAutograd):
     ) -> None:
         """Finds the outputs' shapes and dtypes if none are given."""
         super().__init__(origin, origin.options.name, inputs, outputs or ())
-        options, self.code, self._known = origin.options, code, known
+        options, self.code = origin.options, code
+        has_fallback = options.backend.runs_graphs and not options.backend.needs_graph
+        self._known = known | Facts(has_fallback=has_fallback)
+        self._first_argument = origin.layout.first_argument
+        # The shapes and dtypes of results that have passed the check.
+        self._checked_types: Sequence[object] | None = None
+        self.copied_inputs = tuple(range(origin.layout.weight_count))
         self._joint_traces: dict[Indices, JointTrace] = {}
+        self._handovers: dict[Indices, residuals.Handover] = {}
         self._checked_inputs: set[Indices] = set()
         self._with_tangents: dict[Indices, Indices] = {}
         # With out_shapes, the eager backend's value calls run no code ahead of time.
@@ -64,7 +92,8 @@ class Call(DerivedByAutograd):
             if trace.graph is None and options.backend.needs_graph:
                 raise self.cannot_trace(trace)
             self.outputs, self._outputs_known = trace.outputs or (), True
-            self.has_guessed_shapes = not trace.graph and any(s.shape for s in self.outputs)
+            self.is_guessed = not trace.graph or bool(trace.facts.answers and has_fallback)
+            self.has_guessed_shapes = self.is_guessed and any(spec.shape for spec in self.outputs)
         if options.data_parallel and type(self) is Call:
             self.batch = batch_axis(self)
             # What it draws would depend on the shards, which a backward pass may cut otherwise.
@@ -77,6 +106,9 @@ class Call(DerivedByAutograd):
 
     def fingerprint(self) -> str:
         return self.code.fingerprint()
+
+    def examples(self) -> Sequence[Example]:
+        return self.code.examples()
 
     def describe_output(self, position: int) -> str:
         return self.code.describe_output(position)
@@ -91,27 +123,68 @@ class Call(DerivedByAutograd):
         if self.origin.options.has_side_effect:
             return Trace(None, "it has side effects")
         trace = record(self, self.inputs, device_type, self._known)
-        if trace.graph or self._outputs_known:
+        if trace.graph:
             return trace
-        # Also where a graph is needed, so that an error of the code's own comes out as itself.
-        return try_out(self, self.inputs, device_type, trace, self.label)
+        may_assume = trace.wants_answers and self.origin.options.backend.runs_graphs
+        # With out_shapes, the code never runs on made-up arguments.
+        if self._outputs_known and not (may_assume and self._has_example_arguments()):
+            return trace
+        try:
+            # Also where a graph is needed, so that an error of the code's own comes out as itself.
+            tried = try_out(self, self.inputs, device_type, trace, self.label, self.examples())
+        except Exception:
+            if self._outputs_known:
+                return trace
+            raise
+        return self._assuming(tried, device_type) if may_assume else tried.trace
+
+    def has_fallback_for_assumptions(self) -> bool:
+        trace = self.trace() if self.is_traced else None
+        nodes = trace.graph.nodes if trace and trace.graph and trace.facts.may_fall_back else ()
+        return any(isinstance(node.op, Assume) for node in nodes)
+
+    def _has_example_arguments(self) -> bool:
+        return self.code.has_example_arguments()
+
+    def _assuming(self, tried: Tried, device_type: str) -> Trace:
+        """Records the code again, with the trial's answers where it reads a flag or an integer."""
+        answers, plain = tried.answers, tried.trace
+        if plain.facts.impurity:
+            return plain
+        if not plain.facts.has_fallback:
+            flags = (site for site, answer in answers.items() if isinstance(answer, bool))
+            checks = [
+                s for s in flags if raises_if_flipped(self, self.inputs, device_type, tried, s)
+            ]
+            answers = {site: answers[site] for site in checks}
+        trace = record(self, self.inputs, device_type, Facts(answers=answers) | plain.facts)
+        if trace.graph is None:
+            facts = plain.facts | Facts(leaves_torch=trace.facts.leaves_torch)
+            return dataclasses.replace(
+                plain, obstacle=trace.obstacle, cause=trace.cause, facts=facts
+            )
+        changed = tuple(dict.fromkeys(plain.changed + trace.changed))
+        return dataclasses.replace(trace, captured=plain.captured + trace.captured, changed=changed)
 
     def __call__(self, guard: OperatorGuard, tensors: Tensors) -> Tensors:
-        first = self.origin.layout.first_argument
-        weights, arguments = tensors[:first], tensors[first:]
-        has_leaves = any(tensor.requires_grad for tensor in arguments)
+        first, inputs = self._first_argument, tensors
         # Leaves unless it writes to them, since `x.requires_grad = True` works on nothing else.
         if copies := guard.facts.writes_arguments:
-            arguments = [t.clone() if t.requires_grad else t for t in arguments]
+            inputs = [
+                *tensors[:first],
+                *(t.clone() if t.requires_grad else t for t in tensors[first:]),
+            ]
+        has_leaves = any(map(_REQUIRES_GRAD, tensors[first:]))
         try:
-            results = self.code(guard, [*weights, *arguments])
+            results = self.code(guard, inputs)
         except RuntimeError as error:
             if copies or not has_leaves or not is_write_to_leaf(error):
                 raise
             raise guard.discover(writes_arguments=True) from None
-        if self._outputs_known:
+        if self._outputs_known and (types := [*map(_TYPE, results)]) != self._checked_types:
             for position, result in enumerate(results):
                 self._check_output(position, Spec.of(result))
+            self._checked_types = types
         if guard.call_results is None:
             guard.call_results = results
         return results
@@ -120,9 +193,9 @@ class Call(DerivedByAutograd):
         if found != self.outputs[position]:
             raise UnsupportedCodeError(
                 f"{self.describe_output(position)} is {found}, but {self.outputs[position]} was "
-                "expected, from out_shapes= or from a run on made-up values. JAX needs shapes and "
-                "dtypes that do not depend on values: pad or mask the result to a fixed size, or "
-                "give its true shape as out_shapes=."
+                f"expected, from out_shapes= or from a trial run. JAX needs {VARYING_RESULT}: pad "
+                "or mask it to a fixed size. If it has one, give example_args=, for positional "
+                "arguments of this call's shapes, or its true shape as out_shapes=."
             )
 
     def check_differentiable(self) -> None:
@@ -148,7 +221,8 @@ class Call(DerivedByAutograd):
         if wrt in self._checked_inputs or not self.is_traced:
             return
         trace = self.trace()
-        is_eager = not (trace.graph and self.origin.options.backend.runs_graphs)
+        runs_graph = trace.graph and self.origin.options.backend.runs_graphs
+        is_eager = not runs_graph or trace.facts.may_fall_back
         if is_eager and trace.outputs is not None and self.code.mentions("requires_grad"):
             check_ignores_requires_grad(self, self.origin.device_type, wrt)
         self._checked_inputs.add(wrt)
@@ -172,11 +246,19 @@ class Call(DerivedByAutograd):
         options = self.origin.options
         # With these vmap methods, the code itself sees the batch axis and saves other tensors.
         sees_batch = options.vmap_method in ("expand_dims", "broadcast_all")
-        if options.backend.runs_graphs and not sees_batch:
-            joint = self._joint_trace(wrt)
-            if joint.forward.graph:
-                return residuals.linearize(self, joint, of)
-        return super().linearize(wrt, of)
+        handover = None if sees_batch else self._handover(wrt)
+        return residuals.linearize(self, handover, of) if handover else super().linearize(wrt, of)
+
+    def _handover(self, wrt: Indices) -> residuals.Handover | None:
+        if wrt not in self._handovers:
+            backend = self.origin.options.backend
+            joint = self._joint_trace(wrt) if backend.runs_graphs else None
+            if joint and joint.forward.graph:
+                tapes = Tapes() if joint.forward.facts.may_fall_back else None
+                self._handovers.setdefault(wrt, residuals.Handover(wrt, joint, tapes))
+            elif not backend.needs_graph:
+                self._handovers.setdefault(wrt, residuals.Handover(wrt, None, Tapes()))
+        return self._handovers.get(wrt)
 
     def widen(self, batched: Indices, size: int, others: int) -> Widened | None:
         layout = self.origin.layout
@@ -204,7 +286,17 @@ class Call(DerivedByAutograd):
         return block.derive(Vmap, batched, count, (), state)
 
 
-class ShardCall(Call):
+class _ResizedCall(Call):
+    """The same code on other shapes, which no example has."""
+
+    def examples(self) -> Sequence[Example]:
+        return ()
+
+    def _has_example_arguments(self) -> bool:
+        return False
+
+
+class ShardCall(_ResizedCall):
     """The call for one shard of a batch, whose rows the code has promised to keep apart."""
 
     def __init__(self, whole: Call, axes: tuple[Axis, ...], sizes: Indices) -> None:
@@ -214,7 +306,8 @@ class ShardCall(Call):
             outputs = resized(outputs, axis.outputs, size)
         super().__init__(whole.origin, whole.code, inputs, outputs, whole.facts())
         self._whole = whole
-        if whole.is_traced and (traced := whole.trace().graph):
+        # What the whole batch answered says nothing of one shard.
+        if whole.is_traced and (traced := whole.trace().graph) and not whole.facts().answers:
             batched = {i for axis in axes for i, dim in enumerate(axis.inputs) if dim is not None}
             self._check_promise(traced, batched)
 
@@ -247,7 +340,7 @@ class ShardCall(Call):
         )
 
 
-class WideCall(Call):
+class WideCall(_ResizedCall):
     """The same code on arguments with a new leading axis, which it has promised to keep."""
 
     def __init__(self, narrow: Call, leading: tuple[int | None, ...], size: int) -> None:

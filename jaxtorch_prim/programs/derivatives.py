@@ -4,6 +4,7 @@ A traced graph has lost custom backwards, hooks and `no_grad`, and torch's forwa
 them. So a JVP is the transpose of the VJP, which is itself a VJP.
 """
 
+import contextlib
 from collections.abc import Sequence
 
 import torch
@@ -18,8 +19,9 @@ from jaxtorch_prim.ir.spec import Spec
 from jaxtorch_prim.passes.comparing import same_function
 from jaxtorch_prim.programs.program import Child, Derived, Indices, Program, Widened, pick, without
 from jaxtorch_prim.tracing.guard import OperatorGuard, Tensors
-from jaxtorch_prim.tracing.recording import MADE_UP_VALUES, record, run_trial
+from jaxtorch_prim.tracing.recording import record
 from jaxtorch_prim.tracing.trace import Facts, Trace
+from jaxtorch_prim.tracing.trial import Values, candidates, run_trial
 
 
 class DerivedByAutograd(Program):
@@ -57,18 +59,20 @@ def check_unchanged(call: Program, device_type: str, now: Graph, wrt: Indices) -
 
 
 def check_ignores_requires_grad(call: Program, device_type: str, wrt: Indices) -> None:
-    """Raises if the code's results on made-up values change once these inputs require gradients."""
+    """Raises if the code's results in a trial change once these inputs require gradients."""
 
-    def results(wrt: Indices) -> Tensors:
+    def results(wrt: Indices, values: Values) -> Tensors:
         def run(guard: OperatorGuard, tensors: Tensors) -> Tensors:
             return [result.detach() for result in call(guard, tracked(guard, tensors, wrt))]
 
-        return run_trial(run, call.inputs, device_type, MADE_UP_VALUES[0], call.trace().facts)[0]
+        return run_trial(run, call.inputs, device_type, values, call.trace().facts)[0]
 
-    try:
-        pairs = list(zip(results(()), results(wrt), strict=True))
-    except Exception:  # The code rejects those values.
-        return
+    pairs = []
+    # Made-up values come first: a real input may give zeros, which hide a difference.
+    for values in (next(candidates(())), *candidates(call.examples())):
+        with contextlib.suppress(Exception):  # The code rejects those values.
+            pairs = list(zip(results((), values), results(wrt, values), strict=True))
+            break
     for plain, under_autograd in pairs:
         # Loosely, since the two may come from other kernels.
         if Spec.of(plain).is_inexact and (plain - under_autograd).norm() > 0.05 * plain.norm():
@@ -168,6 +172,7 @@ class Vjp(Derivative):
     def __init__(self, parent: Program, wrt: Indices, of: Indices) -> None:
         super().__init__(parent, wrt, of, pick(parent.outputs, of), pick(parent.inputs, wrt))
         self.axes = tuple(a.pulled_back(range(self.primal_count), of, wrt) for a in parent.axes)
+        self.is_first_order = parent is parent.root
 
     def from_forward(
         self,

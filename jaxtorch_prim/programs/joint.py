@@ -62,11 +62,27 @@ class JointTrace:
             self.forward = tape.trace.rewritten(lambda _: graph)
 
     def backward(self, derivative: Derivative) -> Backward:
+        if derivative.parent is not derivative.root or not set(derivative.wrt) <= set(self.wrt):
+            return self._matched(derivative.trace())
         key = type(derivative), derivative.wrt, derivative.of
         if key not in self._backward:
             found = self._continue(derivative) or Backward(derivative.trace(), {})
             self._backward.setdefault(key, found)
         return self._backward[key]
+
+    def _matched(self, trace: Trace) -> Backward:
+        """For a derivative with a recording of its own, which starts with the forward pass too."""
+        if trace.graph is None:
+            return Backward(trace, {})
+        forward = self.forward.require_graph()
+        written = forward.written | trace.graph.written
+        pairs = comparing.also_computed_by(forward, trace.graph).items()
+        # Equal values are one value here, which only one residual can stand for.
+        bases = {residual.base for residual in self.residuals}
+        found = {
+            b: a for a, b in pairs if a in bases and written.isdisjoint((a.storage, b.storage))
+        }
+        return Backward(trace, {a: b for b, a in found.items()})
 
     def _continue(self, derivative: Derivative) -> Backward | None:
         """Records the backward pass. Returns None if it does not trace."""

@@ -18,6 +18,8 @@ class Backend(Protocol):
     needs_graph: bool
     # Whether lowering a program again gives the same text, which a cached executable relies on.
     lowers_repeatably: bool
+    # Whether it emits plain StableHLO, which XLA can shard as it shards JAX's own code.
+    is_inlined: bool
     # The JAX platforms that it lowers for. None stands for all of them.
     platforms: tuple[str | None, ...]
 

@@ -12,6 +12,7 @@ from jaxtorch_prim.programs.origin import Origin
 from jaxtorch_prim.tracing.guard import OperatorGuard, Tensors
 from jaxtorch_prim.tracing.recording import record
 from jaxtorch_prim.tracing.trace import Facts, Trace
+from jaxtorch_prim.tracing.trial import Example
 
 Indices = tuple[int, ...]
 
@@ -48,6 +49,10 @@ class Program:
     # Its outputs' shapes come from a trial run, so it must run and check them even if only the
     # shapes are used.
     has_guessed_shapes = False
+    # It needs no more of autograd than a forward pass and one backward pass.
+    is_first_order = False
+    # The inputs that it copies before the user's code sees them, if its guard is `Unwatched`.
+    copied_inputs: Indices = ()
 
     def __init__(
         self, origin: Origin, label: str, inputs: Sequence[Spec], outputs: Sequence[Spec]
@@ -77,6 +82,10 @@ class Program:
     def fingerprint(self) -> str:
         """Returns text that is the same for the same Python code in any process."""
         return self.root.fingerprint()
+
+    def examples(self) -> Sequence[Example]:
+        """Returns sets of real values for the root's inputs, for trial runs."""
+        return self.root.examples()
 
     def describe_output(self, position: int) -> str:
         return f"output {position} of {self.label}"
@@ -127,6 +136,10 @@ class Program:
     def jvp(self, wrt: Indices, of: Indices) -> Derived:
         """Maps the tangents of `wrt` to those of `of`."""
         raise NotImplementedError
+
+    def jvp_from_results(self, wrt: Indices, of: Indices) -> Derived:
+        """As `jvp`. For its `kept`, this program's outputs count as further inputs."""
+        return self.jvp(wrt, of)
 
     def transpose(self, linear: Indices, of: Indices) -> Derived:
         """Maps the cotangents of `of` to those of `linear`, which it must be linear in."""
@@ -193,6 +206,7 @@ class Select(Child):
     def __init__(self, parent: Program, keep: Indices) -> None:
         super().__init__(parent, parent.label, parent.inputs, pick(parent.outputs, keep))
         self.keep, self.has_guessed_shapes = keep, parent.has_guessed_shapes
+        self.is_first_order, self.copied_inputs = parent.is_first_order, parent.copied_inputs
         self.linear_inputs, self.residual_inputs = parent.linear_inputs, parent.residual_inputs
         self.axes = tuple(axis.selected(keep) for axis in parent.axes)
 

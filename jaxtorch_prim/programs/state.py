@@ -13,7 +13,7 @@ from jaxtorch_prim.programs.derivatives import Vjp
 from jaxtorch_prim.programs.joint import JointTrace
 from jaxtorch_prim.programs.program import Program
 from jaxtorch_prim.tracing.guard import OperatorGuard, Tensors
-from jaxtorch_prim.tracing.recording import try_out
+from jaxtorch_prim.tracing.trial import try_out
 
 
 class Buffer(NamedTuple):
@@ -25,7 +25,7 @@ class Buffer(NamedTuple):
 
 def without_derivative(call: Program, joint: JointTrace, buffers: Sequence[Buffer]) -> list[Buffer]:
     """Returns the buffers whose new values autograd does not connect to the joint trace's `wrt`."""
-    if joint.forward.graph:
+    if joint.forward.graph and not joint.forward.facts.may_fall_back:
         return [buffer for buffer in buffers if not joint.is_connected[buffer.output]]
     unconnected: list[Buffer] = []
 
@@ -34,7 +34,7 @@ def without_derivative(call: Program, joint: JointTrace, buffers: Sequence[Buffe
         unconnected[:] = [buffer for buffer in buffers if not results[buffer.output].requires_grad]
         return []
 
-    try_out(run, call.inputs, call.origin.device_type, joint.forward, call.label)
+    try_out(run, call.inputs, call.origin.device_type, joint.forward, call.label, call.examples())
     # Another branch may connect them. So each keeps its derivative, unless it cannot take one.
     kinds = collections.defaultdict(list)
     for buffer in unconnected:
@@ -52,7 +52,7 @@ def _takes_gradients(call: Program, buffers: Sequence[Buffer]) -> bool:
     outputs = tuple(i for i, spec in enumerate(call.outputs) if spec.is_inexact)
     vjp = call.derive(Vjp, tuple(buffer.input for buffer in buffers), outputs)
     try:
-        try_out(vjp, vjp.inputs, call.origin.device_type, call.trace(), call.label)
+        try_out(vjp, vjp.inputs, call.origin.device_type, call.trace(), call.label, call.examples())
     except Exception:  # As where it goes to NumPy, or weighs a loss.
         return False
     return True

@@ -51,6 +51,7 @@ class Vmap(Child):
         super().__init__(parent, f"vmap({parent.label})", inputs, outputs)
         self.linear_inputs, self.residual_inputs = parent.linear_inputs, parent.residual_inputs
         self.has_guessed_shapes = parent.has_guessed_shapes
+        self.is_first_order = parent.is_first_order
         own = Axis(
             size, _leading(len(inputs), batched), _leading(len(outputs), self.stacked), summed
         )

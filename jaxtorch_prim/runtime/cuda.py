@@ -1,11 +1,13 @@
-"""What a call needs on CUDA, beyond the stream guard that the native handler sets."""
+"""What a call needs on CUDA, beyond the streams and events that the native handler sets."""
 
+import ctypes
 import functools
+import os
+import warnings
 from collections.abc import Callable
 
 import torch
 
-from jaxtorch_prim.programs.origin import Origin
 from jaxtorch_prim.runtime.handler import address_in, native
 from jaxtorch_prim.tracing.guard import Tensors
 
@@ -13,6 +15,19 @@ SHIM_FUNCTIONS = (
     "aoti_torch_get_current_cuda_stream",
     "aoti_torch_create_cuda_stream_guard",
     "aoti_torch_delete_cuda_stream_guard",
+)
+
+DRIVER_FUNCTIONS = (
+    "cuEventCreate",
+    "cuEventRecord",
+    "cuStreamWaitEvent",
+    "cuMemcpyDtoDAsync_v2",
+    "cuGraphLaunch",
+)
+_DRIVER = "libcuda.so.1"
+_SHARE_OF_MEMORY = (
+    "JAX takes 75% of the GPU's memory when it starts, and torch allocates from the rest. Set "
+    "XLA_PYTHON_CLIENT_PREALLOCATE=false, or a lower XLA_CLIENT_MEM_FRACTION, before starting."
 )
 
 
@@ -27,38 +42,30 @@ def prepare() -> None:
     if torch.version.cuda and torch.cuda.is_available():
         torch.cuda.init()
         native.use_cuda_shim(*shim_addresses())
+        native.use_cuda_driver(*(address_in(_DRIVER, name) for name in DRIVER_FUNCTIONS))
+        if _preallocates_by_default():
+            warnings.warn(f"Torch may run out of memory. {_SHARE_OF_MEMORY}", stacklevel=1)
 
 
-def ordered(
-    run: Callable[..., Tensors], origin: Origin, device: torch.device, reads_unwatched: bool
-) -> Callable[..., Tensors]:
-    """Orders a call against torch's own streams, which XLA's stream never waits for by itself.
-
-    `reads_unwatched` says that it may read torch's memory beyond the snapshot's tensors.
-    """
-    if origin.options.sync_default_stream:
-        run = _on_default_stream(run, device)
-    elif not (origin.snapshot.tensors or reads_unwatched):
-        return run
-
-    def run_in_order(*operands: torch.Tensor) -> Tensors:
-        ours = torch.cuda.current_stream(device)
-        others = [torch.cuda.default_stream(device)]
-        if caller := native.caller_stream():
-            others.append(torch.cuda.get_stream_from_external(caller, device))
-        for other in others:
-            ours.wait_stream(other)
-        try:
-            return run(*operands)
-        finally:
-            # Also keeps torch from reusing a freed weight's memory while the call reads it.
-            for other in others:
-                other.wait_stream(ours)
-
-    return run_in_order
+def _preallocates_by_default() -> bool:
+    """Whether the user has left all of JAX's settings for memory as they come."""
+    setting = os.environ.get
+    return (
+        setting("XLA_PYTHON_CLIENT_PREALLOCATE") not in ("false", "False", "0")
+        and setting("XLA_PYTHON_CLIENT_ALLOCATOR", "").lower() != "platform"
+        and not (setting("XLA_CLIENT_MEM_FRACTION") or setting("XLA_PYTHON_CLIENT_MEM_FRACTION"))
+    )
 
 
-def _on_default_stream(run: Callable[..., Tensors], device: torch.device) -> Callable[..., Tensors]:
+def new_stream(device: int) -> torch.cuda.Stream:
+    """Returns a stream that is not from torch's pool, on the current device. It is never freed."""
+    handle, non_blocking = ctypes.c_void_p(), 1
+    if status := ctypes.CDLL(_DRIVER).cuStreamCreate(ctypes.byref(handle), non_blocking):
+        raise RuntimeError(f"cuStreamCreate gave error {status}")
+    return torch.cuda.get_stream_from_external(handle.value or 0, device)
+
+
+def on_default_stream(run: Callable[..., Tensors], device: torch.device) -> Callable[..., Tensors]:
     """Moves the whole call to stream 0.
 
     Events around the call would not do: a kernel on stream 0 would still race with the operators
@@ -87,11 +94,7 @@ def explaining_memory(run: Callable[..., Tensors]) -> Callable[..., Tensors]:
         try:
             return run(*operands)
         except torch.OutOfMemoryError as error:
-            error.add_note(
-                "JAX takes 75% of the GPU's memory when it starts, and torch allocates from the "
-                "rest. Set XLA_PYTHON_CLIENT_PREALLOCATE=false, or a lower "
-                "XLA_CLIENT_MEM_FRACTION, before starting."
-            )
+            error.add_note(_SHARE_OF_MEMORY)
             raise
 
     return run_and_explain

@@ -47,6 +47,16 @@ def _thread_control(function: str) -> int:
         return 0
 
 
+def disband_own_team() -> None:
+    """Ends this thread's idle OpenMP threads. Torch starts them again if the thread needs them.
+
+    With a second team in the process, a call's own team would sleep between its operators.
+    """
+    if address := _thread_control("omp_pause_resource_all"):
+        softly = 1
+        ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_int)(address)(softly)
+
+
 def _revoke(operand: torch.Tensor) -> None:
     """An exception that the torch code keeps holds every frame above it, and so the operands."""
     with no_dispatch_modes():

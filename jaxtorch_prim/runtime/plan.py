@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from jaxtorch_prim.ir.graph import Graph
+from jaxtorch_prim.ir.graph import Graph, is_literal
 from jaxtorch_prim.passes.workload import is_small
 from jaxtorch_prim.tracing.guard import Tensors
 from jaxtorch_prim.tracing.trace import Facts
@@ -40,11 +40,22 @@ class Plan(NamedTuple):
     placement: Placement = Placement()
     # Compiled code that the handler can run in place of `build`'s function, with no GIL.
     native: object | None = None
+    # Whether `build`'s function only launches `graph`'s kernels, so that CUDA can capture those.
+    can_be_captured: bool = False
+    # A call that the graph fails on runs the user's Python.
+    has_fallback: bool = False
 
     @property
     def runs_only_aten(self) -> bool:
         """Whether none of the user's code runs, which might keep a tensor or read its own."""
-        return self.graph is not None and not any(node.is_foreign for node in self.graph.nodes)
+        if self.graph is None or self.has_fallback:
+            return False
+        return not any(node.is_foreign for node in self.graph.nodes)
+
+    @property
+    def hides_operands(self) -> bool:
+        """Whether the user's code never sees an operand. The eager backend hands it copies."""
+        return self.graph is None or not any(node.is_foreign for node in self.graph.nodes)
 
     @property
     def is_small(self) -> bool:
@@ -52,5 +63,6 @@ class Plan(NamedTuple):
 
     @property
     def may_read_torch_memory(self) -> bool:
-        """Whether it can read tensors other than its operands."""
-        return not self.runs_only_aten or bool(self.graph and self.graph.constants)
+        """Whether it can read tensors that torch may still be writing to. A literal is finished."""
+        constants = self.graph.constants.values() if self.graph else ()
+        return not self.runs_only_aten or not all(map(is_literal, constants))

@@ -35,7 +35,14 @@ def named_after(program: Program) -> ir.Location:
 def profile_operators() -> Iterator[None]:
     """Makes a `jax.profiler` trace show the ATen operators inside each call, on every thread.
 
-    It compiles nothing again. Wait for results inside the block, since calls are asynchronous.
+    ```python
+    with jax.profiler.trace("trace"), profile_operators():
+        make_primitive(torch.sin)(jnp.ones(3)).block_until_ready()
+    ```
+
+    Wait for results inside the block, since calls are asynchronous. It compiles nothing again, but
+    slows each operator a little. It cannot see inside code that Inductor or XLA has compiled. On a
+    GPU an event covers only the launch.
     """
     _count_scope(+1)
     try:

@@ -12,10 +12,11 @@ from collections.abc import Callable
 import torch
 
 from jaxtorch_prim.errors import UnsupportedCodeError
+from jaxtorch_prim.ir.graph import is_literal
 from jaxtorch_prim.ir.spec import Spec
 from jaxtorch_prim.kernels.copy import copy_into
-from jaxtorch_prim.programs.program import Program
-from jaxtorch_prim.runtime import cuda, handler, profiling
+from jaxtorch_prim.programs.program import Program, pick
+from jaxtorch_prim.runtime import cuda, cuda_graphs, handler, profiling
 from jaxtorch_prim.runtime.plan import Plan
 from jaxtorch_prim.tracing.guard import Tensors
 
@@ -36,11 +37,17 @@ def publish(
     if for_export:
         # A key says nothing of weights' values, so an artefact must match in no other process.
         key = f"{key}-{_PROCESS_MARK}-{os.getpid()}"
-    runs = profiling.Runs(functools.partial(_build, program, device_type, plan))
-    write = _writer(program)
+    is_captured = device_type == "cuda" and not cuda_graphs.obstacle(program, plan)
+    build = functools.partial(_build, program, device_type, plan, key if is_captured else None)
+    runs, write, origin = profiling.Runs(build), _writer(program), program.origin
+    placed = tuple(range(len(program.outputs))) if is_captured else plan.placement.results
+    change = origin.snapshot.change if origin.snapshot.tensors else None
+    is_ordered = bool(change) or plan.may_read_torch_memory or origin.options.sync_default_stream
     on_one_thread = device_type == "cpu" and plan.is_small
+    if device_type == "cpu" and not on_one_thread:
+        handler.disband_own_team()
     pin = handler.native.register(
-        key, runs, write, plan.runs_only_aten, plan.placement.results, on_one_thread
+        key, runs, write, plan.hides_operands, placed, on_one_thread, is_ordered, change
     )
     if plan.native is not None:
         handler.native.attach_compiled(pin, plan.native)
@@ -60,13 +67,23 @@ def _key(program: Program, device_type: str, plan: Plan) -> str:
         return keys[device_type]
 
 
-def _build(program: Program, device_type: str, plan: Plan, index: int) -> Callable[..., Tensors]:
+def _build(
+    program: Program, device_type: str, plan: Plan, capture_key: str | None, index: int
+) -> Callable[..., Tensors]:
     """Adds only the wrappers that this program needs. Each costs a tenth of a small call."""
     origin, is_cuda = program.origin, device_type == "cuda"
     device = torch.device("cuda", index) if is_cuda else torch.device("cpu")
     run = plan.build(device)
-    if is_cuda:
-        run = cuda.ordered(run, origin, device, plan.may_read_torch_memory)
+    for constant in plan.graph.constants.values() if plan.graph and is_cuda else ():
+        if is_literal(constant) and constant.device == device:
+            # No event orders a call against the stream that would use its memory again.
+            constant.record_stream(torch.cuda.current_stream(device))
+    if is_cuda and origin.options.sync_default_stream:
+        run = cuda.on_default_stream(run, device)
+    if capture_key:
+        run = cuda_graphs.Capturer(
+            capture_key, plan, _filling_all(program, plan, run), len(program.inputs)
+        )
     # The user's own code may use a GPU wherever the arrays are.
     if is_cuda or not plan.runs_only_aten:
         run = cuda.explaining_memory(run)
@@ -82,6 +99,21 @@ def _build(program: Program, device_type: str, plan: Plan, index: int) -> Callab
         return results
 
     return run_on_unchanged_weights
+
+
+def _filling_all(
+    program: Program, plan: Plan, run: Callable[..., Tensors]
+) -> Callable[..., Tensors]:
+    """Returns a function that takes every result's buffer, and leaves no copy to the handler."""
+    count, placed, write = len(program.inputs), plan.placement.results, _writer(program)
+    others = sorted(set(range(len(program.outputs))).difference(placed))
+
+    def run_and_write(*arrays: torch.Tensor) -> Tensors:
+        buffers = arrays[count:]
+        write(run(*arrays[:count], *pick(buffers, placed)), {i: buffers[i] for i in others})
+        return buffers
+
+    return run_and_write
 
 
 def _writer(program: Program) -> Callable[[Tensors, dict[int, torch.Tensor]], None]:

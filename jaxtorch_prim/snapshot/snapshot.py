@@ -14,7 +14,7 @@ from jaxtorch_prim._compat.torch_modules import buffer_table, parameter_table, s
 from jaxtorch_prim._compat.torch_tensors import state_reader, storage_id
 from jaxtorch_prim.errors import StaleTraceError
 from jaxtorch_prim.snapshot.attributes import AttributeWatch
-from jaxtorch_prim.snapshot.holders import Change
+from jaxtorch_prim.snapshot.holders import ABSENT, Change, Holder
 from jaxtorch_prim.snapshot.walker import walk
 
 _CHANGED = "A weight or captured tensor changed"
@@ -67,10 +67,11 @@ class Snapshot:
         self._covered: dict[int, Any] = {}
         self._paths: dict[int, str] = {}
         self._watches: dict[str, AttributeWatch] = {}
+        self._wide_watch: AttributeWatch | None = None
         # The paths whose changes have no effect on later calls.
         self._harmless: frozenset[str] = frozenset()
         if wrapped is not None:
-            self._watches["module"] = AttributeWatch("module", wrapped, keeps_mode=True)
+            self._watches["module"] = AttributeWatch({"module": wrapped}, keeps_mode=True)
         self._within_reach: list[tuple[str, weakref.ref[nn.Module]]] = []
         for path, value in walk({"module": wrapped, **(roots or {})}):
             if isinstance(value, torch.Tensor):
@@ -79,7 +80,7 @@ class Snapshot:
                 self._within_reach.append((path, weakref.ref(value)))
                 # No tensor will show whether the code uses a module that has none.
                 if wrapped is None and not [*value.parameters(), *value.buffers()]:
-                    self._watches[path] = AttributeWatch(path, value, keeps_mode=False)
+                    self._watches[path] = AttributeWatch({path: value}, keeps_mode=False)
         parts = [] if wrapped is None else list(wrapped.named_modules(prefix="module"))
         for path, part in parts:
             self._add_structure(path, part, is_wrapped=True)
@@ -120,7 +121,22 @@ class Snapshot:
 
     def is_outdated(self) -> bool:
         """Whether a new call must be traced again. A compiled one keeps the attributes it saw."""
-        return self.changed_attribute() is not None or self.change() is not None
+        return bool(self.changed_attribute() or self.change() or self.changed_state())
+
+    def watch_all_state(self, roots: Mapping[str, Any]) -> None:
+        """Is for a graph with assumptions, which has to agree with its Python in every call."""
+        self._wide_watch = AttributeWatch(roots, keeps_mode=True, follows_code=True)
+
+    def changed_state(self) -> str | None:
+        """Returns the path of a change to anything that `watch_all_state` covers, or None."""
+        return self._wide_watch.change(self._counts_widely) if self._wide_watch else None
+
+    def _counts_widely(self, change: Change) -> bool:
+        # A new key is most likely one of a library's caches. A module's hooks are keyed by number.
+        is_cached = (
+            change.old is ABSENT and type(change.holder) is Holder and "hooks" not in change.path
+        )
+        return not is_cached and self._counts(change)
 
     def changed_attribute(self) -> str | None:
         """Returns the path of a plain attribute or hook that has changed, or None."""
@@ -163,7 +179,7 @@ class Snapshot:
                 used = [slot for slot in slots if id(slot.seen) in read]
                 if self._add_slots([*used, *(s for s in counters if id(s.table) in tables)]):
                     self._add_parts_in_use(prefix, module, set())
-                    watch = AttributeWatch(prefix, module, keeps_mode=False)
+                    watch = AttributeWatch({prefix: module}, keeps_mode=False)
                     self._watches = {prefix: watch} | self._watches
         self._add_tensors(tensors)
 

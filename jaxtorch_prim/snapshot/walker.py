@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import dis
 import functools
 import itertools
 import re
@@ -47,11 +48,15 @@ def walk(roots: Mapping[str, Any], *, follows_code: bool = True) -> Iterator[tup
                 yield path, value
                 queue += _held_by_class(value)
             continue
+        if kind in _PLAIN and not value:
+            # Each module has a dozen empty tables of hooks.
+            found[id(value)] = value
+            yield path, value
+            continue
         if issubclass(kind, nn.Module):
             parts = value.named_modules(prefix=path)
         elif limit:
-            # Each module has a dozen empty tables of hooks.
-            parts, limit = [(path, value)], limit - (kind not in _PLAIN or bool(value))
+            parts, limit = [(path, value)], limit - 1
         else:
             continue
         yield path, value
@@ -88,6 +93,19 @@ def code_names(code: types.CodeType) -> Iterator[str]:
             yield constant
 
 
+@functools.lru_cache(maxsize=_MOST_OBJECTS)
+def _global_names(code: types.CodeType) -> frozenset[str]:
+    """Returns those of `code_names` that may be globals: `self.model` names no global `model`."""
+    instructions = dis.get_instructions(code)
+    names = {i.argval for i in instructions if i.opname.endswith(("_GLOBAL", "_NAME", "_GLOBALS"))}
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            names |= _global_names(constant)
+        elif isinstance(constant, str):
+            names.add(constant)
+    return frozenset(names)
+
+
 def namespaces(function: types.FunctionType) -> Iterator[tuple[str, dict[str, Any], list[str]]]:
     """Yields the globals of a user's function and of the modules that it names, with its names."""
     if _is_library(function.__globals__.get("__name__")):
@@ -99,14 +117,16 @@ def namespaces(function: types.FunctionType) -> Iterator[tuple[str, dict[str, An
         yield "", function.__globals__, names
         return
     candidates = [*_closure(function)]
+    own = [name for name in names if name in _global_names(function.__code__)]
     for prefix, namespace in found:
-        yield prefix, namespace, names
-        candidates += ((f"{prefix}.{name}", namespace.get(name)) for name in names)
+        used = names if prefix else own
+        yield prefix, namespace, used
+        candidates += ((f"{prefix}.{name}", namespace.get(name)) for name in used)
         for path, module in candidates:
             if not issubclass(type(module), types.ModuleType):
                 continue
             members = module.__dict__
-            is_new = all(members is not known for _, known in found)
+            is_new = all(members is not known for _, known in found[1:])
             if is_new and not _is_library(members.get("__name__")):
                 found.append((path.removeprefix("."), members))
         candidates.clear()

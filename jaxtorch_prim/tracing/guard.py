@@ -25,7 +25,8 @@ from jaxtorch_prim.ir.kinds import Require
 from jaxtorch_prim.ir.operators import operator
 from jaxtorch_prim.ir.trees import leaves
 from jaxtorch_prim.snapshot.undo import UndoLog
-from jaxtorch_prim.tracing import control_flow, global_generators
+from jaxtorch_prim.tracing import control_flow, global_generators, recurrent
+from jaxtorch_prim.tracing.devices import on_one_gpu
 from jaxtorch_prim.tracing.draws import DrawCounter, missing_key
 from jaxtorch_prim.tracing.interrupts import deliver_interrupts
 from jaxtorch_prim.tracing.trace import Discovery, Facts
@@ -43,6 +44,10 @@ _KEPT_FAKE = (
     "The torch code uses a tensor that it kept, in a global or a helper object, while it was being "
     "traced, and that has no values. Keep such caches on the module itself, or clear the cache and "
     "pass backend='eager' with out_shapes=, which skips tracing."
+)
+_ON_META = (
+    "The torch code needs a tensor on the meta device that is no weight of the wrapped module, so "
+    "it cannot be given. Make that tensor on a real device, or register it as a buffer."
 )
 _EMPTY_STATE = (
     "A quantisation observer has never run, and would resize its buffers, which JAX state cannot "
@@ -100,8 +105,9 @@ class OperatorGuard(DispatchMode):
     # What programs tell the guard.
 
     def begin_call(self, key: torch.Tensor | None) -> None:
-        self._key = None if key is None else key.cpu()
+        self._key = key
         self.draws.restart()
+        self.backward.cut_graph = False
         if self._key is not None and self.seeds_global_generators:
             global_generators.seed(self._key.tolist())
         self._read_only.clear()
@@ -122,6 +128,9 @@ class OperatorGuard(DispatchMode):
         """Makes any use of this tensor's memory an error."""
         self._forbidden[storage_id(tensor)] = message
 
+    def forbids(self, tensor: torch.Tensor) -> bool:
+        return storage_id(tensor) in self._forbidden
+
     def require(self, holds: torch.Tensor, message: str) -> None:
         """Makes the call fail unless every element of `holds` is true."""
         Require(message)(unbatched(holds))
@@ -140,8 +149,9 @@ class OperatorGuard(DispatchMode):
         marking = self.draws.marking(self.device) if mark_draws else contextlib.nullcontext()
         needs_mode = self.facts.has_control_flow_operators
         functions = control_flow.PythonControlFlow() if needs_mode else contextlib.nullcontext()
+        layers = recurrent.PlainCudnn() if self.facts.has_cudnn_layers else contextlib.nullcontext()
         try:
-            with marking, functions, self:
+            with marking, functions, layers, self:
                 yield
         except Exception as error:
             if self._stop is None or self._stop is error:
@@ -154,6 +164,9 @@ class OperatorGuard(DispatchMode):
     # What a recorder does differently.
 
     def execute(self, op: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        if self.device.type == "cuda" and (moved := on_one_gpu(op, args, kwargs, self.device)):
+            args, kwargs = moved
+            self.facts |= Facts(needs_watching=True)
         return call_from_mode(op, args, kwargs)
 
     def draw_without_key(self, op: OpOverload) -> None:
@@ -178,6 +191,10 @@ class OperatorGuard(DispatchMode):
             if control_flow.in_python(op) and not self._is_prepared_for_control_flow():
                 raise self.discover(has_control_flow_operators=True)
             return self.execute(op, args, kwargs)
+        if types and any(hasattr(kind, "__tensor_flatten__") for kind in types):
+            return NotImplemented  # The subclass's own operators on its inner tensors come here.
+        if recurrent.starts_cudnn_layer(op, args) and not self._is_prepared_for_cudnn():
+            raise self.discover(has_cudnn_layers=True)
         info = operator(op)
         tensors = list(leaves((args, kwargs), torch.Tensor))
         storages = [storage_id(tensor) for tensor in tensors]
@@ -208,11 +225,16 @@ class OperatorGuard(DispatchMode):
         # Code with side effects cannot start again, and has no derivative to need it for.
         return self.facts.has_control_flow_operators or self._has_side_effect
 
+    def _is_prepared_for_cudnn(self) -> bool:
+        return self.facts.has_cudnn_layers or self._has_side_effect
+
     def _capture(self, tensor: torch.Tensor, storage: int) -> None:
         if storage in self._forbidden:
             raise self.stop(UnsupportedCodeError(self._forbidden[storage]))
         if isinstance(tensor, FakeTensor):
             raise self.stop(UnsupportedCodeError(_KEPT_FAKE))
+        if tensor.is_meta:
+            raise self.stop(UnsupportedCodeError(_ON_META))
         self.captured[id(tensor)] = tensor
 
     def _check_write(self, op: OpOverload, tensor: torch.Tensor) -> None:
@@ -243,6 +265,8 @@ class OperatorGuard(DispatchMode):
                 raise self.stop(DerivativeError(REENTRANT_CHECKPOINT))
 
     def _draw(self, op: OpOverload, args: Any, kwargs: dict[str, Any], in_backward: bool) -> Any:
+        if op in table.ATTENTION_BACKWARD:  # Its seed has the draw's number in it.
+            return self.execute(Draw(op, 0), (self._key, *args), kwargs)
         if op is CUDNN_RNN:
             raise self.stop(
                 UnsupportedCodeError(
@@ -250,6 +274,8 @@ class OperatorGuard(DispatchMode):
                     "control it. Set torch.backends.cudnn.enabled = False, or use f.eval()."
                 )
             )
+        if op.namespace != "aten":
+            self.facts |= Facts(needs_watching=True)
         # A draw in a backward pass most likely expects the forward pass's numbers again. One with
         # no key may follow a seed of the code's own. Only markers can tell.
         has_generator = operator(op).argument("generator", args, kwargs) is not None

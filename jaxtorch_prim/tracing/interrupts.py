@@ -16,7 +16,7 @@ from typing import Any
 import torch
 
 # The folders of code that is not the user's.
-LIBRARIES = (str(Path(torch.__file__).parent), str(Path(__file__).parents[1]))
+LIBRARIES = (f"{Path(torch.__file__).parent}/", f"{Path(__file__).parents[1]}/")
 _STANDARD = sysconfig.get_path("stdlib")
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGALRM, signal.SIGVTALRM, signal.SIGPROF)
 

@@ -5,6 +5,7 @@ calls `contiguous` or `reshape` then takes a view for a copy. It may also accept
 rejects. So the real one runs on zeros, once for each layout of its operands.
 """
 
+import dataclasses
 import functools
 import math
 import warnings
@@ -30,6 +31,11 @@ class _Layout(NamedTuple):
     device: torch.device
 
 
+@dataclasses.dataclass(frozen=True)
+class _Measured:
+    layout: _Layout
+
+
 def lacks_fake(op: object, args: Any) -> bool:
     """Whether this call has no working fake kernel, and a result whose shape ignores values."""
     # Mixture-of-experts layers call it in any precision.
@@ -49,6 +55,23 @@ def probed(op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
 
     with no_dispatch_modes(), warnings.catch_warnings(action="ignore"):
         return call_from_mode(op, *map_leaves(stand_in, (args, kwargs), torch.Tensor))
+
+
+def measured(op: OpOverload, args: Any, kwargs: dict[str, Any], fake_mode: Any) -> Any:
+    """Returns fake tensors that are laid out as the real kernel's results."""
+    found = _known_layouts(op, repr(map_leaves(_layout, (args, kwargs), torch.Tensor)))
+    if not found:
+        # Some kernels return their workspace only in grad mode.
+        with torch.enable_grad():
+            real = probed(op, args, kwargs)
+        found.append(map_leaves(lambda tensor: _Measured(_layout(tensor)), real, torch.Tensor))
+
+    def fake(result: _Measured) -> torch.Tensor:
+        shape, strides, dtype, device = result.layout
+        return torch.empty_strided(shape, strides, dtype=dtype, device=device)
+
+    with fake_mode:
+        return map_leaves(fake, found[0], _Measured)
 
 
 def raise_if_rejected(op: OpOverload, args: Any, kwargs: dict[str, Any]) -> None:
@@ -103,7 +126,7 @@ def _view_strides(op: OpOverload, args: Any, result: torch.Tensor) -> list[Any]:
 
 
 @functools.lru_cache(maxsize=4096)
-def _known_layouts(op: OpOverload, arguments: str) -> list[list[_Layout]]:
+def _known_layouts(op: OpOverload, arguments: str) -> list[Any]:
     """Returns the list that holds this call's answer, once it has one."""
     return []
 

@@ -6,7 +6,6 @@ break the eager calls that XLA's threads are making at the same time.
 
 import contextlib
 import dataclasses
-import traceback
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -17,6 +16,7 @@ from jaxtorch_prim._compat.torch_operators import IS_ALL_TRUE, READ_SCALAR, OpOv
 from jaxtorch_prim._compat.torch_tensors import (
     DATA_DEPENDENT_ERRORS,
     FakeTensor,
+    backward_id,
     fake_device,
     new_fake_mode,
     storage_id,
@@ -26,14 +26,13 @@ from jaxtorch_prim.errors import TracingError, UnsupportedCodeError
 from jaxtorch_prim.ir import operator_table as table
 from jaxtorch_prim.ir.draws import Draw, SeededDraw, borrowed_generators
 from jaxtorch_prim.ir.graph import Graph, Node, Value, contents_digest, mark_literal
-from jaxtorch_prim.ir.kinds import Require
+from jaxtorch_prim.ir.kinds import Assume, Outside, Require
 from jaxtorch_prim.ir.operators import operator
 from jaxtorch_prim.ir.spec import Spec
 from jaxtorch_prim.ir.trees import leaves, map_leaves, with_leaves
 from jaxtorch_prim.ir.verify import graph_pass
-from jaxtorch_prim.tracing import probing, relayouts, subscripts
+from jaxtorch_prim.tracing import probing, relayouts, sites, subscripts, value_reads, workspaces
 from jaxtorch_prim.tracing.guard import CAPTURED_WRITE, OperatorGuard
-from jaxtorch_prim.tracing.interrupts import LIBRARIES
 from jaxtorch_prim.tracing.one_hot import OneHotSpotter
 from jaxtorch_prim.tracing.trace import Facts
 
@@ -58,7 +57,9 @@ class Recorder(OperatorGuard):
         self._relayouts = relayouts.Relayouts()
         self._fake_mode = new_fake_mode()
         self._inputs: list[Value] = []
-        self._constants: dict[Value, torch.Tensor] = {}
+        self.constants: dict[Value, torch.Tensor] = {}
+        self._reads = value_reads.ValueReads()
+        self.wants_answers = False
         # Those that stand for several tensors, of which a resize would change only one.
         self._aliased: set[Value] = set()
         # These three hold on to their tensors, so that no id is used twice.
@@ -93,7 +94,7 @@ class Recorder(OperatorGuard):
             raise self.stop(TracingError(subscripts.REASON))
         values = [self.value(self.as_fake(tensor)) for tensor in outputs]
         written = {storage for node in self.nodes for storage in node.writes}
-        if any(value.storage in written for value in self._constants):
+        if any(value.storage in written for value in self.constants):
             # It wrote through a view, which hid that from the guard.
             raise UnsupportedCodeError(CAPTURED_WRITE)
         inputs, copies = list(self._inputs), []
@@ -101,7 +102,7 @@ class Recorder(OperatorGuard):
             if value.storage in written:
                 inputs[i] = dataclasses.replace(value, storage=object())
                 copies.append(Node(aten.clone.default, (inputs[i],), {}, value))
-        return Graph(inputs, dict(self._constants), copies + self.nodes, values)
+        return Graph(inputs, dict(self.constants), copies + self.nodes, values)
 
     def value(self, tensor: torch.Tensor) -> Value:
         _, value = self._values.get(id(tensor), (None, None))
@@ -131,7 +132,26 @@ class Recorder(OperatorGuard):
         return result
 
     def require(self, holds: torch.Tensor, message: str) -> None:
-        self.emit(Require(message), [self.as_fake(holds)], {}, lambda: None)
+        if self._is_users_code and sites.is_inside_try():
+            self.facts |= Facts(is_provisional=True)
+        self.check(Require(message), holds)
+
+    def check(self, op: Require, tensor: torch.Tensor) -> None:
+        self.emit(op, [self.as_fake(tensor)], {}, lambda: None)
+
+    def assume(self, op: Assume, tensor: torch.Tensor) -> None:
+        self.facts |= Facts(is_provisional=True)
+        self.check(op, tensor)
+
+    def fake_of(self, constant: Value) -> torch.Tensor:
+        return next(fake for _, fake in self._stand_ins.values() if self.value(fake) is constant)
+
+    def call_jax(self, parts: Any, tensors: Sequence[torch.Tensor], results: Any) -> Any:
+        """Records `Outside(*parts)`. `results` have the shapes and dtypes of its own."""
+        like = Value((), (), 0, torch.bool, self.device, None)
+        values = [dataclasses.replace(like, dtype=r.dtype).row_major(r.shape) for r in results]
+        operands = [*map(self.as_fake, tensors)]
+        return self.emit(Outside(*parts), operands, {}, lambda: [*map(self.blank, values)])
 
     def draw_without_key(self, op: OpOverload) -> None:
         """Allowed for now: only a draw that survives pruning needs a key."""
@@ -159,7 +179,7 @@ class Recorder(OperatorGuard):
         is_draw = base is not op
         if not isinstance(base, OpOverload):
             raise self.stop(TracingError(f"it calls the higher-order operator {op}"))
-        info = operator(base)
+        info, args = operator(base), workspaces.with_own_workspaces(self.execute, op, args)
         written = info.written(args[is_draw:], kwargs)
         self._check_views(base, args, kwargs, written)
         if (classes := self._one_hot.classes_compared(base, args)) is not None:
@@ -168,6 +188,12 @@ class Recorder(OperatorGuard):
             return super().execute(base, args, kwargs)
         if base is aten.lift_fresh.default:
             return self.execute(aten.clone.default, args, {})
+        if (
+            self._is_users_code
+            and not self.facts.is_provisional
+            and value_reads.may_be_caught(base)
+        ):
+            self.facts |= Facts(is_provisional=True)
         if base is READ_SCALAR and self._is_validation(args[0]):
             self.require(args[0], _failed_validation())
             return True
@@ -178,16 +204,14 @@ class Recorder(OperatorGuard):
         args, kwargs = map_leaves(self.as_fake, (args, kwargs), torch.Tensor)
 
         def compute() -> Any:
+            if results := workspaces.true_results(op, args, kwargs, self._fake_mode):
+                return results
             if probing.lacks_fake(base, args):
                 real = probing.probed(base, args, kwargs)
                 with self._fake_mode:
                     return args[0].new_empty_strided(real.shape, real.stride(), dtype=real.dtype)
-            try:
-                with self._fake_mode:
-                    result = base(*args[is_draw:], **kwargs)
-            except DATA_DEPENDENT_ERRORS as error:
-                # Kept even if the code catches it, or the graph would hold the wrong branch.
-                raise self.stop(error) from None
+            with self._fake_mode:
+                result = base(*args[is_draw:], **kwargs)
             if not self._is_users_code:
                 return result
             with borrowed_generators(self.device) if is_draw else contextlib.nullcontext():
@@ -205,13 +229,37 @@ class Recorder(OperatorGuard):
             # As the plain view, since a Value has one layout for good.
             return self.emit(self._as_view(base), args, kwargs, compute)
         before = [*map(self.value, changed)]
-        result = self.emit(op, args, kwargs, compute, changed)
+        try:
+            result = self.emit(op, args, kwargs, compute, changed)
+        except DATA_DEPENDENT_ERRORS as error:
+            if not (is_draw or changed):
+                return self._read_values(base, args, kwargs, error)
+            raise self.stop(error) from None
         for tensor, value in zip(changed, before, strict=True):
             may_resize = value not in self._aliased and (base in table.RESIZES or 0 in value.shape)
             if tensor.shape != value.shape and not may_resize:
                 raise self.stop(TracingError(f"{base} resizes a tensor that is in use"))
         if base in table.DETERMINANTS:
-            return *result[:-2], *self._factors(args[0])
+            return workspaces.determinant(self.execute, base, result, self._factors(args[0]))
+        return result
+
+    def _read_values(self, op: OpOverload, args: Any, kwargs: Any, error: Exception) -> Any:
+        if self.facts.assumes_nothing:
+            raise self.stop(TracingError("it reads values, and Python state that keeps changing"))
+        is_long = self.facts.has_fallback and len(self.nodes) > value_reads.MOST_NODES
+        if is_long and backward_id() == self._outer_backward:
+            raise self.stop(
+                TracingError(
+                    f"it reads a value after more than {value_reads.MOST_NODES:,} operators, at "
+                    f"{sites.place()}, and so long a graph would take long to trace"
+                )
+            )
+        result = self._reads.answer(self, op, args, kwargs)
+        if result is value_reads.UNANSWERED:
+            is_inexact = op is READ_SCALAR and Spec.of(args[0]).is_inexact
+            self.wants_answers = op in value_reads.READS and not is_inexact
+            # Kept even if the code catches it, or the graph would hold the wrong branch.
+            raise self.stop(error) from None
         return result
 
     def _with_true_strides(self, op: OpOverload, args: Any, kwargs: Any, result: Any) -> Any:
@@ -257,7 +305,8 @@ class Recorder(OperatorGuard):
         else:
             self.captured[id(tensor)] = tensor
         self._stand_ins[id(tensor)] = tensor, with_lazy_bits_of(fake, real)
-        self._constants[self._define(fake)] = real
+        self.constants[self._define(fake)] = real
+        self._reads.known.note_constant(self.value(fake), tensor)
         self.adopt([fake])
         return fake
 
@@ -286,7 +335,7 @@ class Recorder(OperatorGuard):
         return last.op is IS_ALL_TRUE and last.result is self.value(flag)
 
     def _still_equal(self, literal: torch.Tensor, stand_in: torch.Tensor) -> bool:
-        kept = self._constants[self.value(stand_in)]
+        kept = self.constants[self.value(stand_in)]
         return literal.shape == kept.shape and contents_digest(literal) == contents_digest(kept)
 
     def _is_foldable(self, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> bool:
@@ -334,9 +383,8 @@ class Recorder(OperatorGuard):
 
 
 def _failed_validation() -> str:
-    own = [frame for frame in traceback.extract_stack() if not frame.filename.startswith(LIBRARIES)]
     return (
         "A value is NaN or out of range for torch.distributions, or fails another of torch's "
-        f"checks, at {own[-1].filename}:{own[-1].lineno}. backend='eager' gives "
+        f"checks, at {sites.place()}. backend='eager' gives "
         "PyTorch's own message, and validate_args=False turns a distribution's checks off."
     )

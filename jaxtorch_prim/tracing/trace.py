@@ -1,7 +1,7 @@
 """The result of tracing: a graph or the reason for none, and facts about the code. It is frozen."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Mapping
 from typing import TypeVar
 
 import torch
@@ -33,10 +33,31 @@ class Facts:
     leaves_torch: bool = False
     # It calls `torch.cond`, or torch's `scan` or `while_loop`.
     has_control_flow_operators: bool = False
+    # Only a guard that sees every operator can run it safely.
+    needs_watching: bool = False
+    # It calls cuDNN's recurrent layers.
+    has_cudnn_layers: bool = False
+    # It names `.data`, through which a write moves no counter.
+    may_write_unseen: bool = False
+    # Autograd's graph has a custom Function, or misses an input, so it needs a close look.
+    has_unusual_tape: bool = False
+    # A call that its graph fails on can run the Python instead.
+    has_fallback: bool = False
+    # The Python state around it keeps changing, so a graph with assumptions would not last.
+    assumes_nothing: bool = False
+    # By site, the flags and integers that a trial run read, and that a recording may assume.
+    answers: Mapping[Hashable, int] | None = None
+    # Its graph checks an assumption, or raises an error that the code would catch.
+    is_provisional: bool = False
     # Why two runs on the same inputs may differ, if they may.
     impurity: str | None = None
     # Only between two attempts: the global generators' states before some thread drew from them.
     generator_states: bytes | None = None
+
+    @property
+    def may_fall_back(self) -> bool:
+        """Whether some calls run the Python although there is a graph."""
+        return self.has_fallback and self.is_provisional
 
     def __or__(self, other: "Facts") -> "Facts":
         either = {name: own or getattr(other, name) for name, own in vars(self).items()}
@@ -63,6 +84,8 @@ class Trace:
     captured: tuple[torch.Tensor, ...] = ()
     # The paths of the Python state that the code changed, and that has been put back.
     changed: tuple[str, ...] = ()
+    # What stopped it was a flag or an integer, for which a trial run may have an answer.
+    wants_answers: bool = False
     # For a mapped program without a graph: the program for one row has one, and can run in a loop.
     runs_by_rows: bool = False
 

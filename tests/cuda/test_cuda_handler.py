@@ -149,7 +149,7 @@ def test_the_stream_and_device_are_fetched_for_each_call(shim):
     seen = []
 
     def run(index):
-        seen.append((index, shim.current.state, shim.asked_device, _native.caller_stream()))
+        seen.append((index, shim.current.state, shim.asked_device))
         return ()
 
     for stream, device in [DURING, (0xD000, 1)]:
@@ -158,9 +158,9 @@ def test_the_stream_and_device_are_fetched_for_each_call(shim):
     shim.current.state = (None, 0)
     assert call(run) is None
     assert seen == [
-        (DEVICE, DURING, DEVICE, CALLER_STREAM),
-        (1, (0xD000, 1), 1, CALLER_STREAM),
-        (DEVICE, DURING, DEVICE, 0),
+        (DEVICE, DURING, DEVICE),
+        (1, (0xD000, 1), 1),
+        (DEVICE, DURING, DEVICE),
     ]
 
 
@@ -169,7 +169,7 @@ def test_overlapping_calls_each_keep_their_own_streams(shim):
 
     def run(index):
         both_inside.wait()
-        seen[index] = shim.current.state, _native.caller_stream()
+        seen[index] = shim.current.state
         return ()
 
     def on_thread(device):
@@ -178,7 +178,7 @@ def test_overlapping_calls_each_keep_their_own_streams(shim):
 
     with ThreadPoolExecutor(2) as pool:
         assert list(pool.map(on_thread, [0, 1])) == [(None, (0xB0, 0)), (None, (0xB1, 0))]
-    assert seen == {0: ((0xA0, 0), 0xB0), 1: ((0xA1, 1), 0xB1)}
+    assert seen == {0: (0xA0, 0), 1: (0xA1, 1)}
 
 
 def raising(error):

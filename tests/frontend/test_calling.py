@@ -70,8 +70,8 @@ def test_torch_return_types(backend, jit):
 
 
 def test_unknown_result_is_named_by_its_path(backend, jit):
-    f = make_primitive(lambda x: {"out": (x, types.SimpleNamespace(x=x))}, backend=backend)
-    with pytest.raises(Exception, match=r"result\['out'\]\[1\] is a SimpleNamespace.*method="):
+    f = make_primitive(lambda x: {"out": (x, iter([x]))}, backend=backend)
+    with pytest.raises(Exception, match=r"result\['out'\]\[1\] is a list_iterator.*method="):
         jit(f)(normal(3))
 
 

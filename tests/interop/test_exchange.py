@@ -1,3 +1,4 @@
+import contextlib
 import gc
 import resource
 import weakref
@@ -205,7 +206,10 @@ def test_values_outlive_their_source():
 def test_donating_a_shared_array_leaves_the_tensor_alone():
     array = jnp.ones(4096)
     tensor = to_torch(array)
-    assert (jax.jit(lambda x: x + 1, donate_argnums=0)(array) == 2).all()
+    # On a CPU XLA copies the array, and on a GPU it refuses.
+    refusal = pytest.raises(Exception, match="external reference")
+    with refusal if tensor.is_cuda else contextlib.nullcontext():
+        assert (jax.jit(lambda x: x + 1, donate_argnums=0)(array) == 2).all()
     assert (tensor == 1).all()
 
 

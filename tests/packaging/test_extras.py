@@ -41,4 +41,4 @@ def test_gpu_check_leaves_out_exactly_the_tests_whose_libraries_are_missing(tmp_
     files = {Path(line.split("::")[0]).name for line in collected}
     assert files == {"test_docs.py", "test_profiling.py"}
     pages = [line for line in collected if "blocks_run" in line]
-    assert pages and not any("ecosystem.md" in line for line in pages)
+    assert pages and not any("flax-equinox.md" in line for line in pages)

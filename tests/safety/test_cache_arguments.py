@@ -1,4 +1,4 @@
-"""An object that is passed as an argument is static, even if the code stores tensors on it."""
+"""An argument that holds no tensor is static, even if the code stores tensors on it."""
 
 import pytest
 import torch
@@ -23,6 +23,7 @@ def test_reading_what_an_earlier_call_stored_is_an_error_and_not_a_stale_result(
     assert cache.layers == [{"keys": []}]
 
 
+@pytest.mark.filterwarnings("error::UserWarning")
 def test_scratch_space_works_and_is_not_traced_for_every_call():
     runs, note = lasting_log()
 

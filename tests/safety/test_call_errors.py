@@ -111,13 +111,13 @@ def test_dict_results_are_matched_by_key():
 def test_a_result_with_another_structure_is_named():
     f = make_primitive(lambda x: {"a": x} if x.sum() > 0 else {"b": x})
     with fails(r"result\['a'\] is missing"):
-        finish(f, -jnp.ones(2))
+        finish(jax.jit(f), -jnp.ones(2))
 
 
 def test_a_shape_that_depends_on_values_is_right_or_an_error(backend):
     f = make_primitive(lambda x: x[x > 0], backend=backend)
     with fails(r"result is float32\[2\]|depends on values"):
-        finish(f, jnp.array([1.0, -1.0, 2.0]))
+        finish(jax.jit(f), jnp.array([1.0, -1.0, 2.0]))
 
 
 def test_a_sparse_result_is_named(backend):

@@ -64,10 +64,11 @@ def test_ctrl_c_stops_a_long_loop(backend, loop):
     run = in_python if loop == "python" else compiled
     finish(run, x, 1)
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    threading.Timer(0.1, os.kill, (os.getpid(), signal.SIGINT)).start()
     with pytest.raises((KeyboardInterrupt, RuntimeError, ValueError)) as caught:
-        # Long, but with an end: JAX cannot cancel a loop that runs on a thread of XLA's.
-        finish(run, x, 200_000 if backend == "graph" else 10_000)
+        threading.Timer(0.1, os.kill, (os.getpid(), signal.SIGINT)).start()
+        # Each has an end, since JAX cannot cancel a loop that runs on a thread of XLA's.
+        while True:
+            finish(run, x, 10_000)
     assert caught.type is KeyboardInterrupt or "KeyboardInterrupt" in str(caught.value)
     assert_close(f(x), jnp.sin(x))
 

@@ -18,11 +18,21 @@ SELECTIONS = [
 
 @pytest.mark.parametrize("backend", ["eager", "auto"])
 @pytest.mark.parametrize("select", SELECTIONS)
-def test_a_result_that_was_guessed_to_be_empty(select, backend, jit):
-    f = jit(make_primitive(select, backend=backend))
+def test_a_result_that_was_guessed_to_be_empty(select, backend):
+    f = jax.jit(make_primitive(select, backend=backend))
     with pytest.raises(AT_ANY_TIME, match="out_shapes"):
         jax.block_until_ready(f(jnp.array([-4.0, 11, 12])))
     assert f(jnp.zeros(3)).size == 0
+
+
+@pytest.mark.parametrize("backend", ["eager", "auto"])
+@pytest.mark.parametrize(
+    "select", [*SELECTIONS, lambda x: x[x > 0].squeeze(), lambda x: {f"n{int((x > 10).sum())}": x}]
+)
+def test_outside_jit_each_call_has_its_own_shapes(select, backend):
+    f = make_primitive(select, backend=backend)
+    for values in [-4.0, 11, 12], [0.0, 0, 0], [11.0, 0, 0], [12.0, 1, 2]:
+        assert_close(f(jnp.array(values)), select(torch.tensor(values)))
 
 
 @pytest.mark.parametrize("backend", ["eager", "auto"])
@@ -42,9 +52,10 @@ def pool(x, batch):
 
 
 @pytest.mark.parametrize("backend", ["eager", "auto"])
-def test_rows_that_an_index_counts(backend, jit):
+def test_rows_that_an_index_counts(backend):
     x, batch = jnp.ones((4, 2)), jnp.array([0, 1, 1, 2])
-    with pytest.raises(AT_ANY_TIME, match="out_shapes"):
-        jit(make_primitive(pool, backend=backend))(x, batch).block_until_ready()
-    f = make_primitive(pool, backend=backend, out_shapes=jax.ShapeDtypeStruct((3, 2), "float32"))
-    assert_close(jit(f)(x, batch), torch.tensor([[1.0, 1], [2, 2], [1, 1]]))
+    with pytest.raises(AT_ANY_TIME, match=r"example_args.*out_shapes"):
+        jax.jit(make_primitive(pool, backend=backend))(x, batch).block_until_ready()
+    for option in {"out_shapes": jax.ShapeDtypeStruct((3, 2), "f")}, {"example_args": (x, batch)}:
+        f = make_primitive(pool, backend=backend, **option)
+        assert_close(jax.jit(f)(x, batch), torch.tensor([[1.0, 1], [2, 2], [1, 1]]))

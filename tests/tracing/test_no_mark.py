@@ -37,6 +37,8 @@ def test_an_interrupt_at_any_moment_leaves_torch_working():
                 signal.setitimer(signal.ITIMER_REAL, 0)
             except KeyboardInterrupt:
                 interrupted += 1
+            except ValueError as error:  # JAX's, if it was comparing the keys of a cache.
+                assert "KeyboardInterrupt" in str(error)
             assert type(torch.ones(1)) is torch.Tensor and torch.is_grad_enabled()
         assert make_primitive(torch.neg)(jax.numpy.ones(())) == -1
         """

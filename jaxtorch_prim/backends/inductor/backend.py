@@ -5,7 +5,7 @@ import warnings
 
 from jaxtorch_prim.backends.inductor.compiler import CompilationFailed
 from jaxtorch_prim.backends.inductor.executable import executable_for
-from jaxtorch_prim.backends.inductor.layouts import placement_of
+from jaxtorch_prim.backends.inductor.layouts import placement_of, with_aliases
 from jaxtorch_prim.backends.libtorch import LibtorchBackend
 from jaxtorch_prim.backends.replay import codegen
 from jaxtorch_prim.programs.program import Program
@@ -20,6 +20,9 @@ class InductorBackend(LibtorchBackend):
         graph, origin = trace.require_graph(), program.origin
         uncompiled = functools.partial(codegen.build, graph)
         placement = Placement() if for_one_row else placement_of(graph, program.residual_inputs)
+        # A call that may start again in Python needs its operands whole.
+        if not (for_one_row or trace.facts.may_fall_back):
+            placement = with_aliases(placement, graph, device_type)
         try:
             executable = executable_for(graph, placement, device_type, program.label)
         except CompilationFailed as failure:
@@ -29,10 +32,14 @@ class InductorBackend(LibtorchBackend):
         native = None
         if operators := executable.python_operators:
             how = f"the compiled code runs from Python, which it needs for {operators}"
+        elif placement.aliases:
+            how = (
+                "it runs without the GIL, once Python has started it, and updates operands in place"
+            )
         elif origin.snapshot.tensors:
             how = "it runs without the GIL, once Python has checked that no weight has changed"
         elif device_type == "cuda" and (graph.constants or origin.options.sync_default_stream):
-            how = "it runs without the GIL, once Python has ordered it against torch's streams"
+            how = "it runs without the GIL, once Python has chosen its stream and constants"
         else:
             how, native = "it runs from the handler, without the GIL", executable.library
         build = functools.partial(executable.build, uncompiled)

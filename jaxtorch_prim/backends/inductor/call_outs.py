@@ -1,6 +1,6 @@
 """Runs the calls that compiled code leaves to Python."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -12,8 +12,6 @@ from jaxtorch_prim.backends.inductor.recipe import CallOut, Layout, Slot, operat
 from jaxtorch_prim.ir.kinds import Pure
 from jaxtorch_prim.ir.layouts import restrided
 from jaxtorch_prim.ir.trees import map_leaves
-
-aten = torch.ops.aten
 
 
 class Rerun(Exception):
@@ -51,8 +49,7 @@ class CallOuts:
             # A row loop over a view returns copies, so none of these is an operand's memory.
             return _with_token(opaque(*operands))
         args, kwargs = map_leaves(lambda s: operands[s.number], (call.args, call.kwargs), Slot)
-        op = operator_named(str(call.op))
-        result = _REPLACEMENTS.get(op, op)(*args, **kwargs)
+        result = operator_named(str(call.op))(*args, **kwargs)
         return result if isinstance(result, (list, tuple)) else [result]
 
     def _fitted(self, result: torch.Tensor | None, layout: Layout) -> torch.Tensor:
@@ -74,18 +71,3 @@ def describe(calls: Sequence[CallOut], opaques: Sequence[Pure]) -> str:
 
 def _with_token(results: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
     return results or [torch.ones((), dtype=torch.bool, device="cpu")]
-
-
-def _lstm_backward(*args: Any) -> Any:
-    """Makes its own workspace, whose size no trace can tell."""
-    reverse, mode, size, layers, biases, train, both, batches, first = args[13:22]
-    with torch.enable_grad():
-        *_, workspace = aten.mkldnn_rnn_layer(
-            *args[:7], reverse, batches, mode, size, layers, biases, both, first, train
-        )
-    return aten.mkldnn_rnn_layer_backward(*args[:22], workspace)
-
-
-_REPLACEMENTS: dict[Any, Callable[..., Any]] = {
-    aten.mkldnn_rnn_layer_backward.default: _lstm_backward
-}

@@ -37,9 +37,6 @@ def checked(op: OpOverload, args: Any, kwargs: dict[str, Any], require: AddCheck
     if op in table.NO_NEGATIVE_INDEX:
         # Inductor would count it from the end.
         args = _with_strict_index(op, args, kwargs, require)
-    elif info.name == "mkldnn_rnn_layer_backward":
-        # Without grad mode the forward kernel gives no workspace. Its call-out makes one.
-        args = *args[:-1], torch.empty(0, dtype=torch.uint8)
     # A GPU reports the rest by stopping the device, or not at all.
     elif info.name == "binary_cross_entropy" and args[0].is_cpu:
         for probabilities in args[:2]:

@@ -20,7 +20,7 @@ from jaxtorch_prim.errors import SetupError
 # It takes seconds to start, and programs tend to come in bursts. But it holds much memory.
 _IDLE_SECONDS = 30
 _START = "from jaxtorch_prim.backends.inductor.worker import main; main()"
-_VARIABLES = ("TORCHINDUCTOR_", "AOT_INDUCTOR_", "ATEN_CPU_CAPABILITY")
+_VARIABLES = ("TORCHINDUCTOR_", "AOT_INDUCTOR_", "ATEN_CPU_CAPABILITY", "CUDA_HOME")
 
 
 class CompilationFailed(RuntimeError):

@@ -15,8 +15,10 @@ from jaxtorch_prim.backends.inductor.cache import library_for
 from jaxtorch_prim.backends.inductor.compiler import CompilationFailed
 from jaxtorch_prim.backends.inductor.layouts import as_laid_out, in_memory_order
 from jaxtorch_prim.backends.inductor.recipe import prepare
+from jaxtorch_prim.errors import UnsupportedCodeError
 from jaxtorch_prim.ir.graph import Graph
 from jaxtorch_prim.ir.spec import Spec
+from jaxtorch_prim.passes.sharing import without_repeats
 from jaxtorch_prim.passes.workload import is_small
 from jaxtorch_prim.runtime.device_copies import on_device
 from jaxtorch_prim.runtime.plan import Placement
@@ -38,7 +40,7 @@ def executable_for(
     if not HAS_HANDLES:
         raise CompilationFailed("this version of torch cannot hand tensors to compiled code")
     known = _known.setdefault(graph, {})
-    key = tuple(placement.operand_layouts), tuple(placement.layouts)
+    key = tuple(placement.operand_layouts), tuple(placement.layouts), tuple(placement.aliases)
     if key not in known:
         try:
             with clean_thread_state():
@@ -54,13 +56,16 @@ class Executable:
     """It holds the graph's constants, but not the graph."""
 
     def __init__(self, graph: Graph, placement: Placement, device_type: str, label: str) -> None:
-        graph, self._placement = in_memory_order(graph, placement), placement
+        graph, self._placement = in_memory_order(without_repeats(graph), placement), placement
         recipe, self._constants, self._opaques = prepare(graph, device_type)
+        recipe = recipe._replace(updates=tuple(placement.aliases.items()))
         self._path, self._manifest = library_for(recipe, label, on_one_thread=is_small(graph))
         self._label, self._device_type = label, device_type
         self._operands = [*map(Spec.of, graph.inputs)]
         self._results = [(value.shape, value.dtype) for value in graph.outputs]
         self._result_specs = [*map(Spec.of, graph.outputs)]
+        for result in placement.aliases.values():
+            self._result_specs[result] = self._result_specs[result]._replace(shape=(0,))
         # Constants on a GPU are copied to each device that runs it, which then has its own library.
         is_portable = device_type == "cpu" or not self._constants
         self.library = self._load(self._constants) if is_portable else None
@@ -86,7 +91,7 @@ class Executable:
         call_out = call_outs.CallOuts(self._manifest.call_outs, self._opaques, device)
         fallback = functools.cache(lambda: build_fallback(device))
         warn = functools.cache(functools.partial(_warn_of_rerun, self._label))
-        placement = self._placement
+        placement, label = self._placement, self._label
         layouts, index, count = self._results, device.index or 0, len(self._operands)
 
         def run(*tensors: torch.Tensor) -> Tensors:
@@ -105,6 +110,11 @@ class Executable:
                 operands[i] = as_laid_out(operands[i]).contiguous()
             for i, answer in enumerate(fallback()(*operands)):
                 (as_laid_out(results[i]) if i in placement.layouts else results[i]).copy_(answer)
+            if placement.aliases:
+                raise UnsupportedCodeError(
+                    f"The compiled code of '{label}' failed a check after it had begun to update "
+                    "an operand in place. backend='graph' gives PyTorch's own result or error."
+                )
             warn()
             return results
 

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from jaxtorch_prim._compat.torch_operators import OpOverload
+from jaxtorch_prim.backends.replay.placement import placed
 from jaxtorch_prim.ir.graph import Graph, Node, Value
 from jaxtorch_prim.ir.verify import graph_pass
 from jaxtorch_prim.runtime.plan import Placement
@@ -18,6 +19,8 @@ from jaxtorch_prim.runtime.plan import Placement
 aten = torch.ops.aten
 
 _CHANNELS_LAST, _CHANNELS_FIRST = (0, 2, 3, 1), (0, 3, 1, 2)
+# A smaller operand is copied, which lets the handler run the call without Python.
+_LEAST_UPDATED_BYTES = 64 << 10
 
 
 def placement_of(graph: Graph, residuals: Sequence[int]) -> Placement:
@@ -34,6 +37,17 @@ def placement_of(graph: Graph, residuals: Sequence[int]) -> Placement:
         layouts={i: _CHANNELS_LAST for i in outputs if graph.outputs[i].shape in shapes},
         operand_layouts={i: _CHANNELS_LAST for i in residuals if graph.inputs[i].shape in shapes},
     )
+
+
+def with_aliases(placement: Placement, graph: Graph, device_type: str) -> Placement:
+    """Adds the large operands that the code updates, such as a cache, which can be donated."""
+    aliases = {
+        operand: result
+        for operand, result in placed(graph, device_type)[1].aliases.items()
+        if graph.inputs[operand].span * graph.inputs[operand].dtype.itemsize >= _LEAST_UPDATED_BYTES
+        if operand not in placement.operand_layouts and result not in placement.layouts
+    }
+    return placement._replace(aliases=aliases)
 
 
 @graph_pass

@@ -10,6 +10,7 @@ import torch
 
 from jaxtorch_prim._compat.torch_operators import OpOverload
 from jaxtorch_prim.backends.inductor.checks import is_compiled_wrongly
+from jaxtorch_prim.ir import operator_table as table
 from jaxtorch_prim.ir.graph import Graph, Node, Value
 from jaxtorch_prim.ir.kinds import Function, Pure
 from jaxtorch_prim.ir.trees import map_leaves
@@ -56,9 +57,12 @@ class Recipe(NamedTuple):
 
     device_type: str
     graph: Graph
+    # Each operand that a result is written over, and that result. The library returns it empty.
+    updates: tuple[tuple[int, int], ...] = ()
 
     def __repr__(self) -> str:
-        return f"{self.device_type} {self.graph} {[*map(Layout.of, self.graph.values())]}"
+        layouts = [*map(Layout.of, self.graph.values())]
+        return f"{self.device_type} {self.graph} {layouts} {self.updates}"
 
 
 class Prepared(NamedTuple):
@@ -70,7 +74,15 @@ class Prepared(NamedTuple):
 
 @graph_pass
 def prepare(graph: Graph, device_type: str) -> Prepared:
-    graph = functionalised(graph, device_type, keeps_whole=is_compiled_wrongly)
+    read = {*graph.outputs, *(value for node in graph.nodes for value in node.operands)}
+
+    def keeps_whole(node: Node) -> bool:
+        # Inductor would take a workspace's size from the fake kernel.
+        results = node.results if node.op in table.HAS_WORKSPACE else []
+        kept = (value for value in results if value.span and not value.dtype.is_floating_point)
+        return is_compiled_wrongly(node) or not read.isdisjoint(kept)
+
+    graph = functionalised(graph, device_type, keeps_whole=keeps_whole)
     opaques: list[Pure] = []
 
     def portable(node: Node) -> Node:

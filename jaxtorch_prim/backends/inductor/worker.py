@@ -6,14 +6,16 @@ import pickle
 import sys
 import traceback
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, cast
+from unittest import mock
 
 import torch
 
 from jaxtorch_prim._compat.inductor import compile_library
 from jaxtorch_prim._compat.torch_operators import OpOverload
 from jaxtorch_prim._compat.torch_tensors import storage_id
-from jaxtorch_prim.backends.inductor import products
+from jaxtorch_prim.backends.inductor import cuda_home, products
 from jaxtorch_prim.backends.inductor.checks import checked
 from jaxtorch_prim.backends.inductor.compiler import Job
 from jaxtorch_prim.backends.inductor.cpp import Editor
@@ -44,6 +46,7 @@ def main() -> None:
     # Whatever the compilers print goes to the log.
     answers = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
+    cuda_home.use_wheels_without_a_toolkit()
     torch.library.define("jaxtorch_prim::opaque", "(int number, Tensor[] operands) -> Tensor[]")
     torch.library.register_fake(
         "jaxtorch_prim::opaque", lambda number, _: [r.empty() for r in _opaque_results[number]]
@@ -69,12 +72,15 @@ def _compile(job: Job) -> Manifest:
     backends.mkldnn.enabled, backends.cudnn.enabled = context.libraries
     settings = _SETTINGS | {"cpp.threads": context.threads, "aot_inductor.output_path": job.library}
     editor, replay = Editor(torch.ops.jaxtorch_prim.opaque.default), _Replay(job.recipe.graph)
-    compile_library(
-        lambda *inputs: replay.run_with_checks(inputs),
-        lambda: [Layout.of(value).empty() for value in job.recipe.graph.inputs],
-        settings,
-        editor,
-    )
+    on_cuda, folder = job.recipe.device_type == "cuda", Path(job.library).parent
+    linking = {"LIBRARY_PATH": cuda_home.linker_path(folder)} if on_cuda else {}
+    with mock.patch.dict(os.environ, linking):
+        compile_library(
+            lambda *inputs: replay.run_with_checks(inputs, job.recipe.updates),
+            lambda: [Layout.of(value).empty() for value in job.recipe.graph.inputs],
+            settings,
+            editor,
+        )
     return Manifest(bool(replay.conditions), editor.call_outs)
 
 
@@ -85,11 +91,19 @@ class _Replay(Interpreter[torch.Tensor]):
         super().__init__(graph)
         # The storages that a kernel of libtorch's has allocated.
         self._foreign: set[int] = set()
+        # Those of the operands that results are written over.
+        self._updated: set[int] = set()
         self.conditions: list[torch.Tensor] = []
 
-    def run_with_checks(self, inputs: Sequence[torch.Tensor]) -> tuple[torch.Tensor, ...]:
+    def run_with_checks(
+        self, inputs: Sequence[torch.Tensor], updates: Sequence[tuple[int, int]]
+    ) -> tuple[torch.Tensor, ...]:
         """Returns the dense results and then, if there are checks, whether all of them passed."""
-        outputs = self.run(inputs)
+        self._updated = {storage_id(inputs[operand]) for operand, _ in updates}
+        outputs = [t.clone() if storage_id(t) in self._updated else t for t in self.run(inputs)]
+        for operand, result in updates:
+            inputs[operand].copy_(outputs[result])
+            outputs[result] = outputs[result].new_empty(0)
         if self.conditions:
             outputs.append(functools.reduce(torch.logical_and, self.conditions).cpu())
         return tuple(outputs)
@@ -103,7 +117,7 @@ class _Replay(Interpreter[torch.Tensor]):
     def call(self, node: Node) -> Any:
         op, (args, kwargs) = node.op, self.arguments(node)
         if isinstance(op, Require):
-            return self._require(args[0])
+            return self._require(op.holds(args[0]))
         if isinstance(op, Function):
             # One without results gets a token for its result, so that it is not dropped.
             layouts = [*map(Layout.of, node.results)] or [Layout((), (), torch.bool, "cpu")]
@@ -111,6 +125,8 @@ class _Replay(Interpreter[torch.Tensor]):
             made = self._from_libtorch(op(*args))
             return made if node.results else self._require(made[0])
         assert isinstance(op, OpOverload)
+        if node.name == "clone" and storage_id(args[0]) in self._updated:
+            return args[0]  # Inductor would keep the copy, and so not update in place.
         if op in table.RESHAPES:
             return args[0].reshape(args[1])  # Inductor may have chosen a layout that has no view.
         args = with_channels_last(op, args)

@@ -190,12 +190,4 @@ def _callable(node: Node) -> Callable[..., Any]:
     if isinstance(node.op, Function):
         return node.op.call
     call = fastest(node.op, node) if isinstance(node.op, OpOverload) else node.op
-    if node.overload is not aten.mkldnn_rnn_layer.default:
-        return call
-
-    def with_workspace(*args: Any) -> Any:
-        # The kernel returns what its backward needs only in grad mode.
-        with torch.enable_grad():
-            return call(*args)
-
-    return with_workspace
+    return torch.enable_grad()(call) if node.overload in table.NEEDS_GRAD_MODE else call

@@ -1,36 +1,66 @@
 """Which operators can compute into memory that they are given."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 
-from jaxtorch_prim._compat.torch_operators import OpOverload
+from jaxtorch_prim._compat.torch_modes import has_dispatch_modes
+from jaxtorch_prim._compat.torch_operators import OpOverload, bindings, uses_cudnn
+from jaxtorch_prim.errors import UnsupportedCodeError
 from jaxtorch_prim.ir import operator_table as table
+from jaxtorch_prim.ir.draws import Draw
 from jaxtorch_prim.ir.graph import Node, Value
 from jaxtorch_prim.ir.kinds import Function
 from jaxtorch_prim.ir.operators import operator
+from jaxtorch_prim.ir.spec import Spec
 
 aten = torch.ops.aten
 
+Memory = Sequence[torch.Tensor | None]
 
-def into(node: Node, memory: Value) -> Node | None:
-    """The node computing into `memory`, which has its result's layout. None if it cannot."""
-    if not isinstance(node.op, OpOverload) or not isinstance(node.result, Value) or node.writes:
-        return None
+
+def into(node: Node, memory: Mapping[Value, Value]) -> Node | None:
+    """The node computing these results into memory that has their layouts. None if it cannot."""
     op, args = node.op, node.args
+    results = node.result if isinstance(node.result, (tuple, list)) else [node.result]
+    if not set(memory) <= {result for result in results if isinstance(result, Value)}:
+        return None
+    out = [memory.get(result) if isinstance(result, Value) else None for result in results]
+
+    def calling(function: Callable[..., Any], *given: Any, **kwargs: Any) -> Node:
+        return Node(Function(function, op), given, kwargs, node.result, node.writes)
+
+    if isinstance(op, Draw) and op.is_on_device(*args, **node.kwargs):
+        return calling(op, *args, **node.kwargs, memory=out)
+    is_whole = None not in results and not node.kwargs and not node.has_wider_statistics
+    if op in table.OUT_IN_SAME_FORMAT and is_whole and _has_one_format(node):
+        return calling(_SameFormat(node), out, *args)
+    if op is aten.convolution.default and _may_use_cudnn(node):
+        return calling(_convolution, out[0], *args)
+    if not isinstance(op, OpOverload) or not isinstance(node.result, Value) or node.writes:
+        return None
     if op is aten.relu.default:
         op, args = aten.clamp_min.default, (*args, 0)  # Which is how torch defines it.
     elif op in table.COPIES:
-        return Node(aten.copy_.default, (memory, args[0]), {}, node.result)
+        return Node(aten.copy_.default, (out[0], args[0]), {}, node.result)
     elif op is aten.embedding_dense_backward.default and _adds_in_order(node):
-        return Node(
-            Function(_embedding_gradient), (memory, args[0], args[1], args[3]), {}, node.result
-        )
+        return calling(_embedding_gradient, out[0], args[0], args[1], args[3])
     if (variant := _out_variant(op)) is None:
         return None
-    return Node(variant[0], args, node.kwargs | {variant[1]: memory}, node.result)
+    return Node(variant[0], args, node.kwargs | {variant[1]: out[0]}, node.result)
+
+
+def moved(buffer: torch.Tensor, result: torch.Tensor) -> torch.Tensor:
+    """Copies a result into the memory that was meant for it."""
+    if (result.shape, result.dtype) != (buffer.shape, buffer.dtype):
+        raise UnsupportedCodeError(
+            f"An operator returned {Spec.of(result)}, but tracing it gave {Spec.of(buffer)}. Pass "
+            "out_shapes= and backend='eager' to make_primitive, and keep torch's default dtype "
+            "fixed."
+        )
+    return buffer.copy_(result)
 
 
 @functools.cache
@@ -43,6 +73,72 @@ def _out_variant(op: OpOverload) -> tuple[Callable[..., Any], str] | None:
             if variant is not None and torch.Tag.generated not in variant.tags:
                 return variant, keyword
     return None
+
+
+def _format(value: Value) -> str | None:
+    """Names its strides, if they are just those of one of torch's memory formats."""
+    rank = len(value.shape)
+    orders = {"contiguous": range(rank), "channels last": (0, *range(2, rank), 1)[:rank]}
+    for name, order in orders.items() if rank > 1 and value.span else ():
+        if (permuted := value.permuted(order)).strides == permuted.row_major().strides:
+            return name
+    return None
+
+
+def _has_one_format(node: Node) -> bool:
+    formats = {_format(value) for value in (node.args[0], *node.results) if len(value.shape) > 1}
+    return len(formats) == 1 and None not in formats
+
+
+class _SameFormat:
+    """Calls an `out` kernel that takes its results to have its first operand's memory format."""
+
+    def __init__(self, node: Node) -> None:
+        self._op, self._strides = node.op, node.args[0].strides
+        # Through `torch.ops` or a dispatch mode, cuDNN's would return a reserve that it has freed.
+        self._binding = next(iter(bindings(node.name)), None)
+        self._is_single = isinstance(node.result, Value)
+        self._results = node.results
+
+    def __call__(self, memory: Memory, x: torch.Tensor, *args: Any) -> Any:
+        if self._binding and x.stride() == self._strides and not has_dispatch_modes():
+            given = [
+                x.new_empty_strided(like.shape, like.strides, dtype=like.dtype) if t is None else t
+                for t, like in zip(memory, self._results, strict=True)
+            ]
+            results = self._binding(x, *args, out=given[0] if self._is_single else tuple(given))
+        else:
+            results = self._op(x, *args)
+        # A kernel may also return a tensor of its own, as cuDNN's does for its reserve.
+        placed = [
+            result if buffer is None or buffer is result else moved(buffer, result)
+            for buffer, result in zip(
+                memory, [results] if self._is_single else results, strict=True
+            )
+        ]
+        return placed[0] if self._is_single else placed
+
+
+def _may_use_cudnn(node: Node) -> bool:
+    is_transposed = node.args[6]
+    return node.result.device.type == "cuda" and not is_transposed and bool(_format(node.result))
+
+
+def _convolution(out: torch.Tensor, *args: Any) -> torch.Tensor:
+    """Takes the steps that `convolution` does, which has no real `out` of its own."""
+    if not uses_cudnn(*args):
+        return moved(out, aten.convolution.default(*args))
+    x, weight, bias, *_, groups = args
+    sizes = [[*given] * (x.ndim - 2) if len(given) == 1 else given for given in args[3:6]]
+    (stride, padding, dilation), target = sizes, out
+    if x.ndim == 3:
+        x, weight, target = (tensor.unsqueeze(2) for tensor in (x, weight, out))
+        stride, padding, dilation = [1, *stride], [0, *padding], [1, *dilation]
+    cudnn: Any = torch.backends.cudnn
+    is_exact = cudnn.deterministic or torch.are_deterministic_algorithms_enabled()
+    settings = cudnn.benchmark, is_exact, cudnn.conv.fp32_precision == "tf32"
+    torch.cudnn_convolution(x, weight, padding, stride, dilation, groups, *settings, out=target)
+    return out if bias is None else out.add_(bias.view(-1, *[1] * (out.ndim - 2)))
 
 
 def _adds_in_order(node: Node) -> bool:

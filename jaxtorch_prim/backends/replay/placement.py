@@ -10,12 +10,10 @@ from jaxtorch_prim._compat.torch_operators import (
     OpOverload,
 )
 from jaxtorch_prim.backends.replay import out_variants
-from jaxtorch_prim.errors import UnsupportedCodeError
 from jaxtorch_prim.ir import operator_table as table
 from jaxtorch_prim.ir.graph import Graph, Node, Value
 from jaxtorch_prim.ir.kinds import Function
 from jaxtorch_prim.ir.operators import operator
-from jaxtorch_prim.ir.spec import Spec
 from jaxtorch_prim.ir.trees import map_leaves
 from jaxtorch_prim.ir.verify import graph_pass
 from jaxtorch_prim.runtime.plan import Placement
@@ -67,15 +65,30 @@ class _Placer:
             for position, value in reversed(list(enumerate(graph.outputs)))
             if value.is_dense and value.span and value.device.type == buffers_on
         }
+        self._flat_buffers: dict[int, Value] = {}
+        for number, node in reversed(list(enumerate(graph.nodes))):
+            self._pass_buffer_back(number, node)
+
+    def _pass_buffer_back(self, number: int, node: Node) -> None:
+        """Has the operand that dies in making a large result be made in that result's buffer."""
+        donor = self._dead_operand(number, node)
+        if donor is None or donor.span * donor.dtype.itemsize <= _EARLY_COPY_BYTES:
+            return
+        (maker,) = self._makers[donor.storage]
+        base = next(value for value in maker.allocations if value.storage is donor.storage)
+        position = self._position(node.results[0])
+        fills_it = base.is_dense and (base.span, base.dtype) == (donor.span, donor.dtype)
+        if position is not None and fills_it and maker.op not in table.COPIES:
+            pairs = (node, node.results[0]), (maker, base)
+            if all(out_variants.into(step, {value: value}) for step, value in pairs):
+                self._positions[donor.storage] = position
 
     def rewrite(self, number: int, node: Node) -> list[Node]:
         bases = {base: i for base in node.allocations if (i := self._position(base)) is not None}
         if not bases:
             donor = self._dead_operand(number, node)
-            return [(donor and out_variants.into(node, donor)) or node]
-        if isinstance(node.result, Value):
-            return self._computed_in_place(node, bases[node.result]) or self._copied(node, bases)
-        return self._copied(node, bases)
+            return [(donor and out_variants.into(node, {node.results[0]: donor})) or node]
+        return self._computed_in_place(node, bases) or self._copied(node, bases)
 
     def _position(self, base: Value) -> int | None:
         """The result that is all of this value's memory."""
@@ -88,24 +101,28 @@ class _Placer:
 
     def _buffer_as(self, base: Value, position: int) -> tuple[Value, Value, list[Node]]:
         """The handler's row-major tensor over a result buffer, and its view as `base`."""
-        buffer = base.row_major(self._graph.outputs[position].shape)
+        made = base.row_major(self._graph.outputs[position].shape)
+        buffer = self._flat_buffers.setdefault(position, made)
         if (base.shape, base.strides) == (buffer.shape, buffer.strides):
             return buffer, buffer, []
         view = dataclasses.replace(base, storage=buffer.storage)
         args = buffer, list(base.shape), list(base.strides)
         return buffer, view, [Node(aten.as_strided.default, args, {}, view)]
 
-    def _computed_in_place(self, node: Node, position: int) -> list[Node]:
-        buffer, view, viewing = self._buffer_as(node.result, position)
+    def _computed_in_place(self, node: Node, bases: dict[Value, int]) -> list[Node]:
+        buffers, views, nodes = {}, {}, []
+        for base, position in bases.items():
+            buffers[position], views[base], viewing = self._buffer_as(base, position)
+            nodes += viewing
         if (operand := self._updated_operand(node, position)) is not None:
             self.aliases[operand] = position
-            direct: Node | None = Node(aten.alias.default, (view,), {}, node.result)
+            direct: Node | None = Node(aten.alias.default, (views[base],), {}, node.result)
         else:
-            direct = out_variants.into(node, view)
+            direct = out_variants.into(node, views)
         if direct is None:
             return []
-        self.buffers[position] = buffer
-        return [*viewing, direct]
+        self.buffers |= buffers
+        return [*nodes, direct]
 
     def _updated_operand(self, node: Node, position: int) -> int | None:
         """The operand that is copied only to be written to. XLA skips that copy where it can."""
@@ -123,7 +140,8 @@ class _Placer:
             if base.span * base.dtype.itemsize > _EARLY_COPY_BYTES:
                 self.buffers[position], view, viewing = self._buffer_as(base, position)
                 temporaries[base] = dataclasses.replace(base, storage=object())
-                moves += [*viewing, Node(Function(_moved), (view, temporaries[base]), {}, base)]
+                move = Function(out_variants.moved)
+                moves += [*viewing, Node(move, (view, temporaries[base]), {}, base)]
         result = map_leaves(lambda value: temporaries.get(value, value), node.result, Value)
         return [dataclasses.replace(node, result=result), *moves]
 
@@ -150,13 +168,3 @@ def _hides_aliasing(node: Node) -> bool:
     """Whether it may alias, resize or replace an operand's memory without the graph showing it."""
     changes_layout = isinstance(node.op, OpOverload) and operator(node.op).changes_only_layout
     return changes_layout or node.op in table.HIDDEN_VIEWS
-
-
-def _moved(buffer: torch.Tensor, result: torch.Tensor) -> torch.Tensor:
-    if (result.shape, result.dtype) != (buffer.shape, buffer.dtype):
-        raise UnsupportedCodeError(
-            f"An operator returned {Spec.of(result)}, but tracing it gave {Spec.of(buffer)}. Pass "
-            "out_shapes= and backend='eager' to make_primitive, and keep torch's default dtype "
-            "fixed."
-        )
-    return buffer.copy_(result)

@@ -48,6 +48,7 @@ def opmath(dtype: Any) -> np.dtype:
 def convert(x: Any, dtype: Any) -> Array:
     """An array or a Python number in this dtype, by torch's rules."""
     dtype = jnp.dtype(dtype)
+    x = jnp.asarray(x) if jax.export.is_symbolic_dim(x) else x
     x = x if isinstance(x, jax.Array) else np.asarray(x)
     if dtype == jnp.bool_:
         return jnp.asarray(x if x.dtype == dtype else x != 0)
@@ -76,6 +77,19 @@ def extremes(dtype: Any) -> tuple[Any, Any]:
     if jnp.issubdtype(dtype, jnp.integer):
         return jnp.iinfo(dtype).min, jnp.iinfo(dtype).max
     return (False, True) if dtype == jnp.bool_ else (-np.inf, np.inf)
+
+
+def is_at_least(size: Any, bound: Any) -> bool:
+    """False too where the sizes are symbolic, and JAX cannot tell."""
+    try:
+        return bool(size >= bound)
+    except jax.errors.InconclusiveDimensionOperation:
+        return False
+
+
+def first_position(start: Any, size: Any) -> Any:
+    """Where a slice starts. A negative `start` counts from the end."""
+    return start if is_at_least(start, 0) else jax.core.max_dim(start + size, 0)
 
 
 def along(x: Array, dim: int) -> tuple[Array, int]:

@@ -29,7 +29,7 @@ class StableHloBackend:
     """Inlines a graph into JAX's own program, so that it needs no libtorch when it runs."""
 
     name = "xla"
-    runs_graphs = needs_graph = True
+    runs_graphs = needs_graph = is_inlined = True
     # A node that is left to libtorch gets a new key at each lowering.
     lowers_repeatably = False
     platforms: tuple[str | None, ...] = (None,)
@@ -53,12 +53,12 @@ class StableHloBackend:
             return results
 
         # A graph has int64 and float64 inside, whatever its operands and results are.
-        with _plain_settings():
+        with plain_settings():
             return lower_with_x64(function, context, operands)
 
     def explain(self, program: Program) -> str:
         inliner = _Inliner(program, [program.origin.device_type], can_raise=True)
-        with _plain_settings(), jax.enable_x64(True):
+        with plain_settings(), jax.enable_x64(True):
             structs = [jax.ShapeDtypeStruct(s.shape, jnp.dtype(s.dtype)) for s in program.inputs]
             jax.make_jaxpr(lambda *arrays: inliner.checked(arrays))(*structs)
         return (
@@ -72,7 +72,7 @@ def _listed(left: Sequence[str]) -> str:
 
 
 @contextlib.contextmanager
-def _plain_settings() -> Iterator[None]:
+def plain_settings() -> Iterator[None]:
     """Keeps the caller's settings from the rules."""
     with (
         jax.numpy_dtype_promotion("standard"),
@@ -100,7 +100,7 @@ class _Inliner:
         if self._can_raise and not self._shows_failure(results):
             # A spoilt flag or count would pass for a real one, and could keep a loop going.
             passed = lax.cond(passed, lambda: True, lambda: self._raise(checks))
-        return [jnp.where(passed, result, _spoilt(result)) for result in results]
+        return [jnp.where(passed, result, spoilt(result)) for result in results]
 
     def _shows_failure(self, results: Sequence[Array]) -> bool:
         """Whether there is a result that holds a NaN, and the caller sees none that cannot."""
@@ -159,7 +159,7 @@ class _Inliner:
         return [(totals | stacked)[i].astype(dtype) for i, dtype in enumerate(dtypes)]
 
 
-def _spoilt(like: Array) -> Array:
+def spoilt(like: Any) -> Array:
     if is_inexact(like):
         return convert(complex("nan+nanj"), like.dtype)
     least, greatest = extremes(like.dtype)

@@ -49,6 +49,8 @@ def starts_contiguous(node: Node) -> bool:
     return all(
         torch.empty_strided(value.shape, value.strides, device="meta").is_contiguous()
         for value in node.operands[:1]
+        # One with symbolic sizes has no strides.
+        if value.strides
     )
 
 

@@ -16,6 +16,7 @@ from jax.extend.core import jaxpr_as_fun
 
 from jaxtorch_prim._compat.torch_modes import no_dispatch_modes
 from jaxtorch_prim._compat.torch_operators import OpOverload
+from jaxtorch_prim.backends.outside import inlined
 from jaxtorch_prim.backends.stablehlo import nodes, rules, strides  # noqa: F401 (importing the rules fills the table)
 from jaxtorch_prim.backends.stablehlo.arrays import Array, constant, convert, jax_dtype, struct
 from jaxtorch_prim.backends.stablehlo.table import (
@@ -29,7 +30,7 @@ from jaxtorch_prim.ir import operator_table as table
 from jaxtorch_prim.ir.draws import Draw
 from jaxtorch_prim.ir.graph import Graph, Node, Value
 from jaxtorch_prim.ir.interpreter import Interpreter
-from jaxtorch_prim.ir.kinds import Pure, Require, Rows, targets
+from jaxtorch_prim.ir.kinds import Pure, Require, Rows, is_outside, targets
 from jaxtorch_prim.ir.spec import Spec
 from jaxtorch_prim.ir.trees import leaves, map_leaves, with_leaves
 from jaxtorch_prim.passes.functionalise import functionalised
@@ -51,7 +52,7 @@ class Check(NamedTuple):
 Otherwise = Callable[[Node, list[Array], str], Sequence[Array]]
 
 
-class _Work(NamedTuple):
+class Work(NamedTuple):
     node: Node
     # The positions of its results that nothing reads.
     unread: frozenset[int]
@@ -77,7 +78,7 @@ class _Run(Interpreter[Array]):
     def __init__(
         self,
         graph: Graph,
-        compute: Callable[[_Work, list[Array]], Sequence[Array]],
+        compute: Callable[[Work, list[Array]], Sequence[Array]],
         platforms: tuple[str, ...],
     ) -> None:
         super().__init__(graph)
@@ -94,7 +95,7 @@ class _Run(Interpreter[Array]):
 
     def define(self, value: Value, item: Array) -> None:
         if value.storage in self._compared and value.dtype.is_floating_point:
-            item = _computed_once(item, self._platforms)
+            item = computed_once(item, self._platforms)
         self._bases[value.storage], self.known[value] = value, item
 
     def read(self, value: Value) -> Array:
@@ -107,7 +108,7 @@ class _Run(Interpreter[Array]):
         if node.results and not (allocated := node.allocations):
             return
         unread = frozenset(i for i, v in enumerate(node.results) if v.storage not in self._read)
-        work = _Work(node.op.node if isinstance(node.op, Pure) else node, unread)
+        work = Work(node.op.node if isinstance(node.op, Pure) else node, unread)
         arrays = self._compute(work, [*map(self.read, node.operands)])
         for value, array in zip(node.results, arrays, strict=True):
             if value in allocated:
@@ -125,7 +126,9 @@ class Translator:
     def run(
         self, graph: Graph, inputs: Sequence[Array], checks: list[Check], otherwise: Otherwise
     ) -> list[Array]:
-        def compute(work: _Work, operands: list[Array]) -> Sequence[Array]:
+        def compute(work: Work, operands: list[Array]) -> Sequence[Array]:
+            if is_outside(work.node.op):
+                return inlined(work.node.op)(*operands)
             try:
                 return self._apply(work, operands, checks)
             except NoTranslation as reason:
@@ -133,7 +136,7 @@ class Translator:
 
         return _Run(graph, compute, self._platforms).run(inputs)
 
-    def _apply(self, work: _Work, operands: Sequence[Array], checks: list[Check]) -> list[Array]:
+    def _apply(self, work: Work, operands: Sequence[Array], checks: list[Check]) -> list[Array]:
         node, key = work.node, (nodes.signature(work.node), work.unread)
         if key not in self._known:
             # For as long as it is being translated, in case its definition leads back to it.
@@ -156,7 +159,7 @@ class Translator:
         checks += map(Check, arrays[count:], translation.messages)
         return arrays[:count]
 
-    def _translation(self, work: _Work) -> _Translation:
+    def _translation(self, work: Work) -> _Translation:
         checks: list[Check] = []
 
         def function(*operands: Array) -> list[Array]:
@@ -165,9 +168,7 @@ class Translator:
         jaxpr = jax.make_jaxpr(function)(*map(struct, work.node.operands))
         return _Translation(jaxpr_as_fun(jaxpr), [check.message for check in checks])
 
-    def _translate(
-        self, work: _Work, operands: Sequence[Array], checks: list[Check]
-    ) -> list[Array]:
+    def _translate(self, work: Work, operands: Sequence[Array], checks: list[Check]) -> list[Array]:
         def require(holds: Any, message: str) -> None:
             checks.append(Check(jnp.all(holds), message))
 
@@ -176,7 +177,7 @@ class Translator:
         if wanted and all(0 in value.shape for value in wanted):
             return [_fitted(None, value) for value in wanted]
         if isinstance(op, Require):
-            require(operands[0], op.message)
+            require(op.holds(operands[0]), op.message)
             return []
         if isinstance(op, Rows):
             return self._each_row(work._replace(node=nodes.one_row(node, op)), op, operands, checks)
@@ -201,7 +202,7 @@ class Translator:
         return [_fitted(array, value) for array, value in zip(arrays, wanted, strict=True)]
 
     def _each_row(
-        self, row: _Work, rows: Rows, operands: Sequence[Array], checks: list[Check]
+        self, row: Work, rows: Rows, operands: Sequence[Array], checks: list[Check]
     ) -> list[Array]:
         inner: list[Check] = []
 
@@ -236,7 +237,7 @@ class Translator:
         return with_leaves(results[-1], self.run(graph, arrays, checks, _give_up), torch.Tensor)
 
 
-def _computed_once(x: Array, platforms: tuple[str, ...]) -> Array:
+def computed_once(x: Array, platforms: tuple[str, ...]) -> Array:
     """Returns `x`, with the same bits for each of its readers.
 
     XLA repeats a cheap computation for each reader, and may round each copy differently. Then

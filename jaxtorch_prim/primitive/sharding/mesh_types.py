@@ -9,7 +9,7 @@ from jax.sharding import AbstractMesh, NamedSharding
 
 from jaxtorch_prim.errors import InvalidTypeError
 from jaxtorch_prim.ir.spec import Spec
-from jaxtorch_prim.programs.axes import Dims
+from jaxtorch_prim.programs.axes import Axis, Dims
 from jaxtorch_prim.programs.program import Program
 
 Names = tuple[Any, ...]
@@ -46,14 +46,26 @@ def result_shardings(program: Program, avals: Sequence[Any]) -> list[NamedShardi
     mesh = mesh_of(avals)
     if not mesh.explicit_axes:
         return [NamedSharding(mesh, jax.P())] * len(program.outputs)
-    for i, aval in enumerate(avals):
-        rows = {axis.inputs[i] for axis in program.axes}
+    if (aval := unshardable(program.axes, avals)) is not None:
+        raise _cannot_shard(program, aval)
+    return row_shardings(program, avals)
+
+
+def unshardable(axes: Sequence[Axis], avals: Sequence[Any]) -> Any:
+    """Returns an operand that an Explicit axis shards in another way than by rows, or None."""
+    mesh = mesh_of(avals)
+    for i, aval in enumerate(avals if mesh.explicit_axes else ()):
+        rows = {axis.inputs[i] for axis in axes}
         others = (names for dim, names in enumerate(entries(aval)) if dim not in rows)
         if aval.sharding.spec.unreduced or any(device_count(mesh, names) > 1 for names in others):
-            raise _cannot_shard(program, aval)
+            return aval
+    return None
+
+
+def row_shardings(program: Program, avals: Sequence[Any]) -> list[NamedSharding]:
     dims = [axis.outputs for axis in program.axes]
     specs = row_specs(program.outputs, dims, row_axes(program, avals))
-    return [NamedSharding(mesh, spec) for spec in specs]
+    return [NamedSharding(mesh_of(avals), spec) for spec in specs]
 
 
 def row_axes(program: Program, avals: Sequence[Any]) -> list[Names]:
@@ -88,7 +100,7 @@ def _cannot_shard(program: Program, aval: Any) -> TypeError:
     return InvalidTypeError(
         f"'{program.label}' got an operand that is sharded on an Explicit mesh axis ({aval}), and "
         f"torch code says nothing of how its results are sharded. {fix} it under jax.vmap or "
-        "jax.shard_map, or replicate the operand with jax.reshard."
+        "jax.shard_map, replicate the operand with jax.reshard, or use backend='xla'."
     )
 
 

@@ -1,4 +1,4 @@
-"""What docs/guarantees.md promises holds for compiled code too."""
+"""What docs/reference/guarantees.md promises holds for compiled code too."""
 
 import gc
 import time

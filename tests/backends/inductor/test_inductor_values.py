@@ -12,7 +12,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from jaxtorch_prim import _native, make_primitive
-from support import DEVICE, Experts, assert_close, normal, tensor
+from support import AT_ANY_TIME, DEVICE, Experts, assert_close, normal, tensor
 from write_cases import WRITES
 
 slow = pytest.mark.slow_compile
@@ -270,3 +270,29 @@ def test_gradient_of_average_pooling_whose_last_window_overhangs():
     x = normal(4, 4, 10)
     leaf = tensor(x, requires_grad=True)
     assert_close(jax.grad(compiled(code))(x), torch.autograd.grad(code(leaf), leaf)[0], 1e-4, 1e-5)
+
+
+def test_a_donated_cache_is_updated_in_place():
+    def step(cache, total, row, place):
+        before = cache[:8].clone()
+        cache.index_copy_(0, place, row)
+        return cache, total.add_(row), before, cache.sum(0)
+
+    def update(cache, total, row, place):
+        return step(cache.clone(), total.clone(), row, place)
+
+    f = make_primitive(update, backend="inductor")
+    call, row, place = jax.jit(f, donate_argnums=(0, 1)), normal(1, 128), jnp.array([5])
+    for _ in range(3):
+        cache, total = normal(256, 128) + 0, normal(256, 128, seed=1) + 0
+        expected = update(tensor(cache), tensor(total), tensor(row), tensor(place).long())
+        assert_close(f(cache, total, row, place), expected, 1e-4, 1e-4)
+        assert_close(cache, normal(256, 128), 0, 0)
+        results = call(cache + 0, total + 0, row, place)
+        assert_close(results, expected, 1e-4, 1e-4)
+    compiled = call.lower(cache, total, row, place).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < cache.nbytes
+    assert "output_to_operand_aliasing" in compiled.as_text()
+    if DEVICE.type == "cpu":
+        with pytest.raises(AT_ANY_TIME, match="out of bounds"):
+            jax.block_until_ready(call(cache, total, row, jnp.array([256])))

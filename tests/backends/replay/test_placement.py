@@ -183,3 +183,44 @@ def test_random_programs_of_views_and_writes_match_pytorch(seed, is_complex, mon
     results = jax.jit(make_primitive(code, backend="graph"))(x, y)
     assert_close(results, code(*(tensor(array).clone() for array in before)))
     np.testing.assert_array_equal((x, y), before)
+
+
+@pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last], ids=str)
+@pytest.mark.parametrize("training", [True, False])
+def test_large_norms_and_pools_are_computed_in_place_with_torch_s_bits(memory_format, training):
+    def code(x, mean):
+        x = x.contiguous(memory_format=memory_format)
+        normed = torch.batch_norm(x, None, None, mean * 1, mean.exp(), training, 0.1, 1e-5, False)
+        active = (normed.add_(x) * 2).relu()
+        pools = torch.nn.functional.max_pool2d(active, 2), torch.nn.functional.avg_pool2d(x, 2)
+        return active, *pools, (x.flatten(0, 2) @ x[0, 0]).tanh().T
+
+    x, mean = normal(4, 8, 64, 64), normal(8)
+    f = make_primitive(code, backend="graph")
+    assert_close(f(x, mean), code(tensor(x), tensor(mean)), 0, 0)
+    graph = plan_of(f, x, mean).graph
+    rewritten, where = placement.placed(graph, DEVICE.type)
+    assert where.results == (0, 1, 2, 3)
+    assert not [node for node in rewritten.nodes if "moved" in str(node.op)]
+    # The norm's result becomes the first result, with no memory of its own on the way.
+    (norm,) = (node for node in rewritten.nodes if node.name == "native_batch_norm")
+    assert norm.args[0][0].storage is rewritten.inputs[2].storage
+
+
+@pytest.mark.skipif(DEVICE.type != "cpu", reason="these are the CPU's kernels")
+@pytest.mark.parametrize("build", [nn.BatchNorm1d, nn.LayerNorm, lambda n: nn.GroupNorm(2, n)])
+def test_a_norm_in_mixed_precision_has_torch_s_result_and_gradients(build):
+    norm, x, cotangent = build(4), *normal(2, 3, 4, 4).astype(jnp.bfloat16)
+    f = make_primitive(norm, backend="graph")
+    y, pullback = jax.vjp(lambda params: f.apply_stateful(params, f.buffers(), x)[0], f.params())
+    found = y, f.apply_stateful(f.params(), f.buffers(), x)[0], *pullback(cotangent)
+    expected = norm(tensor(x.astype(float)).bfloat16()).float()
+    expected.backward(tensor(cotangent.astype(float)))
+    gradients = {name: weight.grad for name, weight in norm.named_parameters()}
+    assert_close(found, (expected, expected, gradients), 0, 0)
+
+    def loss(x):
+        return (f.apply_stateful(f.params(), f.buffers(), x)[0] * cotangent).sum()
+
+    rows = jax.vmap(jax.grad(loss))(jnp.stack([-x, x]))
+    assert_close(rows[1].astype(float), jax.grad(loss)(x).astype(float), 0, 0)

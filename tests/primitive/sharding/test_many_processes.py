@@ -1,50 +1,23 @@
 """jax.distributed, and the persistent cache, where another process compiles for this one."""
 
-import os
 import re
-import socket
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 import torch
 
-from support import assert_close, run_python
+from support import assert_close, free_address, on_cpu, run_python, run_together
 
 EXAMPLE = Path(__file__).parents[3] / "examples" / "train_on_a_cluster.py"
 
 
-def on_cpu(devices):
-    return os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(devices)}
-
-
 def train(*commands, devices):
-    """Runs the example once for each list of options, all at once, and returns what they print."""
-    processes = [
-        subprocess.Popen(
-            [sys.executable, EXAMPLE, "--steps=21", *options],
-            env=on_cpu(devices),
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            text=True,
-        )
-        for options in commands
-    ]
-    try:
-        outputs = [process.communicate(timeout=300)[0] for process in processes]
-    finally:
-        for process in processes:
-            process.kill()
-    assert not any(process.returncode for process in processes), "\n".join(outputs)
-    return outputs
+    return run_together(EXAMPLE, *(["--steps=21", *c] for c in commands), devices=devices)
 
 
 def test_two_processes_lower_the_same_program_and_train_to_the_weights_of_one(tmp_path):
     pytest.importorskip("optax")
-    with socket.create_server(("127.0.0.1", 0)) as spare:
-        coordinator = f"--coordinator=127.0.0.1:{spare.getsockname()[1]}"
-    shared = coordinator, "--processes=2", f"--save={tmp_path / 'two'}"
+    shared = f"--coordinator={free_address()}", "--processes=2", f"--save={tmp_path / 'two'}"
     outputs = train([*shared, "--process=0"], [*shared, "--process=1"], devices=2)
     outputs += train([f"--save={tmp_path / 'one'}"], devices=4)
     assert len({re.search(r"program (\w+)", output)[1] for output in outputs}) == 1

@@ -10,9 +10,9 @@ from jaxtorch_prim.backends.stablehlo.table import RuleContext, rules
 
 def _arange(call: RuleContext, end: Any, start: Any = 0, step: Any = 1) -> Array:
     is_whole = not is_inexact(call.out) or all(isinstance(n, int) for n in (start, step))
-    if is_whole:
+    if is_whole and not isinstance(start, Array) and not isinstance(step, Array):
         return int(start) + int(step) * jnp.arange(call.out.size, dtype=jnp.int64)
-    return start + step * jnp.arange(call.out.size, dtype=jnp.float64)
+    return start + step * jnp.arange(call.out.size, dtype=jnp.int64 if is_whole else jnp.float64)
 
 
 rules(

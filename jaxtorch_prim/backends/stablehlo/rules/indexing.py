@@ -8,7 +8,14 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxtorch_prim.backends.stablehlo.arrays import Array, along, convert, extremes, is_inexact
+from jaxtorch_prim.backends.stablehlo.arrays import (
+    Array,
+    along,
+    convert,
+    extremes,
+    is_at_least,
+    is_inexact,
+)
 from jaxtorch_prim.backends.stablehlo.rules.elementwise import divide
 from jaxtorch_prim.backends.stablehlo.table import NoTranslation, RuleContext, rule, rules
 from jaxtorch_prim.ir import operator_table as table
@@ -28,7 +35,7 @@ def in_range(call: RuleContext, index: Array, size: int, *, wraps: bool = False)
         holds = (index >= (-size if wraps else 0)) & (index < size)
         call.require(holds, f"An index is out of range for an axis of size {size}, in {call.op}.")
     index = jnp.where(index < 0, index + size, index) if wraps else index
-    return jnp.clip(index, 0, size - 1).astype(jnp.int32 if size < 2**31 else jnp.int64)
+    return jnp.clip(index, 0, size - 1).astype(jnp.int64 if is_at_least(size, 2**31) else jnp.int32)
 
 
 def _get(x: Array, where: Any) -> Array:

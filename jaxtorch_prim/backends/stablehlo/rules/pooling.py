@@ -78,7 +78,7 @@ def _max_pool(
 def _max_pool_backward(rank: int, grad_output: Array, x: Array, indices: Array, **_: Any) -> Array:
     size = math.prod(x.shape[-rank:])
     planes = jnp.zeros((x.size // size, size), grad_output.dtype)
-    rows, places = jnp.arange(len(planes))[:, None], indices.reshape(len(planes), -1)
+    rows, places = jnp.arange(x.size // size)[:, None], indices.reshape(x.size // size, -1)
     return planes.at[rows, places].add(grad_output.reshape(places.shape)).reshape(x.shape)
 
 

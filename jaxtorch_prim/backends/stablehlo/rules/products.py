@@ -38,7 +38,7 @@ def _matrix_product(call: RuleContext, a: Array, b: Array) -> Array:
     Its CPU kernel for that is so much slower that transposing a small matrix first pays, by 15%,
     and by 30% where a loop does it only once.
     """
-    if call.platforms == ("cpu",) and b.size <= _SMALL_MATRIX:
+    if call.platforms == ("cpu",) and isinstance(b.size, int) and b.size <= _SMALL_MATRIX:
         b = lax.optimization_barrier(b)
     return matmul(a, b)
 
@@ -63,6 +63,22 @@ def _trilinear(sumdim: Sequence[int], unroll_dim: int, **parts: Any) -> Array:
     return jnp.einsum(*operands, kept, precision=matmul_precision())
 
 
+_RAGGED_SUM = lax.RaggedDotDimensionNumbers((([1], [0]), ([], [])), [1], [])
+
+
+def _grouped(x: Array, mat2: Array, offs: Array | None, out_dtype: Any = None) -> Array:
+    """`offs` are the groups' ends along a matrix's rows or columns, or along the shared axis."""
+    if offs is None:
+        return matmul(x, mat2)
+    if x.ndim == 3:
+        return _grouped(mat2.T, x.mT, offs).T
+    sizes = jnp.diff(offs, prepend=0).astype(jnp.int32)
+    options = matmul_precision(), opmath(x.dtype)
+    if mat2.ndim == 3:
+        return lax.ragged_dot(x, mat2, sizes, *options)
+    return lax.ragged_dot_general(x, mat2, sizes, _RAGGED_SUM, *options)
+
+
 rules(
     {
         "mm": lambda call, x, mat2, out_dtype=None: _matrix_product(call, x, mat2),
@@ -81,6 +97,7 @@ rules(
             matmul(batch1, batch2).sum(0), x, beta, alpha
         ),
         "_int_mm": lambda x, mat2: jnp.matmul(x, mat2, preferred_element_type=jnp.int32),
+        "_grouped_mm": _grouped,
         "_trilinear": _trilinear,
     },
     widens=False,

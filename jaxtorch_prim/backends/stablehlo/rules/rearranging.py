@@ -9,7 +9,7 @@ import torch
 from jax import lax
 
 from jaxtorch_prim.backends.stablehlo import strides
-from jaxtorch_prim.backends.stablehlo.arrays import Array, axes, convert
+from jaxtorch_prim.backends.stablehlo.arrays import Array, axes, convert, first_position
 from jaxtorch_prim.backends.stablehlo.table import RuleContext, rule, rules, transposed
 from jaxtorch_prim.ir.graph import Value
 
@@ -42,11 +42,16 @@ def _pad_backward(mode: str, grad_output: Array, x: Array, padding: Sequence[int
 def _slice_backward(
     grad_output: Array, input_sizes: Sequence[int], dim: int, start: int, end: int, step: int
 ) -> Array:
-    taken, widths = range(input_sizes[dim])[start:end:step], [(0, 0, 0)] * grad_output.ndim
-    if not taken:
+    size, count = input_sizes[dim], grad_output.shape[dim]
+    if count == 0:
         return convert(0, grad_output.dtype)
-    widths[dim] = (taken[0], input_sizes[dim] - 1 - taken[-1], step - 1)
+    first, widths = first_position(start, size), [(0, 0, 0)] * grad_output.ndim
+    widths[dim] = (first, size - 1 - first - (count - 1) * step, step - 1)
     return lax.pad(grad_output, convert(0, grad_output.dtype), widths)
+
+
+def _select_backward(grad_output: Array, input_sizes: Sequence[int], dim: int, index: int) -> Array:
+    return _slice_backward(jnp.expand_dims(grad_output, dim), input_sizes, dim, index, 0, 1)
 
 
 def _through_view(view: str) -> Callable[..., Array]:
@@ -75,6 +80,7 @@ rules(
         "cat": _cat,
         "constant_pad_nd": _constant_pad,
         "slice_backward": _slice_backward,
+        "select_backward": _select_backward,
         "flip": lambda x, dims: jnp.flip(x, axes(x, dims)) if dims else x,
         "repeat": lambda x, repeats: jnp.tile(x, repeats),
         "tril": lambda x, diagonal: jnp.tril(x, diagonal),

@@ -1,0 +1,1 @@
+"""Code at symbolic sizes, for `jax.export`."""

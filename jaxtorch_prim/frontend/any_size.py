@@ -1,0 +1,32 @@
+"""Takes a call with symbolic shapes through the usual checks, at example sizes."""
+
+from typing import Any
+
+import jax.numpy as jnp
+
+from jaxtorch_prim.backends.stablehlo.symbolic import sizes
+from jaxtorch_prim.backends.stablehlo.symbolic.call import call_symbolically
+from jaxtorch_prim.frontend.arguments import flatten
+from jaxtorch_prim.frontend.signatures import CallCache, Found
+from jaxtorch_prim.interop.skeleton import unflatten
+
+
+def call_at_any_size(
+    calls: CallCache, params: Any, buffers: Any, rng: Any, args: Any, kwargs: Any
+) -> tuple[Found, list[Any]]:
+    """Returns the call at example sizes, and the outputs at the symbolic ones."""
+    leaves: dict[Any, Any] = {}
+    skeleton = flatten((dict(params), dict(buffers), args, kwargs), "args", leaves, False)
+    values = sizes.examples(sizes.variables(size for x in leaves.values() for size in x.shape))
+    examples = [
+        jnp.zeros([sizes.substituted(size, values) for size in x.shape], x.dtype)
+        if sizes.variables(x.shape)
+        else x
+        for x in leaves.values()
+    ]
+    params, buffers, args, kwargs = unflatten(skeleton, iter(examples))
+    found = calls.lookup(params, buffers, rng, args, kwargs)
+    pairs = zip(examples, leaves.values(), strict=True)
+    originals = {id(example): x for example, x in pairs if example is not x}
+    operands = [jnp.asarray(originals.get(id(x), x)) for x in found.operands]
+    return found, call_symbolically(found.program, found.code, operands)
