@@ -52,11 +52,13 @@ class Case:
     calls: int = 1
     targets: tuple[Target, ...] = ()
     # The largest error allowed, as a share of an array's largest value.
-    tolerance: float = 1e-4
+    tolerance: float | Callable[[], float] = 1e-4
     # No further round starts after so long.
     seconds: float = 120
     # For one point of a curve: the curve's name, what its axis counts, and the count.
     point: tuple[str, str, int] | None = None
+    # Whether a full run on a CPU gives each contender a process of its own.
+    is_apart: bool = False
 
 
 @dataclasses.dataclass(frozen=True)

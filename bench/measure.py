@@ -14,11 +14,14 @@ import numpy as np
 import torch
 
 from bench import memory
+from bench.apart import Apart
 from bench.case import DEVICE, OURS, SLOW_TO_SET_UP, Case, Check, Run, Unavailable
 
 Record = dict[str, Any]
 
 _FEWEST_ROUNDS = 3
+# Long enough for another process's threads to stop spinning.
+_PAUSE_SECONDS = 0.04
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,7 +37,7 @@ QUICK = Effort(rounds=3, sample_seconds=0.002, compiles=False)
 
 def measure(case: Case, effort: Effort, progress: Callable[[float], None]) -> Record:
     runs, notes, failed = _set_up(case, effort)
-    repeats = {name: _repeats(run, effort.sample_seconds) for name, run in runs.items()}
+    repeats = {name: _on(run, _repeats, effort.sample_seconds) for name, run in runs.items()}
     samples: dict[str, list[float]] = {name: [] for name in runs}
     order, shuffler = list(runs), random.Random(0)
     gc.collect()
@@ -46,14 +49,26 @@ def measure(case: Case, effort: Effort, progress: Callable[[float], None]) -> Re
         # So that no contender always inherits the same one's caches and spinning threads.
         shuffler.shuffle(order)
         for name in order:
-            # As in a training loop, a step follows one of its own kind, and finds its memory.
-            runs[name]()
-            samples[name].append(_time(runs[name], repeats[name]) / case.calls)
+            samples[name].append(_on(runs[name], _sample, repeats[name]) / case.calls)
     times = {name: _summary(taken) for name, taken in samples.items()}
     weighs = any(target.memory for target in case.targets)
-    peaks = {name: memory.peak(run) for name, run in runs.items() if weighs}
+    peaks = {name: _on(run, memory.peak) for name, run in runs.items() if weighs}
     found = {"times": times, "memory": peaks, "notes": notes, "failed": failed}
     return {"name": case.name, "point": case.point} | found
+
+
+def _on(run: Run, function: Callable[..., Any], *args: Any) -> Any:
+    """Returns `function(run, *args)`, from the process that the contender is in."""
+    if not isinstance(run, Apart):
+        return function(run, *args)
+    time.sleep(_PAUSE_SECONDS)
+    return run.apply(function, *args)
+
+
+def _sample(run: Run, repeats: int) -> float:
+    # As in a training loop, a step follows one of its own kind, and finds its memory.
+    run()
+    return _time(run, repeats)
 
 
 def count(check: Check) -> Record:
@@ -68,6 +83,7 @@ def _set_up(case: Case, effort: Effort) -> tuple[dict[str, Run], list[str], bool
     """A contender that fails is left out, so that it does not cost the rest of a long run."""
     runs, notes, failed = {}, [], False
     reference, expected = next(iter(case.contenders)), None
+    tolerance = case.tolerance() if callable(case.tolerance) else case.tolerance
     for name, build in case.contenders.items():
         if name in SLOW_TO_SET_UP and not effort.compiles:
             notes.append(f"{name} skipped: it takes long to compile")
@@ -78,7 +94,7 @@ def _set_up(case: Case, effort: Effort) -> tuple[dict[str, Run], list[str], bool
             if name == reference:
                 expected = jax.tree.map(lambda leaf: _tensor(leaf).clone(), result)
             else:
-                _require_equal(result, expected, case.tolerance)
+                _require_equal(result, expected, tolerance)
             runs[name] = run
         except Unavailable as reason:
             notes.append(f"{name} skipped: {reason}")

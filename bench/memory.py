@@ -11,10 +11,10 @@ import torch
 from bench.case import DEVICE, Compiled, Run
 
 
-def peak(run: Run) -> float:
+def peak(run: Run, repeats: int = 3) -> float:
     """In bytes. The weights and inputs were there before, so they are not counted."""
     once = _on_device if DEVICE.type == "cuda" else _on_host
-    return statistics.median(once(run) for _ in range(3))
+    return statistics.median(once(run) for _ in range(repeats))
 
 
 def _on_host(run: Run) -> int:

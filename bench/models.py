@@ -33,7 +33,7 @@ def minilm(quick: bool) -> nn.Module:
         num_attention_heads=12,
         intermediate_size=4 * width,
     )
-    return _FirstResult(BertModel(config, add_pooling_layer=False)).to(DEVICE).eval()
+    return FirstResult(BertModel(config, add_pooling_layer=False)).to(DEVICE).eval()
 
 
 def resnet(quick: bool) -> nn.Module:
@@ -47,7 +47,7 @@ def resnet(quick: bool) -> nn.Module:
         norm.momentum = 1.0
     with torch.no_grad():
         model(images(4, quick))
-    return _FirstResult(model).eval()
+    return FirstResult(model).eval()
 
 
 def images(batch: int, quick: bool) -> torch.Tensor:
@@ -55,7 +55,7 @@ def images(batch: int, quick: bool) -> torch.Tensor:
     return torch.randn(batch, 3, side, side, device=DEVICE)
 
 
-class _FirstResult(nn.Module):
+class FirstResult(nn.Module):
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
         self.model = model

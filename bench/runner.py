@@ -4,6 +4,7 @@ Large work leaves OpenMP teams and a fragmented heap behind, and importing torch
 In one process, a suite's figures would depend on the suites before it.
 """
 
+import dataclasses
 import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
@@ -12,7 +13,8 @@ from functools import partial
 import torch
 
 from bench import machine, measure, report
-from bench.case import Check
+from bench.apart import Apart
+from bench.case import DEVICE, Check
 from bench.measure import Effort, Record
 from bench.progress import Progress
 from bench.suites import SUITES
@@ -45,12 +47,15 @@ def _suite(name: str, quick: bool, effort: Effort, progress: Progress) -> Record
     cases: dict[str, Record] = {}
     checks = []
     torch.manual_seed(0)
-    for case in SUITES[name].cases(quick):
+    for position, case in enumerate(SUITES[name].cases(quick)):
         show = partial(progress.show, case.name)
         show(0)
         if isinstance(case, Check):
-            checks.append(measure.count(case))
+            checks.append({"suite": name} | measure.count(case))
             continue
+        if case.is_apart and not quick and DEVICE.type == "cpu":
+            apart = {n: partial(Apart, SUITES[name].cases, position, n) for n in case.contenders}
+            case = dataclasses.replace(case, contenders=apart)
         record = {"suite": name} | measure.measure(case, effort, show)
         record["targets"] = [report.judge(target, record, cases) for target in case.targets]
         cases[case.name] = record

@@ -52,7 +52,7 @@ def forward(model: nn.Module, x: torch.Tensor) -> Contenders:
 def gradient(model: nn.Module, x: torch.Tensor) -> Contenders:
     """The mean squared error against random targets, and its gradient in every parameter."""
     functional, weights = peers.with_weights_as_arguments(model.requires_grad_())
-    parameters, y = list(model.parameters()), torch.randn_like(functional(x, *weights))
+    parameters, y = list(model.parameters()), torch.randn_like(torch.no_grad()(model)(x))
 
     def plain(module: Function) -> Any:
         loss = nn.functional.mse_loss(module(x), y)

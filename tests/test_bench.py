@@ -41,7 +41,7 @@ def test_a_quick_run_without_torch2jax_writes_a_table_json_and_a_plot(tmp_path, 
     results = json.loads((tmp_path / "results.json").read_text())
     assert torch.__version__.startswith(results["versions"]["torch"])
     assert results["hardware"]["device"] == DEVICE.type
-    assert {case["suite"] for case in results["cases"]} >= {
+    assert {record["suite"] for record in (*results["cases"], *results["checks"])} >= {
         name for name, suite in SUITES.items() if not suite.missing()
     }
     for case in results["cases"]:

@@ -1,11 +1,27 @@
 """The suites, by name. Each yields its cases lazily, so one case's arrays are alive at a time."""
 
-import importlib.util
+import importlib
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import NamedTuple
 
+from bench import scientific
 from bench.case import DEVICE, Case, Check
-from bench.suites import calls, exchange, gradient, layout, profile, scaling, size, throughput, xla
+from bench.suites import (
+    branching,
+    calls,
+    cuda_graphs,
+    exchange,
+    gradient,
+    large,
+    layout,
+    parity,
+    profile,
+    scaling,
+    size,
+    throughput,
+    xla,
+)
 
 
 class Suite(NamedTuple):
@@ -19,9 +35,19 @@ class Suite(NamedTuple):
         """What it needs and does not have here."""
         if self.needs_cuda and DEVICE.type != "cuda":
             return "a CUDA device"
-        if self.needs_package and importlib.util.find_spec(self.needs_package) is None:
-            return f"the {self.needs_package} package"
+        try:
+            if self.needs_package:
+                importlib.import_module(self.needs_package)
+        except (ImportError, AttributeError):  # The second is a library that this torch breaks.
+            return f"the {self.needs_package} package, in a version that imports"
         return None
+
+
+def _library(
+    make: Callable[[bool], scientific.Workload], summary: str, package: str | None
+) -> Suite:
+    cases = partial(branching.library_cases, make)
+    return Suite(f"The gradient step of {summary}", cases, needs_package=package)
 
 
 SUITES = {
@@ -35,15 +61,32 @@ SUITES = {
     "transformer": Suite("A transformer's gradient step", gradient.transformer_cases),
     "minilm": Suite("MiniLM's gradient step", gradient.minilm_cases, needs_package="transformers"),
     "resnet": Suite("ResNet-50's", gradient.resnet_cases, needs_package="transformers"),
+    "resnet-steps": Suite("Those by batch size", parity.resnet_cases, needs_package="transformers"),
+    "convolutions": Suite("A small network with batch norm", parity.convolution_cases),
+    "lstm": Suite("An LSTM's gradient step", parity.lstm_cases),
+    "hessian": Suite("Hessian-vector products", parity.hessian_cases),
+    "generate": Suite("Text generation", parity.generation_cases, needs_package="transformers"),
     "per-example": Suite("Gradients for each of 64 examples", gradient.per_example_cases),
     "resnet-batch": Suite(
         "ResNet-50's throughput", throughput.resnet_cases, needs_package="transformers"
     ),
+    "branch": Suite("The MLP with one branch", branching.branch_cases),
+    "eager": Suite("Gradients on the eager backend", branching.eager_cases),
+    "gcn": _library(scientific.gcn, "PyG's GCN", "torch_geometric"),
+    "pairs": _library(partial(scientific.pair_potential, 6), "a small pair potential", None),
+    "pairs-large": _library(partial(scientific.pair_potential, 10), "a larger one", None),
+    "ani": _library(scientific.ani, "TorchANI", "torchani"),
+    "gp": _library(scientific.exact_gp, "a GPyTorch exact GP", "gpytorch"),
+    "rk4": _library(partial(scientific.ode, "rk4"), "a fixed-step ODE", "torchdiffeq"),
+    "dopri5": _library(partial(scientific.ode, "dopri5"), "an adaptive ODE", "torchdiffeq"),
     "size": Suite("The bridge's cost by array size", size.cases),
     "scaling": Suite("A data-parallel step on more and more devices", scaling.cases),
+    "large": Suite("Sharded weights and scanned layers", large.cases, needs_package="transformers"),
     "exchange": Suite("to_torch, to_jax and make_torch_function", exchange.cases),
     "layout": Suite("The layout kernels beside copy_", layout.cases, needs_cuda=True),
     "profile": Suite("Host copies and synchronisation", profile.cases, needs_cuda=True),
+    "host": Suite("The host's time for a small call", cuda_graphs.host_cases, needs_cuda=True),
+    "cuda-graphs": Suite("Steps with and without them", cuda_graphs.step_cases, needs_cuda=True),
     # Last, since a quick run has one process, and importing torchax changes torch.
     "xla": Suite("The xla backend beside libtorch and torchax", xla.cases),
 }

@@ -36,7 +36,7 @@ def operator_cases(quick: bool) -> Iterator[Case]:
     x = torch.randn(16, device=DEVICE)
 
     def ours(backend: str) -> Run:
-        return _jax_loop(steps, make_primitive(torch.sin, backend=backend), as_array(x))
+        return jax_loop(steps, make_primitive(torch.sin, backend=backend), as_array(x))
 
     yield Case(
         "sin of 16 floats, in a loop",
@@ -57,16 +57,17 @@ def mlp_cases(quick: bool) -> Iterator[Case]:
     mlp, x = models.mlp(), torch.randn(8, 32, device=DEVICE)
 
     def own_weights(backend: str) -> Run:
-        return _jax_loop(steps, make_primitive(mlp, backend=backend), as_array(x))
+        return jax_loop(steps, make_primitive(mlp, backend=backend), as_array(x))
 
     def given_weights(backend: str) -> Run:
         f = make_primitive(mlp, backend=backend)
-        return _jax_loop(steps, lambda x, params: f.apply(params, x), as_array(x), f.params())
+        return jax_loop(steps, lambda x, params: f.apply(params, x), as_array(x), f.params())
 
     functional, weights = peers.with_weights_as_arguments(mlp)
     targets = (
-        Target(TORCH2JAX, 3),
+        Target(TORCH2JAX, 6),
         Target(PLAIN, 1),
+        Target(TORCH2JAX, 1.5, of=EAGER),
         Target(TORCH2JAX, 6, of=INDUCTOR),
         Target(PLAIN, 2, of=INDUCTOR),
     )
@@ -103,6 +104,7 @@ def vmap_cases(quick: bool) -> Iterator[Case]:
         f"{name}, expand_dims": partial(peer, bridge, vmap_method="expand_dims")
         for name, bridge in peers.ALL.items()
     }
+    targets = Target(f"{TORCH2JAX}, default", 20), Target(f"{TORCH2JAX}, expand_dims", 1)
     yield Case(
         f"vmap of that MLP over {ROWS} rows",
         {
@@ -112,7 +114,7 @@ def vmap_cases(quick: bool) -> Iterator[Case]:
             f"{TORCH2JAX}, default": partial(peer, peers.torch2jax),
             **vectorised,
         },
-        targets=(Target(f"{TORCH2JAX}, default", 20),) if DEVICE.type == "cpu" else (),
+        targets=targets if DEVICE.type == "cpu" else (),
     )
 
 
@@ -170,7 +172,7 @@ def _torch_loop(steps: int, function: Function, start: torch.Tensor) -> Run:
     return run
 
 
-def _jax_loop(steps: int, function: Function, *args: Any) -> Run:
+def jax_loop(steps: int, function: Function, *args: Any) -> Run:
     def loop(start: jax.Array, *rest: Any) -> jax.Array:
         return jax.lax.fori_loop(0, steps, lambda _, x: function(x, *rest), start)
 
@@ -179,6 +181,6 @@ def _jax_loop(steps: int, function: Function, *args: Any) -> Run:
 
 def _peer_loops(steps: int, function: Function, *tensors: torch.Tensor) -> dict[str, Any]:
     def build(bridge: Function) -> Run:
-        return _jax_loop(steps, bridge(function, *tensors), *map(as_array, tensors))
+        return jax_loop(steps, bridge(function, *tensors), *map(as_array, tensors))
 
     return {name: partial(build, bridge) for name, bridge in peers.ALL.items()}

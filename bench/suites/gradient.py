@@ -1,9 +1,8 @@
 """Gradients of real models, where the arithmetic should be all that counts."""
 
 import copy
-import dataclasses
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator
 from functools import partial
 from types import ModuleType
 
@@ -17,6 +16,7 @@ from bench.case import (
     INDUCTOR,
     OURS,
     PLAIN,
+    TORCH_COMPILE,
     TORCH_FUNC,
     Case,
     Check,
@@ -34,7 +34,7 @@ def transformer_cases(quick: bool) -> Iterator[Case]:
     depth, width, batch, tokens = (1, 32, 2, 8) if quick else (4, 256, 8, 128)
     name = f"{depth}-layer transformer, width {width}, {batch}x{tokens} tokens"
     x = torch.randn(batch, tokens, width, device=DEVICE)
-    yield _step(name, models.transformer(depth, width), x, 1.05 if DEVICE.type == "cuda" else 1.1)
+    yield step_case(name, models.transformer(depth, width), x, 1)
 
 
 def minilm_cases(quick: bool) -> Iterator[Case | Check]:
@@ -47,18 +47,21 @@ def minilm_cases(quick: bool) -> Iterator[Case | Check]:
         return {"seconds": time.perf_counter() - start}
 
     yield Check("MiniLM's first gradient call", first_call, at_most=10)
-    yield _step(f"MiniLM, {batch}x{tokens} tokens", model, ids)
+    yield step_case(f"MiniLM, {batch}x{tokens} tokens", model, ids, 1)
 
 
 def resnet_cases(quick: bool) -> Iterator[Case]:
     model, x = models.resnet(quick), models.images(4, quick)
-    case = _step("ResNet-50, batch 4", model, x)
-    # Rounding moves activations across ReLU's corner, so no two sets of kernels agree closely.
-    yield dataclasses.replace(case, tolerance=max(case.tolerance, 3 * _rounding_error(model, x)))
+    yield step_case(
+        "ResNet-50, batch 4", model, x, 1.03, None, partial(rounding_tolerance, model, x)
+    )
 
 
-def _rounding_error(model: nn.Module, x: torch.Tensor) -> float:
-    """How far PyTorch's own gradients are from those in float64, as a share of the largest."""
+def rounding_tolerance(model: nn.Module, x: torch.Tensor) -> float:
+    """Three times as far as PyTorch's own gradients are from those in float64.
+
+    Rounding moves activations across ReLU's corner, so no two sets of kernels agree closely.
+    """
     y = torch.randn_like(model(x))
 
     def gradients(dtype: torch.dtype) -> tuple[torch.Tensor, ...]:
@@ -67,18 +70,26 @@ def _rounding_error(model: nn.Module, x: torch.Tensor) -> float:
         return torch.autograd.grad(loss, list(twin.parameters()))
 
     pairs = zip(gradients(torch.float32), gradients(torch.float64), strict=True)
-    return max(float((rough - exact).abs().max() / exact.abs().max()) for rough, exact in pairs)
+    errors = (float((rough - exact).abs().max() / exact.abs().max()) for rough, exact in pairs)
+    return max(1e-4, 3 * max(errors))
 
 
-def _step(name: str, model: nn.Module, x: torch.Tensor, bound: float = 1.1) -> Case:
-    contenders = steps.gradient(model, x)
-    del contenders[TORCH_FUNC]
-    targets = (
-        Target(PLAIN, 1 / bound),
-        Target(PLAIN, 1 / 1.25, memory=True),
-        Target(PLAIN, 1, of=INDUCTOR),
-    )
-    return Case(f"Gradient step, {name}", contenders, targets=targets)
+def step_case(
+    name: str,
+    model: nn.Module,
+    x: torch.Tensor,
+    bound: float,
+    only: Collection[str] | None = None,
+    tolerance: float | Callable[[], float] = 1e-4,
+) -> Case:
+    """`bound` is on our time over plain PyTorch's. `only` names the contenders to keep."""
+    ways = steps.gradient(model, x)
+    contenders = {n: way for n, way in ways.items() if n in (only or ways) and n != TORCH_FUNC}
+    targets = [Target(PLAIN, 1 / bound), Target(PLAIN, 1 / 1.05, memory=True)]
+    if INDUCTOR in contenders:
+        targets += Target(PLAIN, 1 / 0.8, of=INDUCTOR), Target(TORCH_COMPILE, 1, of=INDUCTOR)
+    name = f"Gradient step, {name}"
+    return Case(name, contenders, targets=tuple(targets), tolerance=tolerance, is_apart=True)
 
 
 def per_example_cases(quick: bool) -> Iterator[Case]:

@@ -1,0 +1,122 @@
+"""Code that reads values: branches, masks and neighbour lists."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import jax
+import torch
+from torch import nn
+
+from bench import memory, models, peers, steps
+from bench.case import DEVICE, EAGER, OURS, PLAIN, Case, Check, Run, Target, as_array, compiled
+from bench.peers import TORCH2JAX, Function
+from bench.scientific import Workload
+from bench.suites.calls import jax_loop
+from jaxtorch_prim import make_primitive
+
+NO_BRANCH = "the same without the branch"
+# How many batches of data a run goes through.
+_BATCHES = 4
+
+
+class _Checked(nn.Sequential):
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        if x.isnan().any():
+            x = x.nan_to_num()
+        return super().forward(x)
+
+
+def branch_cases(quick: bool) -> Iterator[Case]:
+    mlp, count = models.mlp(), 5 if quick else 100
+    assert isinstance(mlp, nn.Sequential)
+    x, rows = as_array(torch.randn(8, 32)), as_array(torch.randn(64, 32))
+
+    def loop(model: nn.Module) -> Run:
+        f = make_primitive(model)
+        return jax_loop(count, lambda x, params: f.apply(params, x), x, f.params())
+
+    def per_example(model: nn.Module) -> Run:
+        f = make_primitive(model)
+        gradient = jax.grad(lambda params, row: (f.apply(params, row) ** 2).mean())
+        return compiled(jax.vmap(gradient, (None, 0)), f.params(), rows)
+
+    for name, build, calls in [
+        ("The MLP with one branch, in a loop", loop, count),
+        ("Its per-example gradients, 64 rows", per_example, 1),
+    ]:
+        contenders = {NO_BRANCH: partial(build, mlp), OURS: partial(build, _Checked(*mlp))}
+        yield Case(name, contenders, calls, targets=(Target(NO_BRANCH, 1 / 1.5),))
+
+
+def eager_cases(quick: bool) -> Iterator[Case | Check]:
+    for width, depth, batch, tokens in (
+        [(16, 1, 2, 4)] if quick else [(64, 2, 8, 32), (256, 4, 8, 128)]
+    ):
+        x = torch.randn(batch, tokens, width, device=DEVICE)
+        found = steps.gradient(models.transformer(depth, width), x)
+        yield Case(
+            f"Eager gradient step, {depth} layers of width {width}, {batch}x{tokens} tokens",
+            {name: found[name] for name in (PLAIN, OURS, EAGER, TORCH2JAX)},
+            targets=(Target(PLAIN, 1 / 1.15, of=EAGER),),
+        )
+    count = 100 if quick else 10_000
+    yield Check(f"{count:,} pullbacks that are never called", partial(_growth, count), at_most=20)
+
+
+def _growth(count: int) -> dict[str, float]:
+    f, x = make_primitive(models.mlp(), backend="eager"), as_array(torch.randn(256, 32))
+    forward = jax.jit(lambda params: jax.vjp(lambda params: f.apply(params, x), params))
+    params = f.params()
+    for _ in range(3):
+        y, pullback = forward(params)
+        jax.block_until_ready(pullback(y))
+
+    def run() -> None:
+        for _ in range(count):
+            jax.block_until_ready(forward(params))
+
+    return {"MB of growth": memory.peak(run, repeats=1) / 1e6}
+
+
+def library_cases(make: Callable[[bool], Workload], quick: bool) -> Iterator[Case]:
+    """The value and the gradient, on other data in each call."""
+    work = make(quick)
+    model, batches = work.model, [work.draw() for _ in range(_BATCHES)]
+    named = {} if work.in_positions else dict(model.named_parameters())
+    weights = [tensor.detach() for tensor in named.values()]
+
+    def plain(first: torch.Tensor, *rest: torch.Tensor) -> Any:
+        first = first.detach().requires_grad_(work.in_positions)
+        loss = model(first, *rest)
+        return loss.detach(), torch.autograd.grad(loss, [*named.values()] or first)
+
+    def from_jax(function: Function) -> Run:
+        """`function` takes the weights, and then the data."""
+        step = jax.jit(jax.value_and_grad(function, tuple(range(len(weights) or 1))))
+        arrays = [*map(as_array, weights)]
+        calls = [(*arrays, *map(as_array, batch)) for batch in batches]
+        return lambda: [jax.block_until_ready(step(*args)) for args in calls]
+
+    def ours() -> Run:
+        f = make_primitive(model, example_args=work.draw())
+        return from_jax(lambda *a: f.apply(dict(zip(named, a, strict=False)), *a[len(named) :]))
+
+    def functional(*tensors: torch.Tensor) -> torch.Tensor:
+        data = [t if t.is_floating_point() else t.long() for t in tensors[len(named) :]]
+        given = dict(zip(named, tensors, strict=False))
+        return torch.func.functional_call(model, given, (*data,)) if given else model(*data)
+
+    def torch2jax() -> Run:
+        examples = [t if t.is_floating_point() else t.int() for t in (*weights, *batches[0])]
+        fixed = tuple(range(len(weights) or 1, len(examples)))
+        # With torch.func's VJP, its default, it is slower or fails.
+        options = {"depth": 1, "nondiff_argnums": fixed or None, "use_torch_vjp": False}
+        return from_jax(peers.torch2jax(functional, *examples, **options))
+
+    yield Case(
+        f"Gradient step, {work.name}",
+        {PLAIN: lambda: lambda: [plain(*b) for b in batches], OURS: ours, TORCH2JAX: torch2jax},
+        calls=_BATCHES,
+        targets=(Target(PLAIN, 1 / 1.15), Target(TORCH2JAX, 1)),
+    )
