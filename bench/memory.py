@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 
 from bench.case import DEVICE, Compiled, Run
+from jaxtorch_prim import _native
 
 
 def peak(run: Run, repeats: int = 3) -> float:
@@ -21,6 +22,7 @@ def _on_host(run: Run) -> int:
     gc.collect()
     # Otherwise a run would reuse, unseen, the pages that an earlier one has freed.
     ctypes.CDLL(None).malloc_trim(0)
+    _native.trim_pool()
     Path("/proc/self/clear_refs").write_text("5")  # Resets the high-water mark.
     before = _status("VmRSS")
     run()

@@ -9,6 +9,7 @@
 #include "driver.h"
 #include "handler.h"
 #include "operands.h"
+#include "pool.h"
 #include "registry.h"
 #include "scopes.h"
 #include "tensors.h"
@@ -167,7 +168,10 @@ XLA_FFI_Error* Execute(XLA_FFI_CallFrame* frame, DLDevice device, void* stream) 
     return Call(*target, frame, device);
   }
   XLA_FFI_Error* error = nullptr;
-  target->pace.Run([&] { error = Call(*target, frame, device); });
+  target->pace.Run([&] {
+    const PoolScope pool;
+    error = Call(*target, frame, device);
+  });
   return error;
 } catch (const std::exception& error) {
   return Fail(frame, XLA_FFI_Error_Code_INTERNAL, error.what());

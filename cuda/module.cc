@@ -7,6 +7,7 @@
 
 #include "driver.h"
 #include "handler.h"
+#include "pool.h"
 #include "registry.h"
 #include "scopes.h"
 #include "tensors.h"
@@ -90,6 +91,14 @@ PyObject* PyUseThreadControls(PyObject*, PyObject* args) {
   Py_RETURN_NONE;
 }
 
+PyObject* PyUsePool(PyObject*, PyObject* args) {
+  const char *library, *allocate, *release;
+  if (!PyArg_ParseTuple(args, "sss", &library, &allocate, &release)) return nullptr;
+  return PyBool_FromLong(UsePool(library, allocate, release));
+}
+
+PyObject* PyTrimPool(PyObject*, PyObject*) { return PyLong_FromSize_t(TrimPool()); }
+
 PyObject* PyRegister(PyObject*, PyObject* args) {
   const char* key;
   PyObject *runs, *write, *change = Py_None;
@@ -148,6 +157,8 @@ PyMethodDef methods[] = {
     {"use_cuda_shim", PyUseCudaShim, METH_VARARGS, nullptr},
     {"use_cuda_driver", PyUseCudaDriver, METH_VARARGS, nullptr},
     {"use_thread_controls", PyUseThreadControls, METH_VARARGS, nullptr},
+    {"use_pool", PyUsePool, METH_VARARGS, nullptr},
+    {"trim_pool", PyTrimPool, METH_NOARGS, nullptr},
     {"register", PyRegister, METH_VARARGS, nullptr},
     {"attach_compiled", PyAttachCompiled, METH_VARARGS, nullptr},
     {"load_compiled", PyLoadCompiled, METH_VARARGS, nullptr},

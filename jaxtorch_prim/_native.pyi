@@ -30,6 +30,12 @@ def use_cuda_driver(
 def use_thread_controls(get_torch: int, set_openmp: int, set_mkl: int, /) -> None:
     """Gives the handler the addresses of the functions for a thread's team size, or zeros."""
 
+def use_pool(library: str, allocate: str, release: str, /) -> bool:
+    """Serves this library's large allocations from a pool during CPU calls. False if it cannot."""
+
+def trim_pool() -> int:
+    """Returns the pool's unused pages to the system, and the number of bytes still in use."""
+
 def register(
     key: str,
     runs: Mapping[int, Callable[..., Sequence[torch.Tensor]]],

@@ -30,6 +30,9 @@ is_batched = required("torch._C._functorch:is_batchedtensor")
 # code that could keep a tensor gets a copy.
 _swap_memory = getattr(torch.UntypedStorage, "_swap_data_ptr_", None)
 _poison_memory = getattr(torch._C, "_set_storage_data_ptr_access_error_msg", None)
+# The library, and the linker's names for its `c10::alloc_cpu(size_t)` and `c10::free_cpu(void*)`.
+# A name spells out the arguments, so a function that changes them is not found.
+HOST_ALLOCATOR = "libc10.so", "_ZN3c109alloc_cpuEm", "_ZN3c108free_cpuEPv"
 
 
 def storage_id(tensor: torch.Tensor) -> int:

@@ -91,7 +91,7 @@ def _added(padding: Node, total: Value) -> list[Node]:
     op, (gradient, _, *where) = _VIEWS[padding.op], padding.args
     like = op(total.on_meta(), *where)
     part = dataclasses.replace(
-        total, shape=tuple(like.shape), strides=like.stride(), offset=like.storage_offset()
+        total, shape=tuple(like.shape), strides=like.stride(), offset=int(like.storage_offset())
     )
     writes = frozenset([total.storage])
     return [

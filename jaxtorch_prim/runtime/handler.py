@@ -11,7 +11,7 @@ import torch
 
 from jaxtorch_prim import _native as native
 from jaxtorch_prim._compat.torch_modes import AMBIENT_PROBES, clean_thread_state, no_dispatch_modes
-from jaxtorch_prim._compat.torch_tensors import can_revoke_storage, revoke_if_shared
+from jaxtorch_prim._compat.torch_tensors import HOST_ALLOCATOR, can_revoke_storage, revoke_if_shared
 
 TARGET_NAME = "jaxtorch_prim_call"
 _THREAD_CONTROLS = ("torch_get_num_threads", "omp_set_num_threads", "MKL_Set_Num_Threads_Local")
@@ -28,6 +28,8 @@ def install() -> None:
     native.use_revoke(_revoke)
     native.use_torch_state(AMBIENT_PROBES, clean_thread_state)
     native.use_thread_controls(*map(_thread_control, _THREAD_CONTROLS))
+    if os.environ.get("JAXTORCH_PRIM_MEMORY_POOL") != "0":
+        native.use_pool(*HOST_ALLOCATOR)
     bundle = {"instantiate": native.cpu_instantiate, "execute": native.cpu_execute}
     jax.ffi.register_ffi_target(TARGET_NAME, bundle, platform="cpu")
     jax.ffi.register_ffi_target(TARGET_NAME, native.cuda_execute, platform="CUDA")

@@ -36,8 +36,8 @@ PYTHON
 
 if [ $# -eq 0 ]; then
   # The rest test Python, which the sanitizers only slow down.
-  set -- tests/safety -k "test_call_errors or test_operand_limits or test_borrowed_memory \
-    or outlive or eight_threads or denormal or in_flight or exported" \
+  set -- tests/safety tests/runtime -k "test_call_errors or test_operand_limits or test_borrowed_memory \
+    or outlive or eight_threads or denormal or in_flight or exported or their_neighbours" \
     --deselect tests/safety/test_operand_limits.py::test_too_many_leaves_are_refused_quickly
 fi
 status=0
