@@ -47,14 +47,13 @@ def _with_linears(graph: Graph) -> Graph:
     }
 
     def joined(node: Node) -> Node:
-        if node.op is not aten.addmm.default or node.kwargs or node.args[2] not in weights:
+        if node.op not in (aten.addmm.default, aten.addmm.out) or node.kwargs.keys() - {"out"}:
             return node
         bias, x, transposed = node.args
-        if len(bias.shape) != 1:
+        if transposed not in weights or len(bias.shape) != 1:
             return node
-        return Node(
-            Function(torch.nn.functional.linear), (x, weights[transposed], bias), {}, node.result
-        )
+        linear = Function(torch.nn.functional.linear)
+        return dataclasses.replace(node, op=linear, args=(x, weights[transposed], bias))
 
     nodes = [*map(joined, graph.nodes)]
     read = {*graph.outputs, *(value for node in nodes for value in node.operands)}

@@ -41,6 +41,8 @@ def into(node: Node, memory: Mapping[Value, Value]) -> Node | None:
         return calling(_convolution, out[0], *args)
     if not isinstance(op, OpOverload) or not isinstance(node.result, Value) or node.writes:
         return None
+    if out[0] is next(iter(args), None) and (in_place := _in_place_variant(op)):
+        return Node(in_place, args, node.kwargs, node.result)
     if op is aten.relu.default:
         op, args = aten.clamp_min.default, (*args, 0)  # Which is how torch defines it.
     elif op in table.COPIES:
@@ -61,6 +63,12 @@ def moved(buffer: torch.Tensor, result: torch.Tensor) -> torch.Tensor:
             "fixed."
         )
     return buffer.copy_(result)
+
+
+@functools.cache
+def _in_place_variant(op: OpOverload) -> OpOverload | None:
+    """It runs the `out` variant's kernel, and is quicker to call from Python."""
+    return operator(op).overload_of(f"{operator(op).name}_") if op in table.ONE_PASS else None
 
 
 @functools.cache

@@ -90,6 +90,33 @@ def test_results_are_pytorchs_bit_for_bit(name, size):
             np.testing.assert_array_equal(np.asarray(got), wanted.numpy(force=True))
 
 
+OVERWRITING = {
+    **{
+        name: getattr(torch, name)
+        for name in ["neg", "abs", "reciprocal", "sqrt", "rsqrt", "exp", "log"]
+    },
+    **{name: getattr(torch, name) for name in ["sin", "cos", "erf", "relu", "tanh", "sigmoid"]},
+    **{name: getattr(nn.functional, name) for name in ("gelu", "silu", "leaky_relu")},
+    "gelu by tanh": lambda x: nn.functional.gelu(x, approximate="tanh"),
+    "arithmetic": lambda x: torch.sub(((x + 1.5) * x.amax(0)) / 3, 2, alpha=3),
+    "rounded division": lambda x: torch.div(x, 0.3, rounding_mode="floor"),
+    "with itself": lambda x: x * x,
+}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_an_operator_that_overwrites_its_dead_operand_gives_torch_s_bits(dtype):
+    def code(x):
+        # Each product is a value of its own, which dies in the operator.
+        results = [op(x.to(dtype) * (n + 1)) for n, op in enumerate(OVERWRITING.values())]
+        return torch.stack(results).float()
+
+    x = normal(5, 37).at[0, :4].set(jnp.array([0.0, -0.0, jnp.inf, -jnp.inf]))
+    result, expected = np.asarray(make_primitive(code, backend="graph")(x)), code(tensor(x)).cpu()
+    np.testing.assert_array_equal(result, expected)
+    assert (np.signbit(result) == expected.signbit().numpy())[result == 0].all()
+
+
 def test_a_result_is_computed_in_xlas_buffer():
     x = normal(4, 4)
     plan = plan_of(make_primitive(lambda x: (x[0], torch.relu(x @ x))), x)
