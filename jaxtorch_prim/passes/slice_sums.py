@@ -22,22 +22,24 @@ _VIEWS: dict[object, Callable[..., torch.Tensor]] = {
     aten.slice_backward.default: aten.slice.Tensor,
 }
 
-# Each addition in a sum, and the padding nodes whose results it adds.
+# Each addition in a sum, and the padding nodes whose results it adds. The first has none if it
+# stays as it is.
 _Sum = dict[Node, list[Node]]
 
 
 @graph_pass
 def with_slices_added_in_place(graph: Graph) -> Graph:
-    """Returns a graph with the same bits: each element gets the same additions, but for zeros."""
+    """Returns a graph with the same bits: it skips only additions of 0.0 that change nothing."""
     replacements: dict[Node, list[Node]] = {}
     for result, additions in _sums(graph).items():
-        total = dataclasses.replace(result)
+        first, last, total = next(iter(additions)), [*additions][-1], dataclasses.replace(result)
         for addition, paddings in additions.items():
             replacements[addition] = [node for one in paddings for node in _added(one, total)]
         options = {"dtype": total.dtype, "device": total.device}
         zeros = Node(aten.zeros.default, (list(total.shape),), options, total)
-        replacements[next(iter(additions))].insert(0, zeros)
-        replacements[addition].append(Node(aten.alias.default, (total,), {}, result))
+        start = zeros if additions[first] else dataclasses.replace(first, result=total)
+        replacements[first].insert(0, start)
+        replacements[last].append(Node(aten.alias.default, (total,), {}, result))
     if not replacements:
         return graph
     nodes = [new for node in graph.nodes for new in replacements.get(node, [node])]
@@ -45,7 +47,10 @@ def with_slices_added_in_place(graph: Graph) -> Graph:
 
 
 def _sums(graph: Graph) -> dict[Value, _Sum]:
-    """Finds the sums of padded slices whose terms nothing else reads, by their results."""
+    """Finds the sums that padded slices can be added to in place, by their results.
+
+    Adding 0.0 changes only -0.0. A sum has none left once it has two slices that do not meet.
+    """
     read = [*(value for node in graph.nodes for value in node.operands), *graph.outputs]
     readers, written = collections.Counter(value.storage for value in read), graph.written
     paddings = {
@@ -53,24 +58,32 @@ def _sums(graph: Graph) -> dict[Value, _Sum]:
         for node in graph.nodes
         if node.op in _VIEWS and not node.kwargs and node.args[0].storage not in written
     }
+    # For the values that may hold -0.0, a slice outside which they do not.
+    bounds = dict(paddings)
     sums: dict[Value, _Sum] = {}
-    for node in graph.nodes:
-        if node.op is not aten.add.Tensor or node.kwargs or len(terms := node.operands) != 2:
-            continue
+    for node in filter(_is_plain_addition, graph.nodes):
         result = node.result
-        if not (result.dtype.is_floating_point and result.is_row_major and result.span):
-            continue
-        if any(term.layout != result.layout or readers[term.storage] != 1 for term in terms):
-            continue
-        added = [paddings[term] for term in terms if term in paddings]
-        earlier = next((term for term in terms if term in sums), None)
-        if earlier is not None and added:
-            sums[result] = sums.pop(earlier)
+        own = [v for v in node.operands if v.layout == result.layout and readers[v.storage] == 1]
+        added = [paddings[term] for term in own if term in paddings]
+        slices = [bounds[term] for term in own if term in bounds]
+        earlier = next((term for term in own if term in sums), None)
+        if earlier is not None:
+            sums[result] = sums.pop(earlier) if added else {}
             sums[result][node] = added
-        # Where both held -0.0 the sum would too, and a sum that starts from 0.0 never does.
-        elif len(added) == 2 and _are_apart(*added):
-            sums[result] = {node: added}
-    return sums
+        elif len(slices) == 2 and _are_apart(*slices):
+            sums[result] = {node: added if len(added) == 2 else []}
+        elif slices:
+            # The older one, which a moving window leaves behind.
+            bounds[result] = next((one for one in slices if one not in added), slices[0])
+    return {result: additions for result, additions in sums.items() if any(additions.values())}
+
+
+def _is_plain_addition(node: Node) -> bool:
+    if node.op is not aten.add.Tensor or node.kwargs:
+        return False
+    result = node.result
+    is_alike = [term.dtype for term in node.operands] == [result.dtype] * 2
+    return is_alike and result.dtype.is_floating_point and result.is_row_major and result.span > 0
 
 
 def _are_apart(first: Node, second: Node) -> bool:

@@ -16,11 +16,14 @@ CASES = {
     "odd and even": (lambda x: (x[::2], x[1::2]), 0),
     "an overlap after two that are apart": (lambda x: (x[1:], x[:, 1], x[0], x[2:]), 0),
     "an empty slice": (lambda x: (x[2:2], x[1]), 0),
+    "a residual": (lambda x: (torch.stack([x[t] * 2 for t in range(4)]) + x,), 2),
+    "each row twice": (lambda x: tuple(x[t] * x[t] for t in range(4)), 3),
+    "a moving window": (lambda x: tuple(x[:, t : t + 2] for t in range(5)), 3),
     "an overlap": (lambda x: (x[1:], x[:-1]), 2),
     "one row by two names": (lambda x: (x[3], x[-1]), 2),
     "a row and a column": (lambda x: (x[0], x[:, 1]), 2),
     "slices of slices": (lambda x: (x[0][:2], x[0][2:], x[1][1:]), 3),
-    "the whole too": (lambda x: (x[0], x * 2, x[1], x[2]), 1),
+    "the whole too": (lambda x: (x[0], x * 2, x[1], x[2]), 0),
 }
 
 
