@@ -22,7 +22,7 @@ from jaxtorch_prim.frontend.absent import stand_ins
 from jaxtorch_prim.frontend.replica import Replicator
 from jaxtorch_prim.frontend.weights import PARAMETER, Slot, is_training
 from jaxtorch_prim.interop.wrapped_tensors import is_wrapper
-from jaxtorch_prim.ir.layouts import overlap
+from jaxtorch_prim.ir.layouts import in_format_of, overlap
 from jaxtorch_prim.programs.origin import Options
 from jaxtorch_prim.runtime.device_copies import on_device
 from jaxtorch_prim.tracing.guard import OperatorGuard
@@ -99,7 +99,8 @@ class BoundModule:
         elif original.dtype == torch.int64 and given.dtype == torch.int32:
             tensor = given.long()
         else:
-            tensor = given
+            # The format of a convolution's weight decides its kernel and its result's layout.
+            tensor = in_format_of(original, given)
         if slot.name in self._writable or slot.name in guard.facts.writes_buffers:
             return tensor.clone()
         if not self._is_pure:

@@ -26,6 +26,7 @@ from jaxtorch_prim._compat.torch_tensors import (
 from jaxtorch_prim.frontend.bound_module import BoundModule, Named
 from jaxtorch_prim.frontend.replica import Replicator, set_mode
 from jaxtorch_prim.frontend.weights import PARAMETER, Slot
+from jaxtorch_prim.ir.layouts import in_format_of
 from jaxtorch_prim.programs.origin import Options
 from jaxtorch_prim.snapshot.contents import Contents
 from jaxtorch_prim.snapshot.walker import walk
@@ -164,7 +165,8 @@ class LentModule(BoundModule):
         is_fixed = slot.name not in self._writable and not (is_leaf and gradient_hooks(slot.tensor))
         if is_ours and is_fixed and size <= self._room:
             self._room -= size
-            copy = (self._own(slot) if given is None else given).detach().clone()
+            values = self._own(slot) if given is None else in_format_of(slot.tensor, given)
+            copy = values.detach().clone()
             if is_leaf:
                 self.leaves[slot.name] = copy.requires_grad_()
             self._sources[slot.name] = source.detach() if given is None else None
@@ -178,6 +180,7 @@ class LentModule(BoundModule):
         return tensor
 
     def _private(self, slot: Slot, given: torch.Tensor) -> torch.Tensor:
+        given = in_format_of(slot.tensor, given)
         if slot.name in self._guard.differentiated:
             given = self.leaves[slot.name] = given.clone().requires_grad_()
         elif self._guard.borrows_inputs and slot.name not in self._writable:

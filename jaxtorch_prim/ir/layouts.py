@@ -31,6 +31,18 @@ def overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
     return bool(np.shares_memory(addresses(a), addresses(b)))
 
 
+def in_format_of(like: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor, copied to channels-last if `like` is. Autograd and `torch.vmap` follow it."""
+    if like.ndim not in (4, 5) or like.layout != torch.strided:
+        return tensor
+    # By strides, since `is_contiguous` cannot tell the formats of a 1x1 kernel apart. Torch can.
+    shape, strides = like.shape, like.stride()
+    order = sorted(range(like.ndim), key=lambda axis: (-strides[axis], shape[axis] == 1))
+    if order != [0, *range(2, like.ndim), 1] or tensor.stride() == strides:
+        return tensor
+    return tensor.movedim(1, -1).clone(memory_format=torch.contiguous_format).movedim(-1, 1)
+
+
 def restrided(tensor: torch.Tensor, strides: Sequence[int]) -> torch.Tensor:
     """The tensor with these strides, copied if it has others."""
     if tensor.stride() == strides:

@@ -277,3 +277,39 @@ def test_the_order_of_the_names_makes_no_new_program():
     assert len(runs) == traces > 0
     assert_close(direct[0], module(tensor(x)))
     assert_close(direct[1], dict(module.named_buffers()))
+
+
+class Flattening(nn.Sequential):
+    def forward(self, x):
+        """Works only on a channels-last result."""
+        return super().forward(x).movedim(1, -1).view(-1, 8)
+
+
+CHANNELS_LAST = {
+    "3x3": lambda: nn.Conv2d(8, 8, 3),
+    "1x1": lambda: nn.Conv2d(8, 8, 1),
+    "depthwise": lambda: nn.Conv2d(8, 8, 3, groups=8),
+    "large": lambda: nn.Sequential(nn.Conv2d(8, 4096, 3), nn.Conv2d(4096, 8, 1)),
+    "volumes": lambda: nn.Conv3d(8, 8, 2),
+}
+
+
+@pytest.mark.parametrize("name", CHANNELS_LAST)
+def test_passed_weights_take_the_module_s_memory_format(backend, name):
+    is_flat = name != "volumes"
+    layout = torch.channels_last if is_flat else torch.channels_last_3d
+    module = Flattening(CHANNELS_LAST[name]()).to(DEVICE, memory_format=layout)
+    f, x = make_primitive(module, backend=backend), normal(2, 8, *[5] * (2 if is_flat else 3))
+    # Several times, since later eager calls use a copy of the module again.
+    for _ in range(4):
+        with torch.no_grad():
+            for weight in module.parameters():
+                weight.mul_(0.9)
+        params = {n: jnp.asarray(w.numpy(force=True).copy()) for n, w in module.named_parameters()}
+        result, pull = jax.vjp(lambda params: f.apply(params, x), params)
+        expected = module(tensor(x))
+        gradients = torch.autograd.grad(expected, [*module.parameters()], tensor(result))
+        assert_close(result, expected)
+        assert_close(pull(result)[0], dict(zip(params, gradients, strict=True)), 1e-4, 1e-5)
+    stacked = jax.tree.map(lambda w: jnp.stack([-w, w]), params)
+    assert_close(jax.vmap(f.apply, (0, None))(stacked, x)[1], expected, 1e-4, 1e-5)
