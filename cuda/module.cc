@@ -97,7 +97,12 @@ PyObject* PyUsePool(PyObject*, PyObject* args) {
   return PyBool_FromLong(UsePool(library, allocate, release));
 }
 
-PyObject* PyTrimPool(PyObject*, PyObject*) { return PyLong_FromSize_t(TrimPool()); }
+PyObject* PyTrimPool(PyObject*, PyObject*) {
+  TrimPool();
+  Py_RETURN_NONE;
+}
+
+PyObject* PyPoolBytes(PyObject*, PyObject*) { return PyLong_FromSize_t(PoolBytesInUse()); }
 
 PyObject* PyRegister(PyObject*, PyObject* args) {
   const char* key;
@@ -159,6 +164,7 @@ PyMethodDef methods[] = {
     {"use_thread_controls", PyUseThreadControls, METH_VARARGS, nullptr},
     {"use_pool", PyUsePool, METH_VARARGS, nullptr},
     {"trim_pool", PyTrimPool, METH_NOARGS, nullptr},
+    {"pool_bytes", PyPoolBytes, METH_NOARGS, nullptr},
     {"register", PyRegister, METH_VARARGS, nullptr},
     {"attach_compiled", PyAttachCompiled, METH_VARARGS, nullptr},
     {"load_compiled", PyLoadCompiled, METH_VARARGS, nullptr},

@@ -11,6 +11,8 @@
 #include <map>
 #include <mutex>
 #include <unordered_map>
+#include <utility>
+#include <vector>
 
 #include "imports.h"
 
@@ -37,23 +39,27 @@ class Pool {
   void* Take(size_t bytes) {
     if (bytes > size_) return nullptr;
     bytes = RoundUp(bytes, kAlignment);
-    const std::lock_guard lock(mutex);
-    const auto hole = std::find_if(holes_.begin(), holes_.end(), [&](const auto& hole) {
-      return hole.second - hole.first >= bytes;
-    });
+    const std::lock_guard guard(mutex_);
+    const auto hole = std::find_if(holes_.begin(), holes_.end(),
+                                   [&](Range hole) { return hole.second - hole.first >= bytes; });
     if (hole == holes_.end() || !OpenUpTo(hole->first + bytes)) return nullptr;
     const uintptr_t block = hole->first;
     ends_[block] = block + bytes;
     auto rest = holes_.extract(hole);
     rest.key() += bytes;
     if (rest.key() < rest.mapped()) holes_.insert(std::move(rest));
+    peak_ = std::max(peak_, used_ += bytes);
+    // A tensor that keeps growing leaves holes that it never fits again.
+    if (Mark({block, block + bytes}, true) && mapped_ > peak_ + kKept) UnmapHoles(kKept);
     return reinterpret_cast<void*>(block);
   }
 
-  void Give(void* block) {
-    const std::lock_guard lock(mutex);
+  // Returns whether the block reached past the kept bytes. Those pages go at once, or at `Trim`.
+  bool Give(void* block, bool at_once) {
+    const std::lock_guard guard(mutex_);
     const auto [start, end] = *ends_.find(reinterpret_cast<uintptr_t>(block));
     ends_.erase(start);
+    used_ -= end - start;
     auto hole = holes_.emplace(start, end).first;
     if (const auto next = holes_.find(end); next != holes_.end()) {
       hole->second = next->second;
@@ -61,69 +67,75 @@ class Pool {
     }
     if (hole != holes_.begin() && std::prev(hole)->second == start) {
       std::prev(hole)->second = hole->second;
-      holes_.erase(hole);
+      hole = std::prev(holes_.erase(hole));
     }
-    has_excess_ |= end > start_ + kKept;
-    TrimIfIdle();
+    const bool is_excess = end > start_ + kKept;
+    if (is_excess && at_once) Unmap(*hole, kKept);
+    return is_excess;
   }
 
-  void Enter() {
-    const std::lock_guard lock(mutex);
-    ++calls_;
+  void Trim(size_t kept) {
+    const std::lock_guard guard(mutex_);
+    UnmapHoles(kept);
+    peak_ = used_;
   }
 
-  void Leave() {
-    const std::lock_guard lock(mutex);
-    --calls_;
-    TrimIfIdle();
+  size_t BytesInUse() {
+    const std::lock_guard guard(mutex_);
+    return used_;
   }
 
-  size_t Trim() {
-    const std::lock_guard lock(mutex);
-    TrimFrom(start_);
-    size_t used = 0;
-    for (const auto& [start, end] : ends_) used += end - start;
-    return used;
-  }
-
-  // A forked child has only the thread that forked.
-  void KeepCalls(int count) { calls_ = count; }
-
-  std::mutex mutex;
+  // So that a forked child never gets a pool that another thread was changing.
+  void BeforeFork() { mutex_.lock(); }
+  void AfterFork() { mutex_.unlock(); }
 
  private:
+  using Range = std::pair<uintptr_t, uintptr_t>;
+
   bool OpenUpTo(uintptr_t end) {
-    const size_t wanted = RoundUp(end - start_, kHugePage);
-    if (wanted <= open_) return true;
-    void* closed = reinterpret_cast<void*>(start_ + open_);
-    if (mprotect(closed, wanted - open_, PROT_READ | PROT_WRITE) != 0) return false;
-    open_ = wanted;
+    const size_t open = is_mapped_.size() * kHugePage, wanted = RoundUp(end - start_, kHugePage);
+    if (wanted <= open) return true;
+    void* closed = reinterpret_cast<void*>(start_ + open);
+    if (mprotect(closed, wanted - open, PROT_READ | PROT_WRITE) != 0) return false;
+    is_mapped_.resize(wanted / kHugePage);
     return true;
   }
 
-  void TrimIfIdle() {
-    if (has_excess_ && calls_ == 0) TrimFrom(start_ + kKept);
+  // Notes whether the pages that this range touches are mapped. Returns whether that is news.
+  bool Mark(Range range, bool is_mapped) {
+    const size_t before = mapped_;
+    for (size_t i = (range.first - start_) / kHugePage; start_ + i * kHugePage < range.second;
+         ++i) {
+      mapped_ += (is_mapped - is_mapped_[i]) * kHugePage;
+      is_mapped_[i] = is_mapped;
+    }
+    return mapped_ != before;
   }
 
-  void TrimFrom(uintptr_t lowest) {
-    for (const auto& [start, end] : holes_) {
-      const uintptr_t first = RoundUp(std::max(start, lowest), kHugePage);
-      const uintptr_t last = std::min(end, start_ + open_) / kHugePage * kHugePage;
-      if (first < last) madvise(reinterpret_cast<void*>(first), last - first, MADV_DONTNEED);
+  // Returns the hole's whole huge pages to the system, but for the pool's first `kept` bytes.
+  void Unmap(Range hole, size_t kept) {
+    const uintptr_t open_end = start_ + is_mapped_.size() * kHugePage;
+    const uintptr_t first = RoundUp(std::max(hole.first, start_ + kept), kHugePage);
+    const uintptr_t last = std::min(hole.second, open_end) / kHugePage * kHugePage;
+    if (first < last && Mark({first, last}, false)) {
+      madvise(reinterpret_cast<void*>(first), last - first, MADV_DONTNEED);
     }
-    has_excess_ = false;
+  }
+
+  void UnmapHoles(size_t kept) {
+    for (const Range hole : holes_) Unmap(hole, kept);
   }
 
   const uintptr_t start_;
   const size_t size_;
+  std::mutex mutex_;
   // The end of each hole and of each block in use, by its start.
   std::map<uintptr_t, uintptr_t> holes_;
   std::unordered_map<uintptr_t, uintptr_t> ends_;
-  // How many bytes, from the start, may be read and written.
-  size_t open_ = 0;
-  int calls_ = 0;
-  // Whether a block past the kept bytes was freed since the last trim.
-  bool has_excess_ = false;
+  // One entry for each huge page that may be read and written.
+  std::vector<bool> is_mapped_;
+  // Bytes: of mapped pages, of blocks, and the most of blocks since the last `Trim`.
+  size_t mapped_ = 0, used_ = 0, peak_ = 0;
 };
 
 // Never destroyed, since tensors are freed until the process ends.
@@ -131,6 +143,8 @@ std::atomic<Pool*> pool{nullptr};
 void* (*torch_allocate)(size_t) = nullptr;
 void (*torch_release)(void*) = nullptr;
 thread_local bool is_in_call = false;
+// Whether this thread's call has freed a block past the kept bytes.
+thread_local bool must_trim = false;
 
 void* Allocate(size_t bytes) {
   void* block = bytes >= kSmallest && is_in_call ? pool.load()->Take(bytes) : nullptr;
@@ -139,14 +153,18 @@ void* Allocate(size_t bytes) {
 
 void Release(void* block) {
   Pool& ours = *pool;
-  ours.Holds(block) ? ours.Give(block) : torch_release(block);
+  if (!ours.Holds(block)) return torch_release(block);
+  const bool is_excess = ours.Give(block, !is_in_call);
+  must_trim |= is_excess && is_in_call;
 }
 
 // Reserves addresses for as much memory as the machine has. Null if it cannot.
 Pool* NewPool() {
-  // Under `ulimit -v`, unused addresses would count against the program.
-  if (rlimit limit; getrlimit(RLIMIT_AS, &limit) != 0 || limit.rlim_cur != RLIM_INFINITY) {
-    return nullptr;
+  // Under `ulimit -v` or `-d`, addresses that are not in use would count against the program.
+  for (const auto kind : {RLIMIT_AS, RLIMIT_DATA}) {
+    if (rlimit limit; getrlimit(kind, &limit) != 0 || limit.rlim_cur != RLIM_INFINITY) {
+      return nullptr;
+    }
   }
   const size_t size = RoundUp(sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE), kHugePage);
   const int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
@@ -154,11 +172,6 @@ Pool* NewPool() {
   if (range == MAP_FAILED) return nullptr;
   madvise(range, size + kHugePage, MADV_HUGEPAGE);
   return new Pool(RoundUp(reinterpret_cast<uintptr_t>(range), kHugePage), size);
-}
-
-void UnlockInChild() {
-  pool.load()->KeepCalls(is_in_call);
-  pool.load()->mutex.unlock();
 }
 
 }  // namespace
@@ -170,8 +183,8 @@ bool UsePool(const char* library, const char* allocate, const char* release) {
     torch_allocate = reinterpret_cast<decltype(torch_allocate)>(allocating.original());
     torch_release = reinterpret_cast<decltype(torch_release)>(releasing.original());
     if (!(pool = NewPool())) return false;
-    pthread_atfork([] { pool.load()->mutex.lock(); }, [] { pool.load()->mutex.unlock(); },
-                   UnlockInChild);
+    void (*const after_fork)() = [] { pool.load()->AfterFork(); };
+    pthread_atfork([] { pool.load()->BeforeFork(); }, after_fork, after_fork);
     // In this order, so that torch's own function is never given one of our blocks.
     return releasing.Redirect(reinterpret_cast<void*>(Release)) &&
            allocating.Redirect(reinterpret_cast<void*>(Allocate));
@@ -179,18 +192,17 @@ bool UsePool(const char* library, const char* allocate, const char* release) {
   return is_used;
 }
 
-PoolScope::PoolScope() : is_outermost_(pool && !is_in_call) {
-  if (!is_outermost_) return;
-  is_in_call = true;
-  pool.load()->Enter();
-}
+PoolScope::PoolScope() : was_in_call_(std::exchange(is_in_call, true)) {}
 
 PoolScope::~PoolScope() {
-  if (!is_outermost_) return;
-  is_in_call = false;
-  pool.load()->Leave();
+  is_in_call = was_in_call_;
+  if (std::exchange(must_trim, false)) pool.load()->Trim(kKept);
 }
 
-size_t TrimPool() { return pool ? pool.load()->Trim() : 0; }
+void TrimPool() {
+  if (pool) pool.load()->Trim(0);
+}
+
+size_t PoolBytesInUse() { return pool ? pool.load()->BytesInUse() : 0; }
 
 }  // namespace jaxtorch

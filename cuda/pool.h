@@ -23,10 +23,12 @@ class PoolScope {
   ~PoolScope();
 
  private:
-  const bool is_outermost_;
+  const bool was_in_call_;
 };
 
-// Returns all of the pool's unused pages to the system, and the number of bytes still in use.
-size_t TrimPool();
+// Returns all of the pool's unused pages to the system.
+void TrimPool();
+
+size_t PoolBytesInUse();
 
 }  // namespace jaxtorch

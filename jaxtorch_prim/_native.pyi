@@ -33,8 +33,11 @@ def use_thread_controls(get_torch: int, set_openmp: int, set_mkl: int, /) -> Non
 def use_pool(library: str, allocate: str, release: str, /) -> bool:
     """Serves this library's large allocations from a pool during CPU calls. False if it cannot."""
 
-def trim_pool() -> int:
-    """Returns the pool's unused pages to the system, and the number of bytes still in use."""
+def trim_pool() -> None:
+    """Returns the pool's unused pages to the system."""
+
+def pool_bytes() -> int:
+    """How many of the pool's bytes belong to live tensors."""
 
 def register(
     key: str,

@@ -36,9 +36,9 @@ def freed_by(action):
     """Returns how many of the pool's bytes it frees. Other tests' garbage goes first."""
     for _ in range(3):
         gc.collect()
-    before = _native.trim_pool()
+    before = _native.pool_bytes()
     action()
-    return before - _native.trim_pool()
+    return before - _native.pool_bytes()
 
 
 def test_a_freed_tensor_s_pages_serve_the_next():
@@ -88,26 +88,37 @@ def test_a_tensor_that_no_machine_could_hold_is_torch_s_own_error():
         )
 
 
-PROGRAM = """
-    import os, re, resource, sys
-    if sys.argv[1] == "limited":
-        resource.setrlimit(resource.RLIMIT_AS, (2**46, 2**46))
+PRELUDE = """
+    import os, re, resource, sys, threading
+    if limit := getattr(resource, sys.argv[1], None):
+        resource.setrlimit(limit, (2**46, 2**46))
     import jax, numpy as np, torch
     from jaxtorch_prim import _native, make_primitive
 
-    def resident():
-        return int(re.search(r"VmRSS:\\s*(\\d+)", open("/proc/self/status").read())[1]) >> 10
+    def resident(field="VmRSS"):
+        return int(re.search(field + r":\\s*(\\d+)", open("/proc/self/status").read())[1]) >> 10
 
+    def in_a_call(work):
+        def code(x):
+            work()
+            return x
+
+        x = np.zeros(1, np.float32)
+        f = make_primitive(code, has_side_effect=True, out_shapes=jax.eval_shape(lambda: x))
+        f(x).block_until_ready()
+
+    def megabytes(count):
+        return torch.ones(count, 2**18)
+
+    in_a_call(lambda: megabytes(1))
+    before = resident()
+"""
+
+KEEPS_A_TENSOR = """
     kept = []
-    f = make_primitive(
-        lambda x: kept.append(torch.ones(int(x), 2**18)), has_side_effect=True, out_shapes=()
-    )
-    for megabytes in (1, 512):
-        before = resident()
-        f(np.int32(megabytes))
-        jax.effects_barrier()
+    in_a_call(lambda: kept.append(megabytes(512)))
     assert resident() - before > 400
-    print(_native.trim_pool() >> 20, flush=True)
+    print(_native.pool_bytes() >> 20, flush=True)
     if (child := os.fork()) == 0:
         os._exit(int(kept.pop().numpy().min() != 1))
     assert os.waitpid(child, 0)[1] == 0
@@ -116,10 +127,41 @@ PROGRAM = """
 """
 
 
-@pytest.mark.parametrize(("how", "pooled"), [("plain", 513), ("off", 0), ("limited", 0)])
-def test_memory_goes_back_to_the_system_with_the_pool_and_without(how, pooled):
+@pytest.mark.parametrize("how", ["on", "off", "RLIMIT_AS", "RLIMIT_DATA"])
+def test_memory_goes_back_to_the_system_with_the_pool_and_without(how):
     environment = on_cpu(1) | {"JAXTORCH_PRIM_MEMORY_POOL": "0" if how == "off" else "1"}
-    assert int(run_python(PROGRAM, how, env=environment).stdout) == pooled
+    pooled = int(run_python(PRELUDE + KEEPS_A_TENSOR, how, env=environment).stdout)
+    assert pooled == (512 if how == "on" else 0)
+
+
+GROWS_BESIDE_ANOTHER_CALL = """
+    started, done = threading.Event(), threading.Event()
+
+    def wait_in_a_call():
+        with jax.default_device(jax.devices()[1]):
+            in_a_call(lambda: (started.set(), done.wait(120)))
+
+    def grow():
+        cache = megabytes(8)
+        for _ in range(39):
+            cache = torch.cat([cache, megabytes(8)])
+
+    other = threading.Thread(target=wait_in_a_call, daemon=True)
+    other.start()
+    started.wait(120)
+    in_a_call(grow)
+    print(resident("VmHWM") - before, resident() - before)
+    done.set()
+    other.join()
+"""
+
+
+def test_holes_go_back_to_the_system_while_a_tensor_grows_and_while_other_calls_run():
+    printed = run_python(PRELUDE + GROWS_BESIDE_ANOTHER_CALL, "on", env=on_cpu(2)).stdout
+    peak, afterwards = map(int, printed.split())
+    # The last two caches take 632 MB.
+    assert 600 < peak < 800
+    assert afterwards < 128
 
 
 LIBRARY = """
@@ -144,7 +186,7 @@ USES_LIBRARY = """
 @pytest.mark.parametrize(
     ("flags", "is_used"), [("-fno-plt -Wl,-z,relro,-z,now", True), ("-Wl,-Bsymbolic", False)]
 )
-def test_a_library_that_is_linked_in_another_way(flags, is_used, tmp_path):
+def test_a_library_s_own_allocations_still_work_however_it_is_linked(flags, is_used, tmp_path):
     """Distributions protect the addresses that the pool replaces, or bind the calls for good."""
     compiler = os.environ.get("CXX", "g++")
     command = [compiler, "-xc", "-", "-shared", "-fPIC", *flags.split(), "-o", tmp_path / "a.so"]

@@ -36,12 +36,15 @@ PYTHON
 
 if [ $# -eq 0 ]; then
   # The rest test Python, which the sanitizers only slow down.
-  set -- tests/safety tests/runtime -k "test_call_errors or test_operand_limits or test_borrowed_memory \
-    or outlive or eight_threads or denormal or in_flight or exported or their_neighbours" \
+  set -- tests/safety -k "test_call_errors or test_operand_limits or test_borrowed_memory \
+    or outlive or eight_threads or denormal or in_flight or exported" \
     --deselect tests/safety/test_operand_limits.py::test_too_many_leaves_are_refused_quickly
 fi
 status=0
-LD_PRELOAD=$preload "$python" -m pytest -q -p no:cacheprovider "$@" || status=$?
+run() { LD_PRELOAD=$preload "$python" -m pytest -q -p no:cacheprovider "$@" || status=$?; }
+# The pool would hide its tensors from the sanitizer, so it has a run of its own.
+JAXTORCH_PRIM_MEMORY_POOL=0 run "$@"
+run tests/runtime/test_pool.py -k their_neighbours
 # A report from a child process counts even if its test passed.
 if compgen -G "report.*" >/dev/null; then
   cat report.* >&2
