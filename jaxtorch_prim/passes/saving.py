@@ -42,7 +42,7 @@ def worth_saving(graph: Graph, results: Sequence[Value], saved: Sequence[Value])
     repeated = {
         value
         for node in graph.nodes
-        if node.op in table.NORMS_BY_ROW and node.args[0].device.type == "cuda"
+        if node.op in table.NORMS_BY_ROW
         if all(value.storage in at_hand for value in node.operands)
         if written.isdisjoint(value.storage for value in (*node.operands, *node.results))
         if node.results[0].storage in wanted - returned
