@@ -156,7 +156,12 @@ def _refuse_if_opaque(guard: OperatorGuard, node: Any) -> Any:
 
 def check_backward_saw_everything(guard: OperatorGuard) -> None:
     """Raises if a backward pass that is about to be differentiated took values from outside."""
-    if guard.facts.leaves_torch and guard.backward.imported_values:
+    report, known = guard.backward, guard.facts.borrowed
+    is_imported = guard.facts.leaves_torch and report.imported_values
+    # Memory that a second attempt uses again was not made by the call, and so holds a constant.
+    if report.borrowed and not known and not is_imported:
+        raise guard.discover(borrowed=frozenset(report.borrowed))
+    if is_imported or not report.borrowed <= known:
         raise DerivativeError(
             "A custom backward or a hook computes values outside torch, in NumPy for example, so "
             f"its own derivative is unknown. {_FIRST_ORDER_ONLY}"

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import sys
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -14,6 +15,7 @@ from jaxtorch_prim._compat.torch_operators import CUDNN_RNN, READ_SCALAR, OpOver
 from jaxtorch_prim._compat.torch_tensors import (
     FakeTensor,
     backward_id,
+    holds_own_memory,
     is_engine_frame,
     storage_id,
     unbatched,
@@ -38,7 +40,8 @@ Tensors = Sequence[torch.Tensor]
 CAPTURED_WRITE = (
     "The torch code writes to a tensor that it captured, such as a buffer of a module in a "
     "closure. Wrap that module itself and call f.apply_stateful, pass the tensor as an argument "
-    "and return its new value, or set has_side_effect=True."
+    "and return its new value, or set has_side_effect=True. If the code has just imported it, "
+    "through DLPack or from a NumPy scalar, clone it first."
 )
 _KEPT_FAKE = (
     "The torch code uses a tensor that it kept, in a global or a helper object, while it was being "
@@ -68,6 +71,8 @@ class BackwardReport:
     needs_check: bool = False
     # Floating-point values came into one from outside torch.
     imported_values: bool = False
+    # Memory from outside torch that one was the first to use. Its values may be new, or constants.
+    borrowed: set[torch.UntypedStorage] = dataclasses.field(default_factory=set)
     # One ran without building a graph.
     cut_graph: bool = False
     # The largest rounding error among the dtypes that they used.
@@ -97,6 +102,8 @@ class OperatorGuard(DispatchMode):
         self.tracked: set[int] = set()
         self._key: torch.Tensor | None = None
         self._own: set[int] = {0}
+        # Kept only for code that leaves torch. Weak, since a new storage may get an old address.
+        self._seen: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
         self._read_only: dict[int, Callable[[], Exception]] = {}
         self._forbidden: dict[int, str] = {}
         self._outer_backward = backward_id()
@@ -206,6 +213,8 @@ class OperatorGuard(DispatchMode):
         for tensor in info.written(args, kwargs):
             self._check_write(op, tensor)
         in_backward = backward_id() != self._outer_backward
+        if self.facts.leaves_torch:
+            self._note_borrowed(tensors, in_backward)
         if in_backward:
             self._note_backward(op, tensors)
         elif not torch.is_grad_enabled() and not self.tracked.isdisjoint(storages):
@@ -247,6 +256,16 @@ class OperatorGuard(DispatchMode):
             raise self.stop(UnsupportedCodeError(CAPTURED_WRITE))
         if op in table.GROWS_EMPTY_STATE and not tensor.numel():
             raise self.stop(UnsupportedCodeError(_EMPTY_STATE))
+
+    def _note_borrowed(self, tensors: Tensors, in_backward: bool) -> None:
+        """Imports by DLPack or a raw pointer run no operator, but torch cannot resize them."""
+        for tensor in filter(holds_own_memory, tensors):
+            storage = tensor.untyped_storage()
+            is_new = storage not in self._seen and not tensor.requires_grad
+            self._seen.add(storage)
+            is_inexact = tensor.is_floating_point() or tensor.is_complex()
+            if in_backward and is_new and is_inexact and not storage.resizable():
+                self.backward.borrowed.add(storage)
 
     def _note_backward(self, op: OpOverload, tensors: Sequence[torch.Tensor]) -> None:
         report = self.backward

@@ -92,7 +92,7 @@ def _keyless_draws(graph: Graph) -> list[Draw]:
 
 def learnt(guard: OperatorGuard, impurities: Sequence[str]) -> Facts:
     impurity = next(iter(impurities), None)
-    known = dataclasses.replace(guard.facts, generator_states=None)
+    known = dataclasses.replace(guard.facts, generator_states=None, borrowed=frozenset())
     return known | Facts(steers_generator=guard.draws.steered, impurity=impurity)
 
 

@@ -53,6 +53,8 @@ class Facts:
     impurity: str | None = None
     # Only between two attempts: the global generators' states before some thread drew from them.
     generator_states: bytes | None = None
+    # Only between two attempts: the memory from outside torch that a backward pass has used.
+    borrowed: frozenset[torch.UntypedStorage] = frozenset()
 
     @property
     def may_fall_back(self) -> bool:

@@ -33,6 +33,15 @@ def in_numpy(function):
     )
 
 
+def imported_cosine(enter):
+    """A backward pass whose factor enters torch by a way that runs no operator."""
+
+    def backward(x, u):
+        return enter(np.cos(x.numpy(force=True)[None])).reshape(()).to(DEVICE) * u
+
+    return with_backward(torch.sin, backward)
+
+
 def frozen_square(x):
     with torch.no_grad():
         c = x**2
@@ -106,6 +115,8 @@ def test_numpy_function_has_first_order_gradients(backend, jit):
 OPAQUE = {
     "numpy": numpy_sin,
     "numpy_factor": with_backward(torch.sin, lambda x, u: in_numpy(np.cos)(x) * u),
+    "dlpack_factor": imported_cosine(torch.from_dlpack),
+    "buffer_factor": imported_cosine(lambda a: torch.frombuffer(a, dtype=torch.float32)),
     "once": with_backward(torch.sin, once_differentiable(lambda x, u: x.cos() * u)),
 }
 
@@ -122,6 +133,19 @@ def test_opaque_backward_is_right_or_refused(derive, name, backend, jit):
     else:
         assert_close(found, derive(lambda x: jnp.sin(x) + x**3)(0.5))
     assert_close(jax.grad(f)(0.5), np.cos(0.5) + 0.75)
+
+
+@pytest.mark.parametrize("backend", ["eager", "auto"])
+def test_a_numpy_forward_with_a_backward_in_torch_has_second_derivatives(backend, jit):
+    rate = np.array([0.5, 2.0], np.float32)
+    # Like an imported value, it borrows its memory and is first seen in the backward pass.
+    factor = torch.from_numpy(rate).to(DEVICE)
+    code = with_backward(
+        in_numpy(lambda x: np.sin(rate * x)), lambda x, u: factor * torch.cos(factor * x) * u
+    )
+    f, x = make_primitive(code, backend=backend), normal(2)
+    expected = jax.hessian(lambda x: jnp.sin(rate * x).sum())(x)
+    assert_close(jit(jax.hessian(lambda x: f(x).sum()))(x), expected)
 
 
 NONLINEAR = {
