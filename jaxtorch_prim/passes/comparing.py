@@ -2,25 +2,99 @@
 
 import collections
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
 
 from jaxtorch_prim._compat.torch_modes import clean_thread_state
 from jaxtorch_prim._compat.torch_tensors import storage_id
+from jaxtorch_prim.ir.arguments import frozen
 from jaxtorch_prim.ir.graph import Graph, Node, Value, contents_digest, is_literal
 from jaxtorch_prim.ir.interpreter import Interpreter
-from jaxtorch_prim.ir.kinds import Assume, is_outside
+from jaxtorch_prim.ir.kinds import Assume, Outside, Pure, is_outside
 from jaxtorch_prim.ir.pruning import needed
 from jaxtorch_prim.ir.spec import Spec
 from jaxtorch_prim.ir.trees import map_leaves
 from jaxtorch_prim.passes.vectorise import dependent_storages
 
 
+def graph_key(graph: Graph) -> Hashable:
+    """Returns a key that is equal exactly for graphs of which either can run in the other's place.
+
+    They have the same nodes, arguments, checks, layouts and aliasing. Literals count by their
+    contents, and other constants by their storage and view, since those are read at each call.
+    A JAX function equals only itself, because it may close over arrays.
+    """
+    return _Key(graph, jax_functions_by_name=False)
+
+
+class _Key:
+    """A graph as nested tuples. It keeps its hash, and the constants whose addresses it holds."""
+
+    def __init__(self, graph: Graph, *, jax_functions_by_name: bool) -> None:
+        self._kept = [tensor for tensor in graph.constants.values() if not is_literal(tensor)]
+        self._parts = _Describer(jax_functions_by_name).graph(graph)
+        self._hash = hash(self._parts)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Key) and self._hash == other._hash and self._parts == other._parts
+
+
+class _Describer:
+    """Numbers Values and storages in the order that it meets them, so that no identity remains."""
+
+    def __init__(self, jax_functions_by_name: bool) -> None:
+        self._jax_functions_by_name = jax_functions_by_name
+        self._values: dict[Value, int] = {}
+        self._storages: dict[object, int] = {}
+
+    def graph(self, graph: Graph) -> Hashable:
+        inputs = tuple(map(self._value, graph.inputs))
+        constants = []
+        for value, tensor in graph.constants.items():
+            constants.append((self._value(value), _constant_digest(tensor)))
+        nodes = tuple(map(self._node, graph.nodes))
+        return inputs, tuple(constants), nodes, tuple(map(self._value, graph.outputs))
+
+    def _node(self, node: Node) -> Hashable:
+        call = frozen((node.args, node.kwargs, node.result), Value, self._value)
+        return self._op(node.op), call, frozenset(map(self._storage, node.writes))
+
+    def _value(self, value: Value) -> Hashable:
+        number = self._values.get(value)
+        if number is not None:
+            return number
+        self._values[value] = len(self._values)
+        return value.layout, self._storage(value.storage)
+
+    def _storage(self, storage: object) -> int:
+        return self._storages.setdefault(storage, len(self._storages))
+
+    def _op(self, op: Any) -> Hashable:
+        if isinstance(op, Outside):
+            return (Outside, op.name) if self._jax_functions_by_name else op
+        if isinstance(op, Pure):
+            return Pure, _Describer(self._jax_functions_by_name)._node(op.node)
+        if not dataclasses.is_dataclass(op):
+            return op
+        # By its fields, since `Require(message, 1) == Require(message, True)`.
+        fields = dict(vars(op))
+        inner = fields.pop("op", None)
+        return type(op), self._op(inner), frozen(fields, Value, self._value)
+
+
+def _recorded_alike(then: Graph, now: Graph) -> bool:
+    """Like equal keys, but each recording of the same code wraps its JAX functions anew."""
+    return _Key(then, jax_functions_by_name=True) == _Key(now, jax_functions_by_name=True)
+
+
 def counterparts(then: Graph, now: Graph) -> dict[Value, Value]:
     """Maps each Value of one graph to the other's. Empty unless the graphs are exactly alike."""
-    is_alike = then is now or _text(then) == _text(now)
+    is_alike = then is now or _recorded_alike(then, now)
     return dict(zip(then.values(), now.values(), strict=True)) if is_alike else {}
 
 
@@ -54,10 +128,6 @@ def also_computed_by(graph: Graph, other: Graph) -> dict[Value, Value]:
     return {value: theirs[number] for value, number in numbered(graph).items() if number in theirs}
 
 
-def _text(graph: Graph) -> tuple[str, list[bytes]]:
-    return str(graph), [*map(_constant_digest, graph.constants.values())]
-
-
 def _constant_digest(tensor: torch.Tensor) -> Any:
     layout = tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.dtype
     identity = contents_digest(tensor) if is_literal(tensor) else storage_id(tensor)
@@ -71,7 +141,7 @@ def same_function(then: Graph, now: Graph, *, in_every_output: bool = False) -> 
     further inputs. Outputs without a derivative count only `in_every_output`.
     """
     then = dataclasses.replace(then, inputs=[*then.inputs, *now.inputs[len(then.inputs) :]])
-    if _text(then) == _text(now):
+    if _recorded_alike(then, now):
         return True
     (steps, fixed), (new_steps, new_fixed) = (_split(g, in_every_output) for g in (then, now))
     if steps != new_steps:
