@@ -188,6 +188,15 @@ HAS_WORKSPACE = Operators(
     "cudnn_batch_norm.default _cudnn_rnn.default _cudnn_rnn_backward.default",
     "mkldnn_rnn_layer.default _embedding_bag.default",
 )
+# The flag that has them save tensors for a backward pass, and how many results come before those.
+# cuDNN's recurrent kernel is never given dropout, which that flag would also turn on.
+SAVES_ON_REQUEST = Operators(
+    values={
+        "_scaled_dot_product_efficient_attention": ("compute_log_sumexp", 1),
+        "_scaled_dot_product_cudnn_attention": ("compute_log_sumexp", 1),
+        "_cudnn_rnn.default": ("train", 3),
+    }
+)
 # It returns its workspace only in grad mode.
 NEEDS_GRAD_MODE = Operators("mkldnn_rnn_layer.default")
 # It overwrites its forward pass's reserve, although its schema does not say so.
@@ -256,6 +265,26 @@ JOINS = Operators(
 
 # Indices.
 
+# Their CUDA kernels assert nothing that a run on the CPU would find, so a trial spares them that
+# run. They are the operators that are common or slow there, and that no tag shows to be safe.
+TAKES_ANY_VALUES = Operators(
+    MATRIX_PRODUCTS,
+    ATTENTION,
+    CONVOLUTIONS,
+    NORMS,
+    BATCH_NORMS,
+    POOLING,
+    UPSAMPLING,
+    COPIES,
+    RESHAPES,
+    HIDDEN_VIEWS,
+    VIEW_SCATTERS,
+    SHAPE_ONLY,
+    ALONG_DIM,
+    "copy_ fill_ zero_ cat stack repeat constant_pad_nd tril triu masked_fill_ sort topk nonzero",
+    "_local_scalar_dense equal native_dropout _fused_rms_norm _cudnn_rnn _cudnn_rnn_backward",
+    "_softmax_backward_data _log_softmax_backward_data _grouped_mm _int_mm _scaled_mm",
+)
 # Their caller has promised that every index is in range.
 UNCHECKED_INDEX = Operators("_unsafe_index _unsafe_index_put")
 # They raise on a negative index, which this argument holds.

@@ -9,10 +9,13 @@ import torch
 
 from jaxtorch_prim._compat.torch_modes import clean_thread_state
 from jaxtorch_prim._compat.torch_tensors import storage_id
+from jaxtorch_prim.ir import operator_table as table
 from jaxtorch_prim.ir.arguments import frozen
+from jaxtorch_prim.ir.draws import Draw
 from jaxtorch_prim.ir.graph import Graph, Node, Value, contents_digest, is_literal
 from jaxtorch_prim.ir.interpreter import Interpreter
 from jaxtorch_prim.ir.kinds import Assume, Outside, Pure, is_outside
+from jaxtorch_prim.ir.operators import operator
 from jaxtorch_prim.ir.pruning import needed
 from jaxtorch_prim.ir.spec import Spec
 from jaxtorch_prim.ir.trees import map_leaves
@@ -172,9 +175,24 @@ def _split(graph: Graph, in_every_output: bool) -> tuple[list[str], list[Value]]
 
     for node in _leading_to(graph, [value for value in results if value]):
         if not varying.isdisjoint([*node.writes, *(value.storage for value in node.results)]):
-            call = map_leaves(name, (node.args, node.kwargs, node.result), Value)
+            call = map_leaves(name, _without_bookkeeping(node), Value)
             steps.append(f"{node.op}{call}")
     return [*steps, repr(map_leaves(name, results, Value))], fixed
+
+
+def _without_bookkeeping(node: Node) -> tuple[Any, ...]:
+    """Returns its arguments and result, less what only a backward pass needs.
+
+    Some kernels save that only if an operand requires a gradient, and their value is the same.
+    """
+    switch = table.SAVES_ON_REQUEST.get(node.overload)
+    if switch is None:
+        return node.args, node.kwargs, node.result
+    flag, value_count = switch
+    args = list(node.args)
+    # A draw takes its key first.
+    del args[operator(node.overload).positions[flag] + isinstance(node.op, Draw)]
+    return args, node.kwargs, node.result[:value_count]
 
 
 def _leading_to(graph: Graph, values: Sequence[Value]) -> list[Node]:

@@ -55,7 +55,15 @@ def check_unchanged(call: Program, device_type: str, now: Graph, wrt: Indices) -
             "global, a closure, a helper object, a random generator or one of torch's settings. "
             "Pass that as an argument, or call make_primitive again."
         )
-    check_ignores_requires_grad(call, device_type, wrt)
+
+    def without_fused_layers(guard: OperatorGuard, tensors: Tensors) -> Tensors:
+        # A function mode turns off torch.nn's fused transformer layers, as a gradient does.
+        with torch.overrides.BaseTorchFunctionMode():
+            return call(guard, tensors)
+
+    unfused = record(without_fused_layers, call.inputs, device_type, then.facts).graph
+    if unfused is None or not same_function(unfused, now):
+        check_ignores_requires_grad(call, device_type, wrt)
 
 
 def check_ignores_requires_grad(call: Program, device_type: str, wrt: Indices) -> None:

@@ -19,6 +19,7 @@ from jaxtorch_prim._compat.torch_tensors import fake_device
 from jaxtorch_prim.ir import operator_table as table
 from jaxtorch_prim.ir.operators import operator
 from jaxtorch_prim.ir.trees import leaves, map_leaves
+from jaxtorch_prim.tracing import host_checks
 
 # A larger operand is left to the fake kernel, since tracing must not need a whole run's memory.
 _MOST_ELEMENTS = 1 << 26
@@ -50,11 +51,14 @@ def probed(op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
         real = torch.empty_strided(shape, strides, dtype=dtype, device=device)
         # With offsets of zero, that kernel touches none of its large operands' pages.
         if op is not GROUPED_MM or not real.is_floating_point():
-            real.untyped_storage().fill_(0)  # type: ignore[attr-defined]
+            real.as_strided([real.untyped_storage().nbytes() // real.itemsize], [1]).zero_()
         return real
 
     with no_dispatch_modes(), warnings.catch_warnings(action="ignore"):
-        return call_from_mode(op, *map_leaves(stand_in, (args, kwargs), torch.Tensor))
+        zeros = map_leaves(stand_in, (args, kwargs), torch.Tensor)
+        if any(tensor.is_cuda for tensor in leaves(zeros, torch.Tensor)):
+            host_checks.check_values(op, *zeros)
+        return call_from_mode(op, *zeros)
 
 
 def measured(op: OpOverload, args: Any, kwargs: dict[str, Any], fake_mode: Any) -> Any:

@@ -12,6 +12,7 @@ from jaxtorch_prim.ir.kinds import Outside
 from jaxtorch_prim.ir.spec import Spec
 from jaxtorch_prim.tracing import sites
 from jaxtorch_prim.tracing.guard import OperatorGuard, Tensors
+from jaxtorch_prim.tracing.host_checks import checked_on_host
 from jaxtorch_prim.tracing.recording import Run, changed_paths, learnt, leaving_no_mark
 from jaxtorch_prim.tracing.trace import Facts, Trace, with_discoveries
 from jaxtorch_prim.tracing.value_reads import READS
@@ -155,7 +156,7 @@ def run_trial(
         with leaving_no_mark(trial, impurities):
             tensors = values.tensors(inputs, trial.device)
             trial.adopt(tensors)
-            with trial.watching(mark_draws=True):
+            with checked_on_host(trial.device), trial.watching(mark_draws=True):
                 results = sites.start(run, trial, tensors)
         trial.facts = learnt(trial, impurities)
         return results, trial
