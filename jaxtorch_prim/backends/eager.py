@@ -15,6 +15,7 @@ from jaxtorch_prim._compat.torch_tensors import (
     state_reader,
     storage_id,
 )
+from jaxtorch_prim.ir.draws import finish_queued_work
 from jaxtorch_prim.programs.call import Call
 from jaxtorch_prim.programs.program import Program
 from jaxtorch_prim.runtime.plan import Plan
@@ -67,6 +68,8 @@ class _Runner:
         guard.adopt(copies)
         guard.seeds_global_generators = self._seeds
         generators = global_generators.borrowed if self._seeds else contextlib.nullcontext
+        if self._seeds or facts.steers_generator:  # Either holds the generators' lock throughout.
+            finish_queued_work(self._device)
         with generators(), guard.watching(mark_draws=facts.steers_generator):
             results = self._program(guard, copies)
         if not (self._is_proven or self._stays_watched):

@@ -23,6 +23,17 @@ from jaxtorch_prim.ir.trees import leaves, map_leaves
 GLOBAL_GENERATORS = threading.RLock()
 
 
+def finish_queued_work(device: torch.device) -> None:
+    """Waits for the current stream. Call it before taking the lock around code that may wait.
+
+    The stream may hold a collective, which ends only when another GPU's thread has joined it, and
+    that thread may need the lock first. After this wait the stream holds only the caller's own
+    kernels, which depend on no other thread.
+    """
+    if device.type == "cuda" and torch.cuda.is_initialized():
+        torch.cuda.current_stream(device).synchronize()
+
+
 @contextlib.contextmanager
 def borrowed_generators(device: torch.device) -> Iterator[None]:
     """Puts torch's global generators back as they were, afterwards."""

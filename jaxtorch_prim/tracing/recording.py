@@ -15,7 +15,7 @@ from jaxtorch_prim._compat.torch_tensors import (
     quiet_fake_tensors,
 )
 from jaxtorch_prim.errors import TracingError, UnsupportedCodeError
-from jaxtorch_prim.ir.draws import GLOBAL_GENERATORS, Draw
+from jaxtorch_prim.ir.draws import GLOBAL_GENERATORS, Draw, finish_queued_work
 from jaxtorch_prim.ir.graph import Graph
 from jaxtorch_prim.ir.pruning import pruned
 from jaxtorch_prim.ir.spec import Spec
@@ -122,6 +122,7 @@ def _failed(error: Exception, facts: Facts) -> Trace:
 def leaving_no_mark(guard: OperatorGuard, impurities: list[str]) -> Iterator[None]:
     """Puts the user's objects and generators back. Adds to `impurities` if the code drew."""
     log = guard.undo_log = guard.undo_log or UndoLog()
+    finish_queued_work(guard.device)
     # One at a time: this borrows several process-wide settings.
     with (
         held_interrupts(),
