@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from jaxtorch_prim._compat.lookup import optional, required
-from jaxtorch_prim._compat.torch_tensors import FakeTensor
 
 if TYPE_CHECKING:
     from torch.utils._python_dispatch import TorchDispatchMode
@@ -17,7 +16,6 @@ else:
     TorchDispatchMode = required("torch.utils._python_dispatch:TorchDispatchMode")
 
 _without_transforms = required("torch._functorch.pyfunctorch:temporarily_clear_interpreter_stack")
-_without_subclass_functions = required("torch._C:DisableTorchFunctionSubclass")
 _push_dispatch_mode = required("torch._C:_push_on_torch_dispatch_stack")
 _pop_dispatch_mode = required("torch._C:_pop_torch_dispatch_stack")
 _push_function_mode = required("torch._C:_push_on_torch_function_stack")
@@ -28,21 +26,6 @@ _with_keys = required("torch._C:_ForceDispatchKeyGuard")
 _saved_tensor_hooks = required("torch._C._autograd:_top_saved_tensors_default_hooks")
 _push_saved_tensor_hooks = required("torch._C._autograd:_push_saved_tensors_default_hooks")
 _pop_saved_tensor_hooks = required("torch._C._autograd:_pop_saved_tensors_default_hooks")
-
-
-def function_interceptor(handler: Callable[..., Any]) -> type[FakeTensor]:
-    """Returns a class for fake tensors, whose torch functions go to `handler(func, args, kwargs)`.
-
-    A function mode would do that for all tensors, and so turn off torch.nn's fused paths.
-    """
-
-    def hook(_: type, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if len(types) > 1:  # A subclass of the user's has its own say.
-            return NotImplemented
-        with _without_subclass_functions():
-            return handler(function, args, kwargs or {})
-
-    return type("FakeTensor", (FakeTensor,), {"__torch_function__": classmethod(hook)})
 
 
 class DispatchMode(TorchDispatchMode):

@@ -44,5 +44,12 @@ class SymbolicFakes:
         return [guard.expr for guard in self._environment.guards]
 
 
+def is_always_true(condition: bool | torch.SymBool) -> bool:
+    """Whether it holds for every value of its symbols. Unlike `bool`, it records no condition."""
+    if isinstance(condition, bool):
+        return condition
+    return required("torch.fx.experimental.symbolic_shapes:statically_known_true")(condition)
+
+
 def expression(size: torch.SymInt | torch.SymFloat | torch.SymBool) -> Any:
     return size.node.expr

@@ -134,20 +134,7 @@ DATA_DEPENDENT_ERRORS = (
     required("torch._subclasses.fake_tensor:DataDependentOutputException"),
     required("torch._subclasses.fake_tensor:DynamicOutputShapeException"),
 )
-_FakeTensorMode = required("torch._subclasses.fake_tensor:FakeTensorMode")
-require_attributes(_FakeTensorMode, "_allow_unsafe_data_ptr_access")
-require_attributes(FakeTensor, "fake_device")
 _fake_log = logging.getLogger(FakeTensor.__module__)
-_set_conj, _set_neg = required("torch._C:_set_conj"), required("torch._C:_set_neg")
-
-
-def new_fake_mode() -> Any:
-    mode = _FakeTensorMode()
-    # Otherwise a raw kernel launch would get a null pointer, and vanish from the graph.
-    mode._allow_unsafe_data_ptr_access = False
-    # That cache is shared by all modes, and would keep the GPU that "cuda" meant the first time.
-    mode.cache_enabled &= torch.cuda.device_count() < 2
-    return mode
 
 
 @contextlib.contextmanager
@@ -158,17 +145,6 @@ def quiet_fake_tensors() -> Iterator[None]:
         yield
     finally:
         _fake_log.disabled = was_disabled
-
-
-def with_lazy_bits_of(tensor: torch.Tensor, model: torch.Tensor) -> torch.Tensor:
-    _set_conj(tensor, model.is_conj())
-    _set_neg(tensor, model.is_neg())
-    return tensor
-
-
-def fake_device(tensor: torch.Tensor) -> torch.device:
-    """Returns the device that a tensor claims to be on. Inside a fake kernel, `device` is meta."""
-    return tensor.fake_device if isinstance(tensor, FakeTensor) else tensor.device
 
 
 # Autograd.

@@ -98,7 +98,7 @@ class _Runner:
         is_changed = self._read_captured() != before or not all(
             map(torch.equal, self._compared, values)
         )
-        if is_changed or FakeTensor in map(type, results):
+        if is_changed or any(isinstance(result, FakeTensor) for result in results):
             raise guard.give_up()
         lent, captured = guard.loan.storages if guard.loan else (), self._captured_storages
         settled = [_settled(t, (i := storage_id(t)) in captured or i in lent) for t in results]

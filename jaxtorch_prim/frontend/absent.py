@@ -48,7 +48,7 @@ class Absent(torch.Tensor):
                 result = super().__torch_function__(func, types, args, kwargs)
             if not isinstance(result, torch.Tensor):
                 return result
-        raise next(leaves((args, kwargs), Absent)).error()
+        raise leaves((args, kwargs), Absent)[0].error()
 
 
 def stand_ins(

@@ -2,7 +2,7 @@
 
 import dataclasses
 import hashlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ import torch
 from jaxtorch_prim._compat.torch_modes import no_dispatch_modes
 from jaxtorch_prim._compat.torch_operators import LAZY_ZEROS, NEG_VIEW, OpOverload
 from jaxtorch_prim.ir import operator_table as table
+from jaxtorch_prim.ir import sizes
 from jaxtorch_prim.ir.operators import operator
 from jaxtorch_prim.ir.spec import Spec
 from jaxtorch_prim.ir.trees import leaves, map_leaves
@@ -17,9 +18,13 @@ from jaxtorch_prim.ir.trees import leaves, map_leaves
 aten = torch.ops.aten
 
 
-@dataclasses.dataclass(frozen=True, eq=False, slots=True)
+@dataclasses.dataclass(eq=False, slots=True)
 class Value:
-    """A tensor in a graph. Values with the same `storage` are views of one another."""
+    """A tensor in a graph. Values with the same `storage` are views of one another.
+
+    Any size may be a symbol (see `sizes`). Nothing changes a Value or a Node. They are not frozen
+    only because a frozen dataclass takes three times as long to make.
+    """
 
     shape: tuple[int, ...]
     strides: tuple[int, ...]
@@ -36,10 +41,7 @@ class Value:
     @property
     def span(self) -> int:
         """How many elements of its storage lie from the start up to its last one."""
-        if 0 in self.shape:
-            return 0
-        steps = zip(self.shape, self.strides, strict=True)
-        return self.offset + 1 + sum((size - 1) * stride for size, stride in steps)
+        return sizes.span(self.shape, self.strides, self.offset)
 
     @property
     def memory_order(self) -> tuple[int, ...]:
@@ -62,8 +64,7 @@ class Value:
     def row_major(self, shape: Sequence[int] | None = None) -> "Value":
         """Returns a value like it, or of another shape, that is row-major in a new storage."""
         shape = self.shape if shape is None else tuple(shape)
-        strides = torch.empty(shape, device="meta").stride()
-        return Value(shape, strides, 0, self.dtype, self.device, object())
+        return Value(shape, sizes.contiguous_strides(shape), 0, self.dtype, self.device, object())
 
     def on_meta(self) -> torch.Tensor:
         """Returns a tensor with its layout, and no memory."""
@@ -80,7 +81,7 @@ class Value:
         return self.offset == 0
 
 
-@dataclasses.dataclass(frozen=True, eq=False, slots=True)
+@dataclasses.dataclass(eq=False, slots=True)
 class Node:
     """One call. Its arguments and result hold a Value wherever the real ones hold a tensor."""
 
@@ -91,20 +92,25 @@ class Node:
     result: Any
     # The storages that it changes.
     writes: frozenset[object] = frozenset()
+    # The Values in its arguments, and in its result. Every pass reads them, so they are kept.
+    operands: list[Value] = dataclasses.field(init=False)
+    results: list[Value] = dataclasses.field(init=False)
+    # The results that are no view of an operand.
+    allocations: list[Value] = dataclasses.field(init=False)
 
-    @property
-    def operands(self) -> list[Value]:
-        return list(leaves((self.args, self.kwargs), Value))
+    def __post_init__(self) -> None:
+        self.operands = leaves((*self.args, self.kwargs), Value)
+        self.results = leaves(self.result, Value)
+        known = [value.storage for value in self.operands]
+        self.allocations = [value for value in self.results if value.storage not in known]
 
-    @property
-    def results(self) -> list[Value]:
-        return list(leaves(self.result, Value))
-
-    @property
-    def allocations(self) -> list[Value]:
-        """The results that are no view of an operand."""
-        known = {value.storage for value in self.operands}
-        return [value for value in self.results if value.storage not in known]
+    def renamed(self, names: Mapping[Value, Value]) -> "Node":
+        """Returns the node with these Values in place of its own."""
+        if names.keys().isdisjoint(self.operands) and names.keys().isdisjoint(self.results):
+            return self
+        parts = self.args, self.kwargs, self.result
+        args, kwargs, result = map_leaves(lambda value: names.get(value, value), parts, Value)
+        return Node(self.op, args, kwargs, result, self.writes)
 
     @property
     def is_check(self) -> bool:

@@ -64,7 +64,7 @@ class Rows:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if isinstance(draw := within_rows(self), Draw) and draw.is_on_device(*args, **kwargs):
             return self._all_at_once(0, args, kwargs)
-        operands = list(leaves((args, kwargs), torch.Tensor))
+        operands = leaves((args, kwargs), torch.Tensor)
         # From the id of a written row to the whole tensor, which stands in for its results.
         wholes: dict[int, torch.Tensor] = {}
         results, keep_alive = [], []

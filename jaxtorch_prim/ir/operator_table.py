@@ -4,7 +4,6 @@ A fact is a set of operators: `node.op in table.RESHAPES`. An entry is `name.ove
 `name` for all of that operator's overloads. A name that the installed torch lacks matches nothing.
 """
 
-import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -16,25 +15,25 @@ class Operators:
 
     def __init__(self, *groups: "str | Operators", values: Mapping[str, Any] | None = None) -> None:
         self.entries: dict[str, Any] = {}
+        # By an operator's id, since its own hash runs Python. Holding it keeps that id its own.
+        self._answers: dict[int, tuple[OpOverload, Any]] = {}
         for names, value in [*((group, True) for group in groups), *(values or {}).items()]:
             entries = names.entries if isinstance(names, Operators) else names.split()
             self.entries.update(dict.fromkeys(entries, value))
 
     def __contains__(self, op: object) -> bool:
-        return self.get(op) is not None
+        answer = self._answers.get(id(op))
+        return (self.get(op) if answer is None else answer[1]) is not None
 
     def get(self, op: object) -> Any:
         """Returns the operator's value, or None if it is not in the set."""
         if not isinstance(op, OpOverload):
             return None
-        overload, name = _entry_names(op)
-        return self.entries.get(overload, self.entries.get(name))
-
-
-@functools.cache
-def _entry_names(op: OpOverload) -> tuple[str, str]:
-    name = schema(op).name.removeprefix("aten::")
-    return f"{name}.{schema(op).overload_name or 'default'}", name
+        name = schema(op).name.removeprefix("aten::")
+        overload = f"{name}.{schema(op).overload_name or 'default'}"
+        value = self.entries.get(overload, self.entries.get(name))
+        self._answers[id(op)] = op, value
+        return value
 
 
 def _with_backward(names: str) -> str:

@@ -48,7 +48,7 @@ class Operator:
             names = _RUNNING_STATISTICS
         if not names or self._keeps_memory:
             return []
-        return list(leaves([self.argument(name, args, kwargs) for name in names], kind))
+        return leaves([self.argument(name, args, kwargs) for name in names], kind)
 
     def draws(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
         """Whether this call draws random numbers. Attention without dropout does not."""
@@ -76,4 +76,9 @@ class Operator:
         return next((op for op in overloads if described(op) == wanted), None)
 
 
-operator = functools.cache(Operator)
+# By an operator's id, since its own hash runs Python.
+_OPERATORS: dict[int, Operator] = {}
+
+
+def operator(op: Any) -> Operator:
+    return _OPERATORS.get(id(op)) or _OPERATORS.setdefault(id(op), Operator(op))

@@ -1,19 +1,26 @@
-"""Maps over the nested lists, tuples and dicts that operators take and return."""
+"""Maps over the nested lists, tuples and dicts that operators take and return.
 
-from collections.abc import Callable, Iterable, Iterator
+These run several times for each node of a graph, so they call themselves only for containers.
+"""
+
+from collections.abc import Callable, Iterable
 from typing import Any
 
+_CONTAINERS = list, tuple, dict
 
-def leaves(tree: Any, kind: type) -> Iterator[Any]:
-    """The instances of `kind` in nested operator arguments or results."""
+
+def leaves(tree: Any, kind: type) -> list[Any]:
+    """Returns the instances of `kind` in nested operator arguments or results."""
     if isinstance(tree, kind):
-        yield tree
-    elif isinstance(tree, (list, tuple, dict)):
+        return [tree]
+    found: list[Any] = []
+    if isinstance(tree, _CONTAINERS):
         for item in tree.values() if isinstance(tree, dict) else tree:
             if isinstance(item, kind):
-                yield item
-            elif isinstance(item, (list, tuple, dict)):
-                yield from leaves(item, kind)
+                found.append(item)
+            elif isinstance(item, _CONTAINERS) and item:
+                found += leaves(item, kind)
+    return found
 
 
 def map_leaves(function: Callable[[Any], Any], tree: Any, kind: type) -> Any:
@@ -21,10 +28,16 @@ def map_leaves(function: Callable[[Any], Any], tree: Any, kind: type) -> Any:
         return function(tree)
     if isinstance(tree, dict):
         return {name: map_leaves(function, item, kind) for name, item in tree.items()}
-    if isinstance(tree, (list, tuple)):
-        items = [map_leaves(function, item, kind) for item in tree]
-        return items if isinstance(tree, list) else tuple(items)
-    return tree
+    if not isinstance(tree, _CONTAINERS):
+        return tree
+    items = []
+    for item in tree:
+        if isinstance(item, kind):
+            item = function(item)
+        elif isinstance(item, _CONTAINERS):
+            item = map_leaves(function, item, kind)
+        items.append(item)
+    return items if isinstance(tree, list) else tuple(items)
 
 
 def with_leaves(tree: Any, replacements: Iterable[Any], kind: type) -> Any:

@@ -111,7 +111,7 @@ class _Functionaliser(Interpreter[torch.Tensor]):
             if (done := self._out_of_place(node, args, kwargs)) is not None:
                 return done
         made = [self._recorder.blank(v if v.is_dense else v.row_major()) for v in targets(node)]
-        operands = list(leaves((args, kwargs), torch.Tensor))
+        operands = leaves((args, kwargs), torch.Tensor)
         self._recorder.emit(Pure(node), operands, {}, lambda: made or None)
         pairs = list(zip(targets(node), made, strict=True))
         written = [(_written_as(node, v), t) for v, t in pairs if v.storage in node.writes]

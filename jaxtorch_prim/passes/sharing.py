@@ -1,15 +1,16 @@
 """Computes once what a graph computes twice, as higher derivatives often do."""
 
 import dataclasses
+from collections.abc import Hashable
 
 import torch
 
 from jaxtorch_prim._compat.torch_operators import OpOverload
 from jaxtorch_prim.ir import operator_table as table
+from jaxtorch_prim.ir.arguments import frozen
 from jaxtorch_prim.ir.draws import Draw
 from jaxtorch_prim.ir.graph import Graph, Node, Value
 from jaxtorch_prim.ir.kinds import within_rows
-from jaxtorch_prim.ir.trees import map_leaves
 from jaxtorch_prim.ir.verify import graph_pass
 
 aten = torch.ops.aten
@@ -26,21 +27,17 @@ def without_repeats(graph: Graph) -> Graph:
     fixed.update(v.storage for node in graph.nodes if node.is_foreign for v in node.operands)
     same: dict[Value, Value] = {}
     storages: dict[object, object] = {}
-    earlier: dict[tuple[object, ...], list[Value]] = {}
-
-    def renamed(value: Value) -> Value:
-        if value not in same and value.storage in storages:
-            same[value] = dataclasses.replace(value, storage=storages[value.storage])
-        return same.get(value, value)
-
+    earlier: dict[Hashable, list[Value]] = {}
     nodes = []
     for original in graph.nodes:
-        parts = map_leaves(renamed, (original.args, original.kwargs, original.result), Value)
-        node = Node(original.op, parts[0], parts[1], parts[2], original.writes)
+        for value in original.results:
+            if value.storage in storages:
+                same[value] = dataclasses.replace(value, storage=storages[value.storage])
+        node = original.renamed(same)
         if _is_pure(node) and fixed.isdisjoint(v.storage for v in (*node.operands, *node.results)):
             signature = _signature(node)
             twins = earlier.get(signature, node.operands if node.op is aten.cat.default else [])
-            if [v.layout for v in twins] == [v.layout for v in node.results]:
+            if twins and [v.layout for v in twins] == [v.layout for v in node.results]:
                 for old, new in zip(original.results, twins, strict=True):
                     same[old] = new
                     if old.storage is not new.storage:
@@ -48,7 +45,8 @@ def without_repeats(graph: Graph) -> Graph:
                 continue
             earlier[signature] = node.results
         nodes.append(node)
-    return dataclasses.replace(graph, nodes=nodes, outputs=[*map(renamed, graph.outputs)])
+    outputs = [same.get(value, value) for value in graph.outputs]
+    return dataclasses.replace(graph, nodes=nodes, outputs=outputs)
 
 
 def _is_pure(node: Node) -> bool:
@@ -60,7 +58,7 @@ def _is_pure(node: Node) -> bool:
     return is_known and bool(node.results) and not node.is_foreign
 
 
-def _signature(node: Node) -> tuple[object, ...]:
-    # As text, in which 1, 1.0 and True differ.
-    shape = repr(map_leaves(lambda _: ..., (node.args, node.kwargs, node.result), Value))
-    return node.op, shape, *node.operands
+def _signature(node: Node) -> Hashable:
+    """Equal for two nodes that make the same call, and keep the same results of it."""
+    call = (*node.args, node.kwargs or None, node.result)
+    return node.op, frozen(call, Value, lambda _: None), *node.operands

@@ -33,7 +33,8 @@ from jaxtorch_prim.tracing.draws import DrawCounter, missing_key
 from jaxtorch_prim.tracing.interrupts import deliver_interrupts
 from jaxtorch_prim.tracing.trace import Discovery, Facts
 
-aten = torch.ops.aten
+_DEVICE_QUERY = torch.ops.prim.device.default
+_LIFT_FRESH = torch.ops.aten.lift_fresh.default
 
 Tensors = Sequence[torch.Tensor]
 
@@ -189,7 +190,7 @@ class OperatorGuard(DispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if op is torch.ops.prim.device.default:
+        if op is _DEVICE_QUERY:
             return op(*args)
         if op is READ_SCALAR and not isinstance(args[0], torch.Tensor):
             return args[0]  # TorchScript has wrapped a number, and torch has unwrapped it for us.
@@ -203,13 +204,14 @@ class OperatorGuard(DispatchMode):
         if recurrent.starts_cudnn_layer(op, args) and not self._is_prepared_for_cudnn():
             raise self.discover(has_cudnn_layers=True)
         info = operator(op)
-        tensors = list(leaves((args, kwargs), torch.Tensor))
-        storages = [storage_id(tensor) for tensor in tensors]
-        if op is aten.lift_fresh.default:
+        tensors = leaves((*args, kwargs), torch.Tensor)
+        storages = [*map(storage_id, tensors)]
+        if op is _LIFT_FRESH:
             self._own.update(storages)
-        for tensor, storage in zip(tensors, storages, strict=True):
-            if storage not in self._own:
-                self._capture(tensor, storage)
+        if not self._own.issuperset(storages):
+            for tensor, storage in zip(tensors, storages, strict=True):
+                if storage not in self._own:
+                    self._capture(tensor, storage)
         for tensor in info.written(args, kwargs):
             self._check_write(op, tensor)
         in_backward = backward_id() != self._outer_backward
@@ -275,7 +277,7 @@ class OperatorGuard(DispatchMode):
             report.needs_check |= tensor.layout != torch.strided
             if tensor.is_floating_point() or tensor.is_complex():
                 report.epsilon = max(report.epsilon, torch.finfo(tensor.dtype).eps)
-                report.imported_values |= op is aten.lift_fresh.default
+                report.imported_values |= op is _LIFT_FRESH
 
     def _check_not_checkpointed(self) -> None:
         frame: Any = sys._getframe()

@@ -27,7 +27,9 @@ class OneHotSpotter:
         if op is _STEPS[0] and backward_id() < 0:
             self._done, self._began_at = 1, _instruction()
             return None
-        goes_on = self._done and op is _STEPS[self._done] and _instruction() == self._began_at
+        if not self._done:
+            return None
+        goes_on = op is _STEPS[self._done] and _instruction() == self._began_at
         self._done = (self._done + 1) % len(_STEPS) if goes_on else 0
         if not self._done:
             self._began_at = None

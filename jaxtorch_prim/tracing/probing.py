@@ -5,17 +5,15 @@ calls `contiguous` or `reshape` then takes a view for a copy. It may also accept
 rejects. So the real one runs on zeros, once for each layout of its operands.
 """
 
-import dataclasses
-import functools
 import math
 import warnings
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
+from jaxtorch_prim._compat.torch_fakes import fake_device
 from jaxtorch_prim._compat.torch_modes import call_from_mode, no_dispatch_modes
 from jaxtorch_prim._compat.torch_operators import GROUPED_MM, OpOverload
-from jaxtorch_prim._compat.torch_tensors import fake_device
 from jaxtorch_prim.ir import operator_table as table
 from jaxtorch_prim.ir.operators import operator
 from jaxtorch_prim.ir.trees import leaves, map_leaves
@@ -23,18 +21,6 @@ from jaxtorch_prim.tracing import host_checks
 
 # A larger operand is left to the fake kernel, since tracing must not need a whole run's memory.
 _MOST_ELEMENTS = 1 << 26
-
-
-class _Layout(NamedTuple):
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-    dtype: torch.dtype
-    device: torch.device
-
-
-@dataclasses.dataclass(frozen=True)
-class _Measured:
-    layout: _Layout
 
 
 def lacks_fake(op: object, args: Any) -> bool:
@@ -47,8 +33,7 @@ def probed(op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
     """Returns the real result on zeros that are laid out as these fake tensors are."""
 
     def stand_in(fake: torch.Tensor) -> torch.Tensor:
-        shape, strides, dtype, device = _layout(fake)
-        real = torch.empty_strided(shape, strides, dtype=dtype, device=device)
+        real = _laid_out_as(fake)
         # With offsets of zero, that kernel touches none of its large operands' pages.
         if op is not GROUPED_MM or not real.is_floating_point():
             real.as_strided([real.untyped_storage().nbytes() // real.itemsize], [1]).zero_()
@@ -63,24 +48,21 @@ def probed(op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
 
 def measured(op: OpOverload, args: Any, kwargs: dict[str, Any], fake_mode: Any) -> Any:
     """Returns fake tensors that are laid out as the real kernel's results."""
-    found = _known_layouts(op, repr(map_leaves(_layout, (args, kwargs), torch.Tensor)))
-    if not found:
-        # Some kernels return their workspace only in grad mode.
-        with torch.enable_grad():
-            real = probed(op, args, kwargs)
-        found.append(map_leaves(lambda tensor: _Measured(_layout(tensor)), real, torch.Tensor))
-
-    def fake(result: _Measured) -> torch.Tensor:
-        shape, strides, dtype, device = result.layout
-        return torch.empty_strided(shape, strides, dtype=dtype, device=device)
-
+    # Some kernels return their workspace only in grad mode.
+    with torch.enable_grad():
+        real = probed(op, args, kwargs)
     with fake_mode:
-        return map_leaves(fake, found[0], _Measured)
+        return map_leaves(_laid_out_as, real, torch.Tensor)
+
+
+def _laid_out_as(like: torch.Tensor) -> torch.Tensor:
+    device = fake_device(like)
+    return torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device=device)
 
 
 def raise_if_rejected(op: OpOverload, args: Any, kwargs: dict[str, Any]) -> None:
     """Raises the real kernel's error for dtypes, numbers or shapes that it does not take."""
-    tensors = list(leaves((args, kwargs), torch.Tensor))
+    tensors = leaves((args, kwargs), torch.Tensor)
     if _can_probe(op, tensors) and _looks_wrong(op, args, tensors):
         probed(op, args, kwargs)
 
@@ -99,7 +81,7 @@ def _looks_wrong(op: OpOverload, args: Any, tensors: list[torch.Tensor]) -> bool
 
 def true_strides(op: OpOverload, args: Any, kwargs: dict[str, Any], result: Any) -> list[Any]:
     """Returns the real strides of each tensor in a fake result. Empty where there is no doubt."""
-    tensors = list(leaves((args, kwargs), torch.Tensor))
+    tensors = leaves((args, kwargs), torch.Tensor)
     if op in table.RESHAPES:
         return _view_strides(op, args, result)
     if op.is_view or op in table.KNOWN_STRIDES:
@@ -108,16 +90,13 @@ def true_strides(op: OpOverload, args: Any, kwargs: dict[str, Any], result: Any)
         return []
     if not _can_probe(op, tensors, result):
         return []
-    key = op, repr(map_leaves(_layout, (args, kwargs), torch.Tensor))
-    found = _known_layouts(*key)
-    if not found:
-        try:
-            real = probed(op, args, kwargs)
-        except Exception:  # It does not take zeros.
-            real = None
-        found.append([_layout(tensor) for tensor in leaves(real, torch.Tensor)])
-    shapes = [tuple(tensor.shape) for tensor in leaves(result, torch.Tensor)]
-    return [x.strides for x in found[0]] if [x.shape for x in found[0]] == shapes else []
+    try:
+        reals = leaves(probed(op, args, kwargs), torch.Tensor)
+    except Exception:  # It does not take zeros.
+        return []
+    if [real.shape for real in reals] != [fake.shape for fake in leaves(result, torch.Tensor)]:
+        return []
+    return [real.stride() for real in reals]
 
 
 def _view_strides(op: OpOverload, args: Any, result: torch.Tensor) -> list[Any]:
@@ -127,16 +106,6 @@ def _view_strides(op: OpOverload, args: Any, result: torch.Tensor) -> list[Any]:
     with no_dispatch_modes():
         base = torch.empty_strided(args[0].shape, args[0].stride(), device="meta")
         return [op(base, *args[1:]).stride()]
-
-
-@functools.lru_cache(maxsize=4096)
-def _known_layouts(op: OpOverload, arguments: str) -> list[Any]:
-    """Returns the list that holds this call's answer, once it has one."""
-    return []
-
-
-def _layout(tensor: torch.Tensor) -> _Layout:
-    return _Layout(tuple(tensor.shape), tensor.stride(), tensor.dtype, fake_device(tensor))
 
 
 def _is_row_major(tensor: torch.Tensor) -> bool:

@@ -4,39 +4,56 @@
 break the eager calls that XLA's threads are making at the same time.
 """
 
-import contextlib
 import dataclasses
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from jaxtorch_prim._compat.torch_modes import no_dispatch_modes
 from jaxtorch_prim._compat.torch_operators import IS_ALL_TRUE, READ_SCALAR, OpOverload
-from jaxtorch_prim._compat.torch_tensors import (
-    DATA_DEPENDENT_ERRORS,
-    FakeTensor,
-    backward_id,
-    fake_device,
-    new_fake_mode,
-    storage_id,
-    with_lazy_bits_of,
-)
+from jaxtorch_prim._compat.torch_tensors import DATA_DEPENDENT_ERRORS, backward_id, storage_id
 from jaxtorch_prim.errors import TracingError, UnsupportedCodeError
 from jaxtorch_prim.ir import operator_table as table
-from jaxtorch_prim.ir.draws import Draw, SeededDraw, borrowed_generators
+from jaxtorch_prim.ir.draws import Draw, SeededDraw
 from jaxtorch_prim.ir.graph import Graph, Node, Value, contents_digest, mark_literal
 from jaxtorch_prim.ir.kinds import Assume, Outside, Require
 from jaxtorch_prim.ir.operators import operator
+from jaxtorch_prim.ir.sizes import same_sizes, symbols_in
 from jaxtorch_prim.ir.spec import Spec
-from jaxtorch_prim.ir.trees import leaves, map_leaves, with_leaves
+from jaxtorch_prim.ir.trees import leaves, map_leaves
 from jaxtorch_prim.ir.verify import graph_pass
-from jaxtorch_prim.tracing import probing, relayouts, sites, subscripts, value_reads, workspaces
-from jaxtorch_prim.tracing.guard import CAPTURED_WRITE, OperatorGuard
+from jaxtorch_prim.tracing import (
+    relayouts,
+    result_types,
+    sites,
+    subscripts,
+    value_reads,
+    workspaces,
+)
+from jaxtorch_prim.tracing.guard import CAPTURED_WRITE, OperatorGuard, Tensors
 from jaxtorch_prim.tracing.one_hot import OneHotSpotter
 from jaxtorch_prim.tracing.trace import Facts
+from jaxtorch_prim.tracing.traced_tensors import (
+    NOT_STRIDED,
+    TensorType,
+    TracedTensor,
+    is_strided,
+    new_traced,
+)
 
 aten = torch.ops.aten
+
+_LIFT_FRESH = aten.lift_fresh.default
+
+
+class _Entry(NamedTuple):
+    """A tensor's Value, and what the tensor was like when it got that."""
+
+    tensor: torch.Tensor
+    value: Value
+    tensor_type: TensorType
+    storage_id: int
 
 
 class Recorder(OperatorGuard):
@@ -44,6 +61,9 @@ class Recorder(OperatorGuard):
 
     Whatever depends on literals alone is computed for real, and becomes a constant. So the code
     can branch on it, and a mask that it keeps in a cache of its own is no fake tensor.
+
+    The sizes of its inputs may be symbols. Then so are those of the Values and arguments that
+    follow from them.
     """
 
     def __init__(self, device: torch.device, facts: Facts, *, is_users_code: bool = True) -> None:
@@ -55,7 +75,7 @@ class Recorder(OperatorGuard):
         self._one_hot = OneHotSpotter()
         self._subscripts = subscripts.Subscripts()
         self._relayouts = relayouts.Relayouts()
-        self._fake_mode = new_fake_mode()
+        self._indexed_device = _with_index(device)
         self._inputs: list[Value] = []
         self.constants: dict[Value, torch.Tensor] = {}
         self._reads = value_reads.ValueReads()
@@ -63,27 +83,24 @@ class Recorder(OperatorGuard):
         # Those that stand for several tensors, of which a resize would change only one.
         self._aliased: set[Value] = set()
         # These three hold on to their tensors, so that no id is used twice.
-        self._values: dict[int, tuple[torch.Tensor, Value]] = {}
+        self._values: dict[int, _Entry] = {}
         self._stand_ins: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
-        self._storages: dict[int, tuple[torch.Tensor, object]] = {}
+        self._storages: dict[int, tuple[torch.UntypedStorage, object]] = {}
 
     def placeholders(self, specs: Iterable[Spec]) -> list[torch.Tensor]:
         """Returns fake tensors that are further inputs of the graph."""
-        with self._fake_mode:
-            tensors = [
-                torch.empty(spec.shape, dtype=getattr(torch, spec.dtype), device=self.device)
-                for spec in specs
-            ]
+        tensors: list[torch.Tensor] = []
+        for shape, dtype in specs:
+            like = TensorType.new(shape, getattr(torch, dtype), self._indexed_device)
+            tensors.append(new_traced(like))
         self.adopt(tensors)
         self._inputs += map(self._define, tensors)
         return tensors
 
     def blank(self, like: Value) -> torch.Tensor:
         """A fake tensor that no node has produced yet."""
-        with no_dispatch_modes(), self._fake_mode:
-            tensor = aten.empty_strided(
-                like.shape, like.strides, dtype=like.dtype, device=like.device
-            )
+        device = self._local(like.device)
+        tensor = new_traced(TensorType.new(like.shape, like.dtype, device, like.strides))
         self.adopt([tensor])
         return tensor
 
@@ -104,13 +121,17 @@ class Recorder(OperatorGuard):
                 copies.append(Node(aten.clone.default, (inputs[i],), {}, value))
         return Graph(inputs, dict(self.constants), copies + self.nodes, values)
 
-    def value(self, tensor: torch.Tensor) -> Value:
-        _, value = self._values.get(id(tensor), (None, None))
-        if value is None or value.storage is not self._storage(tensor):
+    def value(self, tensor: Any) -> Value:
+        entry = self._values.get(id(tensor))
+        if (
+            entry is None
+            or entry.tensor_type is not tensor.tensor_type
+            or entry.storage_id != storage_id(tensor)
+        ):
             raise self.stop(
                 TracingError("it assigns to .data, or uses a tensor kept from an earlier trace")
             )
-        return value
+        return entry.value
 
     def emit(
         self,
@@ -121,7 +142,8 @@ class Recorder(OperatorGuard):
         written: Iterable[torch.Tensor] = (),
     ) -> Any:
         """Records a call on fake tensors, whose fake result `compute` gives."""
-        node_args, node_kwargs = map_leaves(self.value, (tuple(args), kwargs), torch.Tensor)
+        node_args = map_leaves(self.value, tuple(args), torch.Tensor)
+        node_kwargs = map_leaves(self.value, kwargs, torch.Tensor) if kwargs else {}
         writes = frozenset(map(self._storage, written))
         result = compute()
         values = map_leaves(self._define, result, torch.Tensor)
@@ -175,73 +197,69 @@ class Recorder(OperatorGuard):
         return self.execute(SeededDraw(op), (running, *args), kwargs)
 
     def execute(self, op: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
-        base = op.op if isinstance(op, (Draw, SeededDraw)) else op
-        is_draw = base is not op
+        is_draw = isinstance(op, (Draw, SeededDraw))
+        base = op.op if is_draw else op  # type: ignore[attr-defined]
         if not isinstance(base, OpOverload):
             raise self.stop(TracingError(f"it calls the higher-order operator {op}"))
         info, args = operator(base), workspaces.with_own_workspaces(self.execute, op, args)
+        tensors = leaves((*args, kwargs), torch.Tensor)
+        real = [tensor for tensor in tensors if not isinstance(tensor, TracedTensor)]
         written = info.written(args[is_draw:], kwargs)
-        self._check_views(base, args, kwargs, written)
+        self._check_views(base, args, tensors, written)
         if (classes := self._one_hot.classes_compared(base, args)) is not None:
             self._check_classes(args[0], classes)
-        if base.namespace == "profiler" or (not is_draw and self._is_foldable(base, args, kwargs)):
+        is_all_real = len(real) == len(tensors) and not is_draw
+        if base.namespace == "profiler" or (is_all_real and self._is_foldable(base, args, kwargs)):
             return super().execute(base, args, kwargs)
-        if base is aten.lift_fresh.default:
+        if base is _LIFT_FRESH:
             return self.execute(aten.clone.default, args, {})
-        if (
-            self._is_users_code
-            and not self.facts.is_provisional
-            and value_reads.may_be_caught(base)
-        ):
-            self.facts |= Facts(is_provisional=True)
+        if self._is_users_code and not self.facts.is_provisional:
+            if value_reads.may_be_caught(base):
+                self.facts |= Facts(is_provisional=True)
         if base is READ_SCALAR and self._is_validation(args[0]):
             self.require(args[0], _failed_validation())
             return True
         changed = [args[0]] if info.changes_only_layout else written
-        changed += [args[0]] if isinstance(op, SeededDraw) else []
-        if not all(isinstance(tensor, FakeTensor) for tensor in changed):
-            raise self._cannot_change_real_tensor()
-        args, kwargs = map_leaves(self.as_fake, (args, kwargs), torch.Tensor)
-
-        def compute() -> Any:
-            if results := workspaces.true_results(op, args, kwargs, self._fake_mode):
-                return results
-            if probing.lacks_fake(base, args):
-                real = probing.probed(base, args, kwargs)
-                with self._fake_mode:
-                    return args[0].new_empty_strided(real.shape, real.stride(), dtype=real.dtype)
-            with self._fake_mode:
-                result = base(*args[is_draw:], **kwargs)
-            if not self._is_users_code:
-                return result
-            with borrowed_generators(self.device) if is_draw else contextlib.nullcontext():
-                probing.raise_if_rejected(base, args[is_draw:], kwargs)
-                if not set(map(id, changed)).isdisjoint(map(id, leaves(result, torch.Tensor))):
-                    return result  # It works in place.
-                return self._with_true_strides(base, args[is_draw:], kwargs, result)
-
+        if isinstance(op, SeededDraw):
+            changed.append(args[0])
+        if real:
+            if not all(isinstance(tensor, TracedTensor) for tensor in changed):
+                raise self._cannot_change_real_tensor()
+            args, kwargs = map_leaves(self.as_fake, (args, kwargs), torch.Tensor)
+            tensors = leaves((args, kwargs), torch.Tensor)
+        try:
+            outcome = result_types.outcome(
+                op, args, kwargs, self._indexed_device, self._is_users_code
+            )
+        except DATA_DEPENDENT_ERRORS as error:
+            if is_draw or changed:
+                raise self.stop(error) from None
+            return self._read_values(base, args, kwargs, error)
+        except TracingError as error:
+            raise self.stop(error) from None
         if base in table.IDENTITIES:
-            value, alias = self.value(args[0]), compute()
-            self._assign(alias, value)
-            self._aliased.add(value)
-            return alias
+            return self._alias(args[0], outcome.apply(tensors))
         if info.changes_only_layout and base not in table.RESIZES:
             # As the plain view, since a Value has one layout for good.
-            return self.emit(self._as_view(base), args, kwargs, compute)
-        before = [*map(self.value, changed)]
-        try:
-            result = self.emit(op, args, kwargs, compute, changed)
-        except DATA_DEPENDENT_ERRORS as error:
-            if not (is_draw or changed):
-                return self._read_values(base, args, kwargs, error)
-            raise self.stop(error) from None
-        for tensor, value in zip(changed, before, strict=True):
-            may_resize = value not in self._aliased and (base in table.RESIZES or 0 in value.shape)
-            if tensor.shape != value.shape and not may_resize:
-                raise self.stop(TracingError(f"{base} resizes a tensor that is in use"))
+            return self.emit(self._as_view(base), args, kwargs, lambda: outcome.apply(tensors))
+        for position, like in outcome.new_layouts.items():
+            self._check_resize(base, self.value(tensors[position]), like.shape)
+        result = self.emit(op, args, kwargs, lambda: outcome.apply(tensors), changed)
         if base in table.DETERMINANTS:
             return workspaces.determinant(self.execute, base, result, self._factors(args[0]))
         return result
+
+    def _alias(self, tensor: torch.Tensor, alias: TracedTensor) -> torch.Tensor:
+        """Gives both tensors one Value, which saves a node."""
+        value = self.value(tensor)
+        self._assign(alias, value)
+        self._aliased.add(value)
+        return alias
+
+    def _check_resize(self, op: OpOverload, value: Value, shape: Sequence[int]) -> None:
+        may_resize = value not in self._aliased and (op in table.RESIZES or 0 in value.shape)
+        if not may_resize and not same_sizes(shape, value.shape):
+            raise self.stop(TracingError(f"{op} resizes a tensor that is in use"))
 
     def _read_values(self, op: OpOverload, args: Any, kwargs: Any, error: Exception) -> Any:
         if self.facts.assumes_nothing:
@@ -262,17 +280,6 @@ class Recorder(OperatorGuard):
             raise self.stop(error) from None
         return result
 
-    def _with_true_strides(self, op: OpOverload, args: Any, kwargs: Any, result: Any) -> Any:
-        fakes = list(leaves(result, torch.Tensor))
-        strides = probing.true_strides(op, args, kwargs, result)
-        if not strides or strides == [fake.stride() for fake in fakes]:
-            return result
-        with self._fake_mode:
-            if op in table.RESHAPES:
-                return result.as_strided(result.shape, strides[0], result.storage_offset())
-            made = [t.new_empty_strided(t.shape, s) for t, s in zip(fakes, strides, strict=True)]
-        return with_leaves(result, made, torch.Tensor)
-
     def _factors(self, matrix: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """Returns the LU factors that a determinant's derivative expects.
 
@@ -284,7 +291,7 @@ class Recorder(OperatorGuard):
 
     def as_fake(self, tensor: torch.Tensor) -> torch.Tensor:
         """Returns a fake tensor. A real one becomes a constant of the graph."""
-        if isinstance(tensor, FakeTensor):
+        if isinstance(tensor, TracedTensor):
             return tensor
         with no_dispatch_modes():
             _, known = self._stand_ins.get(id(tensor), (None, None))
@@ -294,21 +301,20 @@ class Recorder(OperatorGuard):
             self._check_plain(tensor)
             # The code may go on to change a literal. Captured tensors are read at each call.
             real = tensor.detach().clone() if is_literal else tensor.detach()
-            # Whichever GPU it is on, it will be copied to the one that runs the graph.
-            device = self.device if real.device.type == self.device.type else real.device
-            with self._fake_mode:
-                size = real.untyped_storage().nbytes() // real.element_size()
-                fake = torch.empty(size, dtype=real.dtype, device=device)
-                fake = fake.as_strided(real.shape, real.stride(), real.storage_offset()).detach()
+        fake = new_traced(TensorType.of(real, self._local(real.device)))
         if is_literal:
             mark_literal(real)
         else:
             self.captured[id(tensor)] = tensor
-        self._stand_ins[id(tensor)] = tensor, with_lazy_bits_of(fake, real)
+        self._stand_ins[id(tensor)] = tensor, fake
         self.constants[self._define(fake)] = real
         self._reads.known.note_constant(self.value(fake), tensor)
         self.adopt([fake])
         return fake
+
+    def _local(self, device: torch.device) -> torch.device:
+        """Whichever GPU a tensor is on, it will be copied to the one that runs the graph."""
+        return self._indexed_device if device.type == self.device.type else device
 
     def _check_classes(self, labels: torch.Tensor, count: int) -> None:
         def run(op: OpOverload, *args: Any) -> torch.Tensor:
@@ -318,18 +324,17 @@ class Recorder(OperatorGuard):
         message = f"one_hot got a class value outside 0 to {count - 1}. Clamp or mask the labels."
         self.require(run(aten.logical_and.default, *bounds), message)
 
-    def _check_views(self, op: OpOverload, args: Any, kwargs: Any, written: Any) -> None:
+    def _check_views(self, op: OpOverload, args: Any, read: Tensors, written: Tensors) -> None:
         first = args[0] if args else None
         if op not in table.IDENTITIES and self._relayouts.would_mislead(op, first, written):
             raise self.stop(TracingError(relayouts.REASON))
-        read = list(leaves((args, kwargs), torch.Tensor))
         # Explicit strides reach beyond a view, as a write does.
         if self._subscripts.would_differ(read, read if op in table.BY_STRIDES else written):
             raise self.stop(TracingError(subscripts.REASON))
 
     def _is_validation(self, flag: torch.Tensor) -> bool:
         """Torch reads `_is_all_true` only to raise an error, which a graph can do when it runs."""
-        if not isinstance(flag, FakeTensor) or not self.nodes:
+        if not isinstance(flag, TracedTensor) or not self.nodes:
             return False
         last = self.nodes[-1]
         return last.op is IS_ALL_TRUE and last.result is self.value(flag)
@@ -342,10 +347,8 @@ class Recorder(OperatorGuard):
         return (
             not self.facts.writes_literals
             and op not in table.UNINITIALISED
-            and all(
-                not isinstance(tensor, FakeTensor) and self.owns(tensor)
-                for tensor in leaves((args, kwargs), torch.Tensor)
-            )
+            and all(map(self.owns, leaves((args, kwargs), torch.Tensor)))
+            and not symbols_in((args, kwargs))
         )
 
     def _cannot_change_real_tensor(self) -> Exception:
@@ -360,26 +363,34 @@ class Recorder(OperatorGuard):
         return view
 
     def _check_plain(self, tensor: torch.Tensor) -> None:
-        plain_type = type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
-        if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
-            raise self.stop(TracingError("it uses a sparse, nested or quantized tensor"))
-        if not plain_type and not isinstance(tensor, FakeTensor):
+        if not is_strided(tensor):
+            raise self.stop(TracingError(NOT_STRIDED))
+        if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
             raise self.stop(TracingError(f"it uses the tensor subclass {type(tensor).__name__}"))
 
     def _storage(self, tensor: torch.Tensor) -> object:
-        return self._storages.setdefault(storage_id(tensor), (tensor, object()))[1]
+        address = storage_id(tensor)
+        if address not in self._storages:
+            self._storages[address] = tensor.untyped_storage(), object()
+        return self._storages[address][1]
 
-    def _define(self, tensor: torch.Tensor) -> Value:
-        self._check_plain(tensor)
-        device = fake_device(tensor)
-        layout = tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset())
-        value = Value(*layout, tensor.dtype, device, self._storage(tensor))
+    def _define(self, tensor: Any) -> Value:
+        like, storage = tensor.tensor_type, self._storage(tensor)
+        value = Value(like.shape, like.strides, like.offset, like.dtype, like.device, storage)
         self._assign(tensor, value)
         return value
 
-    def _assign(self, tensor: torch.Tensor, value: Value) -> None:
-        self._values[id(tensor)] = tensor, value
-        self._subscripts.watch(tensor)
+    def _assign(self, tensor: TracedTensor, value: Value) -> None:
+        self._values[id(tensor)] = _Entry(tensor, value, tensor.tensor_type, storage_id(tensor))
+        if not value.shape:
+            self._subscripts.watch(tensor)
+
+
+def _with_index(device: torch.device) -> torch.device:
+    """Returns the device that a new tensor gets, as torch's fake kernels have it."""
+    if device.type != "cuda" or device.index is not None:
+        return device
+    return torch.device("cuda", torch.cuda.current_device() if torch.cuda.is_initialized() else 0)
 
 
 def _failed_validation() -> str:

@@ -10,9 +10,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from jaxtorch_prim._compat.torch_modes import function_interceptor
-from jaxtorch_prim._compat.torch_tensors import FakeTensor, storage_id
+from jaxtorch_prim._compat.torch_fakes import function_interceptor
+from jaxtorch_prim._compat.torch_tensors import storage_id
 from jaxtorch_prim.ir.layouts import overlaps_itself
+from jaxtorch_prim.tracing.traced_tensors import TracedTensor
 
 REASON = (
     "it takes a view with a 0-d tensor as index, and then writes to that memory or reads it by "
@@ -23,7 +24,7 @@ _MASKS = (torch.bool, torch.uint8)
 
 def is_position(item: object) -> bool:
     """Whether it is an integer whose value only a run will know."""
-    return isinstance(item, FakeTensor) and item.ndim == 0 and _holds_integers(item)
+    return isinstance(item, TracedTensor) and item.ndim == 0 and _holds_integers(item)
 
 
 def _holds_integers(tensor: torch.Tensor) -> bool:
@@ -37,11 +38,12 @@ class Subscripts:
         self._outdated: set[int] = set()
         # So that no storage's id is used twice.
         self._alive: list[torch.Tensor] = []
-        self._position_class: type[FakeTensor] | None = None
+        self._position_class: type | None = None
 
     def watch(self, tensor: torch.Tensor) -> None:
         if is_position(tensor):
-            self._position_class = self._position_class or function_interceptor(self._call)
+            if self._position_class is None:
+                self._position_class = function_interceptor(TracedTensor, self._call)
             tensor.__class__ = self._position_class
 
     def would_differ(self, read: Iterable[torch.Tensor], written: Iterable[torch.Tensor]) -> bool:

@@ -39,12 +39,12 @@ def true_results(op: Any, args: Any, kwargs: dict[str, Any], fake_mode: Any) -> 
 
 def with_own_workspaces(execute: Callable[..., Any], op: Any, args: Any) -> Any:
     """Returns a backward kernel's arguments, in a form that a residual can provide."""
-    if not isinstance(op, OpOverload):
+    if op not in table.WRITES_WORKSPACE and op not in table.GPU_ATTENTION_BACKWARD:
         return args
     positions, args = operator(op).positions, list(args)
     if op in table.WRITES_WORKSPACE:
         args[positions["reserve"]] = execute(aten.clone.default, (args[positions["reserve"]],), {})
-    elif op in table.GPU_ATTENTION_BACKWARD and not args[positions["dropout_p"]]:
+    elif not args[positions["dropout_p"]]:
         # It draws nothing, and the forward kernel's seeds may be on the host.
         for position in (positions["philox_seed"], positions["philox_offset"]):
             seed = args[position]

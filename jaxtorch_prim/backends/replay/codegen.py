@@ -3,7 +3,8 @@
 import dataclasses
 import itertools
 import math
-from collections.abc import Callable
+import operator
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from jaxtorch_prim._compat.torch_operators import OpOverload
 from jaxtorch_prim._compat.torch_tensors import can_revoke_storage, revoke_if_shared
 from jaxtorch_prim.backends.replay.bindings import fastest
 from jaxtorch_prim.ir import operator_table as table
+from jaxtorch_prim.ir.arguments import frozen
 from jaxtorch_prim.ir.graph import Graph, Node, Value
 from jaxtorch_prim.ir.interpreter import Interpreter
 from jaxtorch_prim.ir.kinds import Function
@@ -24,6 +26,7 @@ from jaxtorch_prim.tracing.guard import Tensors
 
 aten = torch.ops.aten
 
+_shape_and_dtype = operator.attrgetter("shape", "dtype")
 _KEPT_TENSOR = (
     "This tensor was an input of a custom operator under jaxtorch_prim, and XLA has taken its "
     "memory back. Clone a tensor to keep it past the call."
@@ -86,6 +89,8 @@ class _Writer(Interpreter[str]):
         self._device = device
         self._counter = itertools.count()
         self._globals: dict[str, Any] = {"restrided": restrided}
+        # The global that holds what to call, by operator and arguments. Layers share theirs.
+        self._callees: dict[Hashable, str] = {}
         self._written = graph.written
         # A real kernel may choose other strides than its fake did. Mostly that is harmless.
         self._exact_layout = graph.addressed_by_stride | {
@@ -135,7 +140,7 @@ class _Writer(Interpreter[str]):
             # Unlike its fake, a kernel may return a lazy conjugate, as `linalg.solve` does.
             call = f"{self._global(torch.view_as_real)}({arguments[0]}.resolve_conj())"
         else:
-            call = f"{self._global(_callable(node))}({', '.join(arguments)})"
+            call = f"{self._callee(node)}({', '.join(arguments)})"
         lines = [f"{self._target(node.result)} = {call}" if node.results else call]
         for value in node.allocations:
             if value.storage in self._exact_layout:
@@ -144,6 +149,14 @@ class _Writer(Interpreter[str]):
         if dead:
             lines.append(f"del {', '.join(self.known[value] for value in dead)}")
         return lines
+
+    def _callee(self, node: Node) -> str:
+        if not isinstance(node.op, OpOverload):
+            return self._global(_callable(node))
+        key = id(node.op), frozen((*node.args, node.kwargs), Value, _shape_and_dtype)
+        if key not in self._callees:
+            self._callees[key] = self._global(_callable(node))
+        return self._callees[key]
 
     def output(self, position: int, value: Value) -> str:
         # DLPack drops lazy conjugation and negation.

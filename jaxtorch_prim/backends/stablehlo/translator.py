@@ -217,7 +217,7 @@ class Translator:
     def _run_torch(
         self, checks: list[Check], function: Callable[..., Any], /, *args: Any, **kwargs: Any
     ) -> Any:
-        arrays = list(leaves((args, kwargs), jax.Array))
+        arrays = leaves((args, kwargs), jax.Array)
         results = []
 
         def run(_: Any, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
@@ -227,7 +227,7 @@ class Translator:
                 results.append(function(*fake_args, **fake_kwargs))
             if results[-1] is NotImplemented:
                 raise NotImplementedError("PyTorch's definition does not cover them")
-            return list(leaves(results[-1], torch.Tensor))
+            return leaves(results[-1], torch.Tensor)
 
         specs = [Spec.of(array) for array in arrays]
         try:

@@ -92,7 +92,7 @@ class _Recorder(OperatorGuard):
                 result = base(*args[skipped:], **kwargs)
         except DATA_DEPENDENT_ERRORS:
             raise self.stop(TracingError(f"it reads a value, at {sites.place()}")) from None
-        made = list(leaves(result, torch.Tensor))
+        made = leaves(result, torch.Tensor)
         if base.namespace == "profiler" or (result is not None and not made):
             return result
         if base in table.RESIZES or any(argument.is_out for argument in declared):

@@ -57,7 +57,7 @@ class SymbolicTranslator(Translator):
     def _run_torch(
         self, checks: list[Check], function: Callable[..., Any], /, *args: Any, **kwargs: Any
     ) -> Any:
-        arrays, results = list(leaves((args, kwargs), jax.Array)), []
+        arrays, results = leaves((args, kwargs), jax.Array), []
 
         def for_torch(item: Any) -> Any:
             is_sequence = isinstance(item, (list, tuple))
@@ -73,7 +73,7 @@ class SymbolicTranslator(Translator):
                 )
             if results[-1] is NotImplemented:
                 raise NotImplementedError("PyTorch's definition does not cover them")
-            return list(leaves(results[-1], torch.Tensor))
+            return leaves(results[-1], torch.Tensor)
 
         graph = record_symbolically(run, arrays, self._sizes, NO_FACTS)
         return with_leaves(results[-1], self.run_symbolic(graph, arrays, checks), torch.Tensor)

@@ -1,0 +1,100 @@
+"""Finds what an operator returns, and remembers that by its operands' types.
+
+A fake kernel takes a hundred microseconds or more. But a deep model repeats few distinct calls: a
+Llama of 30 layers makes about 6,000 in a gradient step, and 130 of them differ.
+"""
+
+import contextlib
+import functools
+from collections.abc import Hashable
+from operator import attrgetter
+from typing import Any
+
+import torch
+
+from jaxtorch_prim._compat.torch_fakes import kernel_settings
+from jaxtorch_prim._compat.torch_operators import OpOverload
+from jaxtorch_prim.ir import operator_table as table
+from jaxtorch_prim.ir.arguments import frozen
+from jaxtorch_prim.ir.draws import borrowed_generators
+from jaxtorch_prim.ir.operators import operator
+from jaxtorch_prim.ir.trees import leaves, with_leaves
+from jaxtorch_prim.tracing import probing, workspaces
+from jaxtorch_prim.tracing.traced_tensors import (
+    Outcome,
+    TracedTensor,
+    infer,
+    run_fake_kernel,
+    symbols_of_call,
+)
+
+MOST_OUTCOMES = 8192
+_outcomes: dict[Hashable, Outcome] = {}
+_type_of = attrgetter("tensor_type")
+
+
+def outcome(
+    op: Any, args: Any, kwargs: dict[str, Any], device: torch.device, asks_real_kernel: bool
+) -> Outcome:
+    """`op` is an operator or a draw, and `device` is what "cuda" means without an index.
+
+    With `asks_real_kernel`, the fake kernel is corrected where it may differ from the real one.
+    """
+    base = op if isinstance(op, OpOverload) else op.op
+    arguments = frozen((*args, kwargs or None), TracedTensor, _type_of)
+    key = operator(base), type(op), arguments, device, asks_real_kernel, kernel_settings()
+    found = _outcomes.get(key)
+    if found is not None:
+        return found
+    if symbols_of_call(args, kwargs):
+        # No real kernel takes a symbol, and no later recording has the same ones.
+        return infer(functools.partial(_fake_results, op), args, kwargs)
+    found = infer(functools.partial(_true_results, op, device, asks_real_kernel), args, kwargs)
+    # A custom operator's fake kernel is the user's Python, which may read anything.
+    if base.namespace in ("aten", "prims"):
+        if len(_outcomes) >= MOST_OUTCOMES:
+            _outcomes.clear()
+        _outcomes[key] = found
+    return found
+
+
+def _fake_results(op: Any, args: Any, kwargs: dict[str, Any], fake_mode: Any) -> Any:
+    if isinstance(op, OpOverload):
+        return run_fake_kernel(op, args, kwargs, fake_mode)
+    return run_fake_kernel(op.op, args[1:], kwargs, fake_mode)
+
+
+def _true_results(
+    op: Any,
+    device: torch.device,
+    asks_real_kernel: bool,
+    args: Any,
+    kwargs: dict[str, Any],
+    fake_mode: Any,
+) -> Any:
+    if results := workspaces.true_results(op, args, kwargs, fake_mode):
+        return results
+    if probing.lacks_fake(op, args):
+        return probing.measured(op, args, kwargs, fake_mode)
+    result = _fake_results(op, args, kwargs, fake_mode)
+    if not asks_real_kernel:
+        return result
+    is_draw = not isinstance(op, OpOverload)
+    base, own_args = (op.op, args[1:]) if is_draw else (op, args)
+    with borrowed_generators(device) if is_draw else contextlib.nullcontext():
+        probing.raise_if_rejected(base, own_args, kwargs)
+        return _with_true_strides(base, own_args, kwargs, result)
+
+
+def _with_true_strides(op: OpOverload, args: Any, kwargs: dict[str, Any], result: Any) -> Any:
+    fakes = leaves(result, torch.Tensor)
+    operands = set(map(id, leaves((args, kwargs), torch.Tensor)))
+    if not operands.isdisjoint(map(id, fakes)):
+        return result  # It works in place.
+    strides = probing.true_strides(op, args, kwargs, result)
+    if not strides or strides == [fake.stride() for fake in fakes]:
+        return result
+    if op in table.RESHAPES:
+        return result.as_strided(result.shape, strides[0], result.storage_offset())
+    made = [t.new_empty_strided(t.shape, s) for t, s in zip(fakes, strides, strict=True)]
+    return with_leaves(result, made, torch.Tensor)
