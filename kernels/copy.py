@@ -23,11 +23,8 @@ def copy_into(sources: Sequence[torch.Tensor], destinations: Sequence[torch.Tens
     plain: Sequence[int] = range(len(sources))
     if destinations and destinations[0].device.type in _KERNEL_DEVICES:
         chosen, reads, writes = plan_copies(sources, destinations)
-        if not chosen.launches:
+        if not chosen.launches or _launch(chosen, reads, writes, destinations[0].get_device()):
             plain = chosen.plain
-        elif triton_is_usable():
-            plain = chosen.plain
-            _launch(chosen, reads, writes, destinations[0].get_device())
     for position in plain:
         source = sources[position]
         # Autograd would tie the destination to the source's graph, and so keep that alive.
@@ -56,9 +53,11 @@ def plan_copies(
     return plan(tuple(requests)), reads, writes
 
 
-def _launch(chosen: Plan, reads: list[int], writes: list[int], device: int) -> None:
+def _launch(chosen: Plan, reads: list[int], writes: list[int], device: int) -> bool:
+    """Returns whether Triton ran every launch. If not, all the copies can be made again."""
+    if not triton_is_usable():
+        return False
     from . import launcher
 
     with torch.cuda.device(device):
-        for launch in chosen.launches:
-            launcher.run(launch, reads, writes, device)
+        return all(launcher.run(launch, reads, writes, device) for launch in chosen.launches)

@@ -1,15 +1,16 @@
 """Compiles and launches planned kernels. Importing this imports Triton."""
 
-import threading
 from collections.abc import Sequence
 from typing import Any
 
 import triton
 from triton.compiler import ASTSource
 
+from .loading import LoadedKernel
 from .many import many_copies
 from .planner import Launch, Variant
 from .strided import strided_copy
+from .toolchain import built
 from .transpose import tiled_transpose
 
 KERNELS = {
@@ -19,16 +20,11 @@ KERNELS = {
 }
 
 # Variants leave out sizes and strides, so there are few of them.
-_loaded: dict[tuple[Variant, int], Any] = {}
-_loading = threading.Lock()
+_loaded: dict[tuple[Variant, int], LoadedKernel] = {}
 
 
 def compile_kernel(launch: Launch, target: Any = None) -> Any:
-    """Compiles for `target`, by default the current device.
-
-    `kernel[grid](...)` would inspect every argument on every call, and compile again whenever
-    another of them happened to be 1 or a multiple of 16. Here the variant alone decides.
-    """
+    """Compiles for `target`, by default the current device. The variant alone decides how."""
     kernel = KERNELS[launch.variant.kernel]
     constants = dict(launch.variant.constants)
     types = [
@@ -46,19 +42,17 @@ def _type_like(value: int | tuple[int, ...], scalar: str) -> str | tuple[str, ..
     return (scalar,) * len(value) if isinstance(value, tuple) else scalar
 
 
-def run(launch: Launch, sources: Sequence[int], destinations: Sequence[int], device: int) -> None:
-    """Enqueues on torch's current stream. `device` must be the current device."""
-    compiled = _loaded.get((launch.variant, device)) or _load(launch, device)
-    constants = [value for _, value in launch.variant.constants]
-    compiled[launch.programs, 1, 1](*launch.arguments(sources, destinations), *constants)
-
-
-def _load(launch: Launch, device: int) -> Any:
+def load(launch: Launch, device: int) -> LoadedKernel | None:
+    """Returns its kernel, or None if Triton cannot build it. `device` must be the current one."""
     key = launch.variant, device
-    with _loading:
-        if key not in _loaded:
-            compiled = compile_kernel(launch)
-            # Indexing loads the binary onto the device, which Triton does without a lock.
-            compiled[1, 1, 1]
-            _loaded[key] = compiled
-        return _loaded[key]
+    if key not in _loaded and (new := built(lambda: LoadedKernel(compile_kernel(launch), device))):
+        _loaded.setdefault(key, new)
+    return _loaded.get(key)
+
+
+def run(launch: Launch, sources: Sequence[int], destinations: Sequence[int], device: int) -> bool:
+    """Enqueues on torch's current stream. Returns False, with nothing done, if it has no kernel."""
+    kernel = load(launch, device)
+    if kernel is not None:
+        kernel.launch(launch.programs, *launch.arguments(sources, destinations))
+    return kernel is not None

@@ -1,53 +1,92 @@
-"""Finds out, once, whether Triton kernels can be launched here."""
+"""Finds out whether Triton's kernels can run here. If not, torch's take over, with one warning."""
 
 import functools
-import importlib
 import os
 import shutil
 import sysconfig
 import threading
 import warnings
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
 MIN_TRITON = (3, 6)
 
+T = TypeVar("T")
+
 _usable: bool | None = None
-_checking = threading.Lock()
+_noise_kernels: dict[tuple[str, torch.dtype, int], Any] = {}
+_giving_up = threading.Lock()
 
 
 def triton_is_usable() -> bool:
-    """Warns the first time the answer is no."""
+    """Whether it is worth asking Triton for another kernel. Warns the first time that it is not."""
     global _usable
     if _usable is None:
-        with _checking:
+        if problem := find_problem():
+            _give_up(problem)
+        with _giving_up:
             if _usable is None:
-                problem = find_problem()
-                _usable = problem is None
-                if problem:
-                    warnings.warn(
-                        f"jaxtorch_prim is using torch's copy_ in place of its layout kernels, "
-                        f"and torch's random kernels in place of its own, which can be slower: "
-                        f"{problem}",
-                        RuntimeWarning,
-                        stacklevel=2,
-                    )
+                _usable = True
     return bool(_usable)
+
+
+def built(build: Callable[[], T]) -> T | None:
+    """Returns what `build` compiles and loads with Triton, or None if Triton cannot.
+
+    Threads may build the same kernel at once. Loading one can wait for the GPU, which no thread may
+    do while it holds a lock that another GPU's thread needs.
+    """
+    if not triton_is_usable():
+        return None
+    try:
+        return build()
+    except Exception as error:  # From the file system, a compiler or the driver.
+        summary = str(error).strip().partition("\n")[0]
+        _give_up(
+            f"Triton could not build a kernel ({type(error).__name__}: {summary}). It needs a C "
+            "compiler that works, and a cache that it can write to: see TRITON_CACHE_DIR."
+        )
+        return None
+
+
+def _give_up(problem: str) -> None:
+    global _usable
+    with _giving_up:
+        has_warned, _usable = _usable is False, False
+    if not has_warned:
+        warnings.warn(
+            "jaxtorch_prim is using torch's copy_ in place of its layout kernels, and torch's "
+            f"random kernels in place of its own, which can be slower: {problem}",
+            RuntimeWarning,
+            stacklevel=3,
+        )
 
 
 @functools.cache
 def can_draw_on(device: torch.device) -> bool:
-    """Whether the random kernels run there. They need Ampere's bfloat16 and TF32."""
-    is_recent = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
-    return is_recent and triton_is_usable()
+    """Whether the random kernels are written for it. They need Ampere's bfloat16."""
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
 
 
-@functools.cache
-def load(name: str) -> Any:
-    """Returns a module of kernels, and so imports Triton."""
-    return importlib.import_module(f".{name}", __package__)
+def noise_kernel(kind: str, dtype: torch.dtype, words: int) -> Any:
+    """Returns a `noise.Noise`, or None if it cannot be built.
+
+    The answer never changes, even if Triton fails later. Torch's kernel gives other numbers, and a
+    backward pass that draws again must get its forward pass's.
+    """
+    variant = kind, dtype, words
+
+    def build() -> Any:
+        from .noise import Noise
+
+        return Noise(*variant)
+
+    if variant not in _noise_kernels:
+        _noise_kernels.setdefault(variant, built(build))
+    return _noise_kernels[variant]
 
 
 def find_problem() -> str | None:

@@ -109,8 +109,8 @@ def test_no_function_imports_a_part_of_the_package():
         if isinstance(node, (ast.Import, ast.ImportFrom))
         and re.match(r"\w+ (\.|jaxtorch_prim)", ast.unparse(node))
     ]
-    # That one puts off importing Triton, which is optional.
-    assert hidden == ["kernels/copy.py"]
+    # Those two put off importing Triton, which is optional.
+    assert set(hidden) == {"kernels/copy.py", "kernels/toolchain.py"}
 
 
 def test_only_backends_know_which_backend_they_have():

@@ -57,8 +57,7 @@ def _register() -> None:
             op = getattr(getattr(torch.ops.aten, packet, None), overload or "default", None)
             if not isinstance(op, OpOverload):
                 continue
-            # Attention's backward kernels draw the mask again, and one of them lacks the tag.
-            if torch.Tag.nondeterministic_seeded in op.tags or name.endswith("attention_backward"):
+            if torch.Tag.nondeterministic_seeded in op.tags:
                 aten.impl(op, functools.partial(_kernel, op), _KEY_NAME)
         _library.extend((others, aten))
 

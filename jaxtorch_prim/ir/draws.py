@@ -8,7 +8,7 @@ import contextlib
 import dataclasses
 import hashlib
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -65,26 +65,36 @@ class Draw:
     op: OpOverload
     number: int
 
-    def is_on_device(self, key: Any, *args: Any, **kwargs: Any) -> bool:
-        """Whether this call, on tensors or on Values, leaves the key on its GPU."""
-        return device_draws.handles(self.op, key, args, kwargs)
+    def on_device(self, key: Any, *args: Any, **kwargs: Any) -> Callable[..., Any] | None:
+        """Returns a function for calls like this one that leaves the key on its GPU, if any can.
 
-    def __call__(
-        self, key: torch.Tensor | None, *args: Any, memory: device_draws.Memory = (), **kwargs: Any
-    ) -> Any:
-        """A call that `is_on_device` puts its results into `memory`, where that has any."""
-        if self.is_on_device(key, *args, **kwargs):
-            return device_draws.draw(self.op, self.number, key, args, kwargs, memory)
-        words = None if key is None else key.tolist()
-        # Hashed, since the CPU generator reads only 32 bits of a seed.
-        digest = hashlib.blake2b(repr((words, self.number)).encode(), digest_size=8).digest()
-        seed = int.from_bytes(digest) >> 1
+        The arguments are tensors or Values. See `device_draws.prepare`.
+        """
+        return device_draws.prepare(self.op, self.number, key, args, kwargs)
+
+    def is_on_device(self, key: Any, *args: Any, **kwargs: Any) -> bool:
+        return self.on_device(key, *args, **kwargs) is not None
+
+    def __call__(self, key: torch.Tensor | None, *args: Any, **kwargs: Any) -> Any:
         if self.op in table.ATTENTION:
             # Its kernels draw by position, and need the strides that they were given.
-            return self._seeded(seed, args, kwargs)
-        # Others fill memory in its own order, and the numbers must not depend on layout.
+            return self._seeded(key, args, kwargs)
+        if key is not None and (draw := self.on_device(key, *args, **kwargs)):
+            # The code may name another GPU than the key's.
+            key = key.to(draw_device(args, kwargs))
+            with torch.cuda.device_of(key):
+                result = draw(key, *args, **kwargs)
+        else:
+            result = self._on_dense_copies(key, args, kwargs)
+        is_one_row = key is None or key.ndim == 1
+        if is_one_row and self.op in table.DRAWS_IN_SAME_LAYOUT:
+            return _laid_out_like(result, args[0], kwargs.get("memory_format"))
+        return result
+
+    def _on_dense_copies(self, key: torch.Tensor | None, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Torch's kernels fill memory in its own order, and the numbers must not depend on that."""
         dense_args, dense_kwargs = map_leaves(torch.Tensor.contiguous, (args, kwargs), torch.Tensor)
-        result = self._seeded(seed, dense_args, dense_kwargs)
+        result = self._seeded(key, dense_args, dense_kwargs)
         written = operator(self.op).written
         originals = {}
         for tensor, dense in zip(
@@ -94,17 +104,48 @@ class Draw:
                 originals[id(dense)] = tensor.copy_(dense)
         return map_leaves(lambda tensor: originals.get(id(tensor), tensor), result, torch.Tensor)
 
-    def _seeded(self, seed: int, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _seeded(self, key: torch.Tensor | None, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Runs torch's kernel. Reading a key on a GPU waits for it, so no lock is held yet."""
+        words = None if key is None else key.tolist()
+        # Hashed, since the CPU generator reads only 32 bits of a seed.
+        digest = hashlib.blake2b(repr((words, self.number)).encode(), digest_size=8).digest()
+        seed = int.from_bytes(digest) >> 1
         device = draw_device(args, kwargs)
         if (overload := operator(self.op).with_generator) is not None:
             generator = torch.Generator(device).manual_seed(seed)
             return overload(*args, **kwargs | {"generator": generator})
+        if self.op in table.GPU_ATTENTION:
+            # It draws from this generator alone. Borrowing all would cost more than its launch.
+            generator = global_generator(device)
+            with GLOBAL_GENERATORS:
+                state = generator.get_state()
+                try:
+                    generator.manual_seed(seed)
+                    return self.op(*args, **kwargs)
+                finally:
+                    generator.set_state(state)
         with borrowed_generators(device):
             global_generator(device).manual_seed(seed)
             return self.op(*args, **kwargs)
 
     def __str__(self) -> str:
         return f"draw[{self.number}, {self.op}]"
+
+
+def _laid_out_like(result: Any, source: torch.Tensor, layout: torch.memory_format | None) -> Any:
+    """Gives a draw's results the strides that torch's would have, so that the same views work."""
+    if source.is_nested or source.layout != torch.strided:
+        return result
+    if layout is None and source.is_contiguous():
+        return result
+
+    def relaid(tensor: torch.Tensor) -> torch.Tensor:
+        like = torch.empty_like(
+            source, dtype=tensor.dtype, device=tensor.device, memory_format=layout
+        )
+        return tensor if like.stride() == tensor.stride() else like.copy_(tensor)
+
+    return map_leaves(relaid, result, torch.Tensor)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -62,7 +62,7 @@ _GPU_SDPA = """_scaled_dot_product_flash_attention _scaled_dot_product_efficient
     _scaled_dot_product_cudnn_attention"""
 GPU_ATTENTION = Operators(_GPU_SDPA)
 GPU_ATTENTION_BACKWARD = Operators(*(f"{name}_backward" for name in _GPU_SDPA.split()))
-# It returns the seeds for its backward pass in host memory.
+# It returns the seeds for its backward pass in host memory, although its fake kernel does not.
 SEEDS_ON_HOST = Operators("_scaled_dot_product_efficient_attention")
 # These are given their forward pass's seed, so they draw nothing although their tag says so.
 ATTENTION_BACKWARD = Operators(
@@ -147,6 +147,8 @@ SHAPE_ONLY = Operators(
     "new_empty new_empty_strided new_zeros new_ones new_full",
 )
 RANDOM_LIKE = Operators("rand_like randn_like randint_like")
+# Their results have the strides that `empty_like` would give.
+DRAWS_IN_SAME_LAYOUT = Operators(RANDOM_LIKE, "native_dropout.default")
 # The draws that `device_draws` has kernels for, and which one.
 DRAWN_ON_DEVICE = Operators(
     values={
@@ -154,7 +156,6 @@ DRAWN_ON_DEVICE = Operators(
         "randn.default randn_like.default normal_.default": "normal",
         "bernoulli.p bernoulli_.float": "bernoulli",
         "native_dropout.default": "dropout",
-        _GPU_SDPA: "attention",
     }
 )
 

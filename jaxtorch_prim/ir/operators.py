@@ -30,7 +30,6 @@ class Operator:
         )
         self._hides_writes = op in table.HIDDEN_WRITES
         self._written += ["reserve"] if op in table.WRITES_WORKSPACE else []
-        self._takes_seed = op in table.GPU_ATTENTION_BACKWARD
 
     def argument(self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """The value passed for `name`, or its default. None if there is no such argument."""
@@ -52,9 +51,6 @@ class Operator:
 
     def draws(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
         """Whether this call draws random numbers. Attention without dropout does not."""
-        if self._takes_seed:
-            # Only `device_draws` makes such a seed, and can draw the same mask from it again.
-            return getattr(self.argument("philox_seed", args, kwargs), "dtype", None) == torch.int32
         if not self._is_seeded:
             return False
         switches = ("dropout_p", "dropout", "train", "training")

@@ -60,12 +60,19 @@ def torch_rule_is_wrong(node: Node, is_batched: Callable[[Value], bool]) -> bool
     if node.has_wider_statistics and name.endswith("_backward"):
         # It leaves out the weight, from which the kernel tells the statistics' dtype.
         return True
+    if node.op in table.ATTENTION_BACKWARD and _has_dropout(node):
+        # It draws its forward pass's mask again, by each element's place in the batch.
+        return True
     if node.op in table.BATCHES_WRONGLY:
         return True
     # A 0-d operand promotes as a scalar does, and stops doing so once it has a batch axis.
     is_mixed = len({value.dtype for value in operands} - {torch.bool}) > 1
     has_scalars = any(is_batched(value) and not value.shape for value in operands)
     return is_mixed and has_scalars and torch.Tag.pointwise in node.op.tags
+
+
+def _has_dropout(node: Node) -> bool:
+    return bool(operator(node.overload).argument("dropout_p", node.args, node.kwargs))
 
 
 def batched(graph: Batched, node: Node) -> Any:
@@ -142,7 +149,7 @@ def _batched_gpu_attention(graph: Batched, node: Node) -> Any:
         operator(node.overload).argument, args=node.args, kwargs=node.kwargs
     )
     count = node.args[0].shape[0]
-    if argument("dropout_p") or graph.size * count > _LARGEST_GRID:
+    if _has_dropout(node) or graph.size * count > _LARGEST_GRID:
         return None
 
     def folded(value: Value) -> torch.Tensor:

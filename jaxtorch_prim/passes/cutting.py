@@ -16,6 +16,7 @@ from jaxtorch_prim.ir.kinds import resized_storages, returned_operand
 from jaxtorch_prim.ir.pruning import needed, pruned
 from jaxtorch_prim.ir.trees import map_leaves
 from jaxtorch_prim.ir.verify import graph_pass
+from jaxtorch_prim.passes.attention_seeds import with_seeds_from_one_token
 from jaxtorch_prim.passes.saving import worth_saving
 
 aten = torch.ops.aten
@@ -60,7 +61,7 @@ def using_residuals(
     while True:
         shortened, misread = _substituted(graph, {base: inputs[i] for base, i in found.items()})
         if not misread:
-            return pruned(shortened, shortened.outputs)
+            return with_seeds_from_one_token(pruned(shortened, shortened.outputs))
         found = {base: i for base, i in found.items() if base.storage not in misread}
 
 

@@ -55,12 +55,8 @@ def _known_results(node: Node) -> list[Value]:
     """Returns the allocations that the real kernel makes just as the trace has them."""
     if node.has_wider_statistics:
         return []
-    if node.overload in table.GPU_ATTENTION:
-        draw = node.op
-        if not isinstance(draw, Draw):
-            return node.allocations[:2]
-        if draw.op in table.SEEDS_ON_HOST and not draw.is_on_device(*node.args, **node.kwargs):
-            return []
+    if node.overload in table.GPU_ATTENTION and not isinstance(node.op, Draw):
+        return node.allocations[:2]  # Without dropout, its seeds are never read.
     # A custom operator's fake kernel is its author's promise, as it is to torch.compile.
     is_known = isinstance(node.result, Value) or node.is_foreign
     return node.allocations if is_known or node.overload in table.RESULTS_OF_KNOWN_SIZE else []

@@ -10,7 +10,9 @@ from jaxtorch_prim._compat.torch_modes import no_dispatch_modes
 from jaxtorch_prim._compat.torch_tensors import state_reader, storage_id
 
 _copies: weakref.WeakValueDictionary[Hashable, torch.Tensor] = weakref.WeakValueDictionary()
-_lock = threading.Lock()
+# One for each device. A thread waits for its GPU while it holds one, and that wait may end only
+# when another GPU's thread has joined a collective.
+_locks: dict[torch.device, threading.Lock] = {}
 
 
 def on_device(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
@@ -23,7 +25,7 @@ def on_device(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     view = tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.is_conj(), tensor.is_neg()
     key = *state_reader([tensor])(), tensor.dtype, view, device
     # Out of a guard's sight, which would take the copy for its call's own.
-    with _lock, no_dispatch_modes():
+    with _locks.setdefault(device, threading.Lock()), no_dispatch_modes():
         copy = _copies.get(key)
         if copy is None:
             original = tensor.detach()

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 
 from jaxtorch_prim._compat.torch_operators import OpOverload
-from jaxtorch_prim.ir import device_draws
 from jaxtorch_prim.ir import operator_table as table
 from jaxtorch_prim.ir.draws import Draw
 from jaxtorch_prim.ir.operators import operator
@@ -23,11 +22,11 @@ _LEAST_SIDE = 32
 
 def true_results(op: Any, args: Any, kwargs: dict[str, Any], fake_mode: Any) -> Any:
     """Returns fake results like the real kernel's, or None to leave that to torch's fake kernel."""
-    if isinstance(op, Draw) and op.op in table.ATTENTION:
-        if op.is_on_device(*args, **kwargs):
-            with fake_mode:
-                return device_draws.attention_results(op.op, args[1:], kwargs)
-    elif op in table.HAS_WORKSPACE:
+    if isinstance(op, Draw) and op.op in table.SEEDS_ON_HOST:
+        with fake_mode:
+            result, logsumexp, *seeds = op.op(*args[1:], **kwargs)
+            return result, logsumexp, *(torch.empty_like(seed, device="cpu") for seed in seeds)
+    if op in table.HAS_WORKSPACE:
         if operator(op).name == "_embedding_bag":
             # No result's shape depends on the table's length, and tables can be huge.
             padding = operator(op).argument("padding_idx", args, kwargs)

@@ -10,6 +10,7 @@ import torch
 
 from jaxtorch_prim import make_primitive
 from jaxtorch_prim.ir import device_draws
+from jaxtorch_prim.kernels import toolchain
 from support import assert_close, normal
 
 KEY = jax.random.key(1)
@@ -69,68 +70,35 @@ def dropout():
         assert_close(both, x[:, None] * gradient)
 
 
-def _attend(is_causal, q, k, v, bias=None):
-    if bias is not None:
-        bias = bias.expand(*q.shape[:-1], k.shape[-2])
-    kernel = torch.ops.aten._scaled_dot_product_efficient_attention
-    return kernel(q, k, v, bias, True, DROPOUT, is_causal)[0]
+def alignment():
+    """The kernel has one path for aligned tensors, and one for the rest. They must agree."""
+
+    def drop(x, start):
+        aligned, _ = torch.native_dropout(x[:64], DROPOUT, True)
+        shifted, _ = torch.native_dropout(x[start : start + 64], DROPOUT, True)
+        return aligned, shifted
+
+    x = jnp.ones(80)
+    results = [make_primitive(functools.partial(drop, start=n))(x, rng=KEY) for n in (0, 1)]
+    assert_close(*results, 0, 0)
+    assert 0 < (results[0][1] == 0).sum() < 32
 
 
-def _reference(is_causal, kept, q, k, v, bias=None):
-    q, k, v = (x.astype(jnp.float32) for x in (q, k, v))
-    scores = q @ k.mT / q.shape[-1] ** 0.5 + (0 if bias is None else bias)
-    is_seen = (jnp.tri(*scores.shape[-2:], dtype=bool) | (not is_causal)) & (scores > -jnp.inf)
-    return (jax.nn.softmax(scores, where=is_seen) * kept / (1 - DROPOUT)) @ v
+CHECKS = {check.__name__: check for check in (distributions, dropout, alignment)}
 
 
-def _check_attention(length, sources, width, is_causal=False, bias=None, dtype=jnp.float32):
-    shapes = (length, width), (sources, width), (sources, 8)
-    q, k, v = (normal(2, 2, *shape, seed=i).astype(dtype) for i, shape in enumerate(shapes))
-    args = q, k, v, *(() if bias is None else (bias,))
-    f, plain = (make_primitive(functools.partial(_attend, c)) for c in (is_causal, False))
-    # With equal scores and one-hot values, the result shows which weights were kept.
-    one_hot = jnp.broadcast_to(jnp.eye(sources, dtype=dtype), (2, 2, sources, sources))
-    kept = plain(q * 0, k, one_hot, rng=KEY) != 0
-    assert abs(kept.mean() - 1 + DROPOUT) < 0.03
-    for axis in range(4):
-        assert (kept != jnp.roll(kept, 1, axis)).mean() > 0.3
-    cotangent, tolerance = normal(2, 2, length, 8), 300 * jnp.finfo(dtype).eps
-    tolerance = min(tolerance, 1e-2)
+def _load_in_interpreter(self, device):
+    def launch(programs, *arguments):
+        noise.draw_noise[programs,](*arguments, **noise.constants(*self._variant))
 
-    def derived(function):
-        out, pullback = jax.vjp(function, *args)
-        return out, pullback(cotangent.astype(out.dtype))
+    return launch
 
-    expected = derived(functools.partial(_reference, is_causal, kept))
-    assert_close(derived(functools.partial(f, rng=KEY)), expected, tolerance, tolerance)
-    return f, args
-
-
-def attention():
-    _check_attention(70, 70, 40, is_causal=True)
-    _check_attention(9, 75, 8, dtype=jnp.float16)
-    bias = normal(2, 1, 40, 13).at[0, 0, 3].set(-jnp.inf).at[1, 0, :, :5].set(-jnp.inf)
-    _check_attention(40, 13, 40, bias=bias.at[1, 0, 7].set(jnp.finfo(jnp.float32).min))
-
-
-def mapped_attention():
-    f, (q, k, v, bias) = _check_attention(16, 24, 8, bias=normal(16, 24))
-    eager = make_primitive(functools.partial(_attend, False), backend="eager")
-
-    def gradient(f, q, key):
-        return jax.grad(lambda *args: (f(*args, rng=key) ** 2).sum(), range(4))(q, k, v, bias)
-
-    queries, keys = jnp.stack([q, 2 * q, -q]), jax.random.split(KEY, 3)
-    rows = [gradient(f, *row) for row in zip(queries, keys, strict=True)]
-    expected = jax.tree.map(lambda *parts: jnp.stack(parts), *rows)
-    assert_close(jax.vmap(functools.partial(gradient, f))(queries, keys), expected)
-    # More than once, since the eager backend watches only its first call.
-    for _ in range(3):
-        assert_close(gradient(eager, q, keys[0]), rows[0])
-
-
-CHECKS = {check.__name__: check for check in (distributions, dropout, attention, mapped_attention)}
 
 if __name__ == "__main__":
+    from jaxtorch_prim.kernels import noise
+
     device_draws.can_draw_on = lambda device: True
+    torch.cuda.current_device = lambda: -1
+    toolchain._usable, noise.Noise._load = True, _load_in_interpreter
     CHECKS[sys.argv[1]]()
+    assert toolchain._noise_kernels and all(toolchain._noise_kernels.values())

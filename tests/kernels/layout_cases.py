@@ -138,6 +138,7 @@ def interpreted_launches():
             with one_at_a_time:
                 KERNELS[kernel][launch.programs,](*arguments, **dict(constants))
             launched.append(f"{kernel}/{index_bits}")
+        return True
 
     with (
         mock.patch.multiple(copying, _KERNEL_DEVICES=("cpu",), _launch=launch_all),

@@ -4,7 +4,7 @@ import pytest
 import torch
 from triton.backends.compiler import GPUTarget
 
-from jaxtorch_prim.kernels import planner
+from jaxtorch_prim.kernels import noise, planner
 from jaxtorch_prim.kernels.launcher import compile_kernel
 
 pytestmark = pytest.mark.parametrize("architecture", [80, 90])
@@ -65,3 +65,10 @@ def test_the_widest_launch_fits_in_4_kib_of_parameters(architecture):
     kernel = compiled([request(source)] * planner.SLOT_COUNTS[-1], architecture)
     parameter_bits = re.findall(r"^\s*\.param \.[bus](\d+)", kernel.asm["ptx"], re.MULTILINE)
     assert 2048 < sum(map(int, parameter_bits)) // 8 <= 4096
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_dropout_has_wide_accesses_and_a_narrow_path_for_misaligned_tensors(dtype, architecture):
+    kernel = noise.compile_kernel("dropout", dtype, 2, GPUTarget("cuda", architecture, 32))
+    assert access_bits(kernel, "ld") >= {128, 8 * dtype.itemsize}
+    assert access_bits(kernel, "st") >= {128, 8 * dtype.itemsize, 8}

@@ -7,14 +7,14 @@ from pathlib import Path
 from support import run_python
 
 PROGRAM = """
-    import ctypes, os, re, sys
+    import ctypes, os, re, struct, sys
     from ctypes import POINTER, c_int32, c_int64, c_uint, c_void_p
 
     fake = ctypes.CDLL(sys.argv[1], ctypes.RTLD_GLOBAL)
 
-    import jax, triton
+    import jax, torch, triton
     from triton.backends.nvidia.driver import CudaDriver
-    from jaxtorch_prim.kernels import launcher, planner
+    from jaxtorch_prim.kernels import launcher, noise, planner
 
     # Triton's modules name more driver functions than a launch calls.
     sys.setdlopenflags(os.RTLD_LAZY)
@@ -30,9 +30,8 @@ PROGRAM = """
     @ctypes.CFUNCTYPE(None, c_uint, c_void_p, POINTER(c_void_p))
     def on_launch(programs, stream, parameters):
         # Read as the device would, with the widths that the compiled kernel declares.
-        ptx = launcher._loaded[launch.variant, 0].asm["ptx"]
-        widths = re.findall(r"^\\s*\\.param \\.[bus](\\d+)", ptx, re.MULTILINE)
-        types = [c_int64 if width == "64" else c_int32 for width in widths]
+        declared = re.findall(r"^\\s*\\.param \\.[busf](\\d+)", compiled.asm["ptx"], re.MULTILINE)
+        types = [c_int64 if width == "64" else c_int32 for width in declared]
         received[:] = programs, stream, *(
             kind.from_address(parameters[i]).value for i, kind in enumerate(types)
         )
@@ -47,11 +46,21 @@ PROGRAM = """
     sources = [2**46 + 4096 * i for i in range(len(requests))]
     destinations = [2**45 + 4096 * i for i in range(len(requests))]
     for launch in planner.plan(tuple(requests)).launches:
+        compiled = launcher.load(launch, 0).compiled
         launcher.run(launch, sources, destinations, 0)
         arguments = jax.tree.leaves(launch.arguments(sources, destinations))
         # Triton appends two scratch pointers.
         assert received == [launch.programs, STREAM, *arguments, 0, 0], received
         print(launch.variant.kernel)
+
+    torch.cuda.current_device = lambda: 0
+    compiled = noise.compile_kernel("dropout", torch.float32, 2)
+    key, out = torch.zeros(4, dtype=torch.uint32)[::2], torch.empty(3000)
+    out.get_device = lambda: 0
+    noise.Noise("dropout", torch.float32, 2).draw(key, 7, 0.5, 2.0, out, 2**46, 2**45)
+    addresses = key.data_ptr(), 0, 2, 2**46, out.data_ptr(), 2**45
+    floats = struct.unpack("ii", struct.pack("ff", 0.5, 2.0))
+    assert received == [3, STREAM, *addresses, 3000, 3, 7, *floats, 0, 0], received
 """
 
 

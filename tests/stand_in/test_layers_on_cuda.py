@@ -1,7 +1,6 @@
 """That layers trace and differentiate on CUDA's own kernels. No test here reads a value."""
 
 import jax
-import jax.numpy as jnp
 import pytest
 import torch
 from torch import nn
@@ -95,30 +94,6 @@ def test_draws_wait_for_the_key_only_where_torch_s_kernel_needs_a_seed(backend):
 
     assert waits(common) == 0
     assert waits(rare) == (1 if backend == "graph" else 2)
-
-
-@pytest.mark.parametrize(
-    "backend, dtype", [("eager", "float32"), ("eager", "bfloat16"), ("xla", "float32")]
-)
-def test_other_backends_take_attention_with_dropout(backend, dtype):
-    layer = nn.TransformerEncoderLayer(32, 2, 32, batch_first=True).to(GPU, getattr(torch, dtype))
-    step = jax_step(layer, zeros(2, 8, 32, dtype=dtype), key(), backend, flags=False)
-    # Torch's backward kernel would draw another mask.
-    assert (step.launches("attention_backward"), step.launches("fmha|flash|cudnn")) == (1, 0)
-
-
-@pytest.mark.parametrize("dtype, width", [(torch.float16, 64), (torch.float32, 128)])
-def test_the_attention_kernels_run_on_a_gpu_with_little_shared_memory(dtype, width, monkeypatch):
-    monkeypatch.setattr("triton.compiler.compiler.max_shared_mem", lambda device: 64 << 10)
-
-    def attend(x):
-        x = x.to(dtype)
-        return nn.functional.scaled_dot_product_attention(x, x, x, x[..., :64], 0.1).float()
-
-    f = make_primitive(attend)
-    step = jax.grad(lambda x, key: jnp.sum(f(x, rng=key) ** 2))
-    call = recorded(jax.jit(step), zeros(1, 2, 64, width), key(), flags=False)
-    assert call.launches("^attention") == 2
 
 
 def test_the_xla_backend_takes_a_graph_with_cudnn_s_workspaces():

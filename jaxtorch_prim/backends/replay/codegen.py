@@ -16,6 +16,7 @@ from jaxtorch_prim._compat.torch_tensors import can_revoke_storage, revoke_if_sh
 from jaxtorch_prim.backends.replay.bindings import fastest
 from jaxtorch_prim.ir import operator_table as table
 from jaxtorch_prim.ir.arguments import frozen
+from jaxtorch_prim.ir.draws import Draw
 from jaxtorch_prim.ir.graph import Graph, Node, Value
 from jaxtorch_prim.ir.interpreter import Interpreter
 from jaxtorch_prim.ir.kinds import Function
@@ -201,5 +202,7 @@ def _lifetimes(nodes: list[Node], needed: set[Value]) -> dict[Node, list[Value]]
 def _callable(node: Node) -> Callable[..., Any]:
     if isinstance(node.op, Function):
         return node.op.call
+    if isinstance(node.op, Draw):
+        return node.op.on_device(*node.args, **node.kwargs) or node.op
     call = fastest(node.op, node) if isinstance(node.op, OpOverload) else node.op
     return torch.enable_grad()(call) if node.overload in table.NEEDS_GRAD_MODE else call

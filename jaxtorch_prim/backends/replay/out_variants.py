@@ -32,8 +32,8 @@ def into(node: Node, memory: Mapping[Value, Value]) -> Node | None:
     def calling(function: Callable[..., Any], *given: Any, **kwargs: Any) -> Node:
         return Node(Function(function, op), given, kwargs, node.result, node.writes)
 
-    if isinstance(op, Draw) and op.is_on_device(*args, **node.kwargs):
-        return calling(op, *args, **node.kwargs, memory=out)
+    if isinstance(op, Draw) and (draw := op.on_device(*args, **node.kwargs)):
+        return calling(draw, *args, **node.kwargs, memory=out)
     is_whole = None not in results and not node.kwargs and not node.has_wider_statistics
     if op in table.OUT_IN_SAME_FORMAT and is_whole and _has_one_format(node):
         return calling(_SameFormat(node), out, *args)
