@@ -127,9 +127,11 @@ def _recurrent_gradients(node: Any, *cotangents: torch.Tensor | None) -> list[to
         results = decomposition(layer.data)(x, list(sizes), *network, *settings)
     else:
         results = decomposition(layer.input)(x, *network, *settings, saved_by(node, "batch_first"))
-    pairs = [pair for pair in zip(results, cotangents, strict=False) if pair[1] is not None]
+    pairs = [(y, v) for y, v in zip(results, cotangents, strict=False) if v is not None]
     leaves = [t for t in given if t is not None and t.requires_grad]
-    outputs, vectors = zip(*pairs, strict=True)
+    # Torch 2.11's definition of an LSTM leaves an extra axis of size 1 in the final states.
+    outputs = [result.reshape(cotangent.shape) for result, cotangent in pairs]
+    vectors = [cotangent for _, cotangent in pairs]
     found = iter(
         torch.autograd.grad(outputs, leaves, vectors, create_graph=True, materialize_grads=True)
     )

@@ -225,6 +225,8 @@ Code nvmlDeviceGetCount_v2(int* count) { return cuDeviceGetCount(count); }
 Code nvmlDeviceGetHandleByPciBusId_v2(char*, void** device) { return Answer(device, NewHandle()); }
 Code nvmlDeviceGetCurrPcieLinkGeneration(void*, int* generation) { return Answer(generation, 5); }
 Code nvmlDeviceGetCurrPcieLinkWidth(void*, int* lanes) { return Answer(lanes, 16); }
+// Torch 2.11 asks this to word its message when memory runs out.
+Code nvmlDeviceGetComputeRunningProcesses(void*, int* count) { return Answer(count, 0); }
 Code nvmlSystemGetDriverVersion(char* version, unsigned room) {
   std::snprintf(version, room, "580.0.0");
   return kSuccess;
