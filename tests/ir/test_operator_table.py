@@ -1,15 +1,24 @@
 """The table names real operators, and matches them whole."""
 
-import pytest
 import torch
 
-from jaxtorch_prim._compat.versions import FOUND, OLDEST
+from jaxtorch_prim._compat.versions import FOUND, release
 from jaxtorch_prim.ir import operator_table as table
 
 aten = torch.ops.aten
 
+# The operators that only some supported releases of torch have, and one release that has each.
+# It may be absent from any other, but a misspelt name still fails on that one.
+KNOWN_IN = {
+    "cholesky": (2, 11),
+    "_upsample_inter_area2d": (2, 16),
+    "_upsample_lanczos2d_aa": (2, 16),
+    "_upsample_lanczos2d_aa_backward": (2, 16),
+    "linalg_matrix_sqrth": (2, 16),
+    "linalg_polar": (2, 16),
+}
 
-@pytest.mark.skipif(FOUND["torch"].startswith(OLDEST["torch"]), reason="some operators are newer")
+
 def test_every_entry_is_an_operator():
     def exists(entry):
         name, _, overload = entry.partition(".")
@@ -18,7 +27,9 @@ def test_every_entry_is_an_operator():
     facts = [fact for fact in vars(table).values() if isinstance(fact, table.Operators)]
     entries = {entry for fact in facts for entry in fact.entries}
     assert len(entries) > 200
-    assert {entry for entry in entries if not exists(entry)} <= {"cholesky"}  # Gone in torch 2.16.
+    installed = release(FOUND["torch"])[:2]
+    required = {entry for entry in entries if KNOWN_IN.get(entry, installed) == installed}
+    assert not {entry for entry in required if not exists(entry)}
 
 
 def test_an_entry_matches_a_whole_name_or_one_overload():
