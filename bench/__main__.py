@@ -6,6 +6,7 @@ import importlib.util
 import json
 import os
 import sys
+from functools import partial
 from pathlib import Path
 
 # Before JAX starts: torch needs its share of a GPU's memory.
@@ -16,12 +17,19 @@ from bench.measure import Record
 from bench.suites import SUITES
 
 
+def save(results: Record, folder: Path) -> None:
+    # Renamed into place, so that a kill never leaves half a file.
+    unfinished = folder / "results.json.part"
+    unfinished.write_text(json.dumps(results, indent=1) + "\n")
+    unfinished.replace(folder / "results.json")
+
+
 def write(results: Record, folder: Path) -> str:
     can_plot = importlib.util.find_spec("matplotlib") is not None
     if not can_plot:
         results["notes"].append("There is no plot: matplotlib is not installed.")
     table = report.markdown(results)
-    (folder / "results.json").write_text(json.dumps(results, indent=1) + "\n")
+    save(results, folder)
     (folder / "results.md").write_text(table, encoding="utf-8")
     if can_plot:
         from bench import plot
@@ -51,7 +59,8 @@ def main(arguments: list[str] | None = None) -> int:
     full = dataclasses.replace(measure.FULL, compiles=not options.no_compile)
     # A quick run spares the seconds that each process takes to start.
     apart = len(names) > 1 and not quick
-    results = runner.run(names, quick, measure.QUICK if quick else full, apart=apart)
+    effort = measure.QUICK if quick else full
+    results = runner.run(names, quick, effort, apart=apart, save=partial(save, folder=options.out))
     print(write(results, options.out))
     print(f"Written to {options.out}/")
     return int(any(record["failed"] for record in [*results["cases"], *results["checks"]]))

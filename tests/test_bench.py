@@ -68,6 +68,18 @@ def test_a_wrong_result_is_never_timed(tmp_path, monkeypatch, name, status, wron
     assert f"work: {name} failed" in (tmp_path / "results.md").read_text(encoding="utf-8")
 
 
+def test_an_interrupted_run_leaves_the_cases_that_it_finished(tmp_path, monkeypatch):
+    def cases(quick):
+        yield Case("finished", {OURS: returning(1.0)})
+        raise KeyboardInterrupt
+
+    monkeypatch.setitem(SUITES, "call", Suite("", cases))
+    with pytest.raises(KeyboardInterrupt):
+        main(["--quick", "--only", "call", "--out", str(tmp_path)])
+    (record,) = json.loads((tmp_path / "results.json").read_text())["cases"]
+    assert record["name"] == "finished" and OURS in record["times"]
+
+
 def test_a_suite_s_own_process_inherits_nothing(monkeypatch):
     monkeypatch.setitem(SUITES, "unjitted", Suite("", lambda quick: iter([])))
     assert not runner.run(["unjitted"], True, measure.QUICK, apart=False)["cases"]
