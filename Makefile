@@ -5,9 +5,8 @@ EXTENSION := jaxtorch_prim/_native.abi3.so
 BASE_PYTHON ?= python3
 DIST ?= dist
 OUT ?= results/gpu-check
-PART ?= all
 # The CUDA build of JAX gets an environment of its own, since it warns where there is no GPU.
-VENV := $(if $(filter test-cuda,$(MAKECMDGOALS)),.venv-cuda,.venv)
+VENV := $(if $(filter test-cuda rehearse,$(MAKECMDGOALS)),.venv-cuda,.venv)
 
 ifdef PYTHON
 GPU_PYTHON := $(PYTHON)
@@ -22,7 +21,7 @@ export PYTHONPATH := $(CURDIR)$(if $(PYTHONPATH),:$(PYTHONPATH))
 WITH_SCRIPTS = PATH="$$(dirname "$$(command -v "$(PYTHON)")"):$$PATH"
 
 .PHONY: help demo test test-all test-cuda build wheel lint lint-python lint-types lint-cpp bench \
-	conformance fuzz stress sanitize gpu-check docs clean
+	conformance fuzz stress sanitize gpu-check rehearse docs clean
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "make %-12s %s\n", $$1, $$2}' Makefile
@@ -32,18 +31,20 @@ demo: build ## Train a small PyTorch transformer with optax
 
 # Torch's threads spin while they wait, which starves the other test processes.
 test test-all test-cuda: export OMP_NUM_THREADS ?= 1
+# One process for each core, up to eight, since each takes gigabytes. ARGS="-n 0" uses just one.
+PYTEST = -m pytest --numprocesses logical --maxprocesses 8 --dist worksteal
 
 test: $(call extra,test) build ## Run the tests but the long suites; ARGS="..." goes to pytest
-	"$(PYTHON)" -m pytest --long none $(ARGS)
+	"$(PYTHON)" $(PYTEST) --long none $(ARGS)
 
 test-all: $(call extra,test) build ## Run every test but those of test-cuda
-	"$(PYTHON)" -m pytest $(ARGS)
+	"$(PYTHON)" $(PYTEST) $(ARGS)
 
 STAND_IN = "$(PYTHON)" tests/stand_in/run.py
 
 test-cuda: $(call extra,test-cuda) build ## Run the CUDA path on a stand-in driver, with no GPU
-	$(STAND_IN) --devices 2 -m pytest tests/stand_in $(ARGS)
-	$(STAND_IN) --devices 1 -m pytest tests/stand_in/test_step_counts.py $(ARGS)
+	$(STAND_IN) --devices 2 $(PYTEST) tests/stand_in $(ARGS)
+	$(STAND_IN) --devices 1 $(PYTEST) tests/stand_in/test_step_counts.py $(ARGS)
 
 build: $(call extra,demo) $(EXTENSION) ## Compile the native handler in place
 
@@ -69,8 +70,11 @@ stress: $(call extra,test) build ## Run the long stress test
 sanitize: $(call extra,test) build ## Run the handler under the sanitizers
 	bash tests/safety/sanitize.sh "$(PYTHON)"
 
-gpu-check: ## Build, test and benchmark on a GPU, offline; PART=... OUT=...
-	"$(GPU_PYTHON)" scripts/gpu_check.py --out "$(OUT)" $(PART)
+gpu-check: ## Build, test and benchmark on a GPU, offline, in nine minutes; PART=... OUT=...
+	"$(GPU_PYTHON)" -m gpu_check --out "$(OUT)" $(PART) $(ARGS)
+
+rehearse: $(call extra,test-cuda) build ## Run gpu-check on the stand-in driver, with no GPU
+	$(STAND_IN) -m pytest --capture no tests/rehearsal $(ARGS)
 
 docs: $(call extra,docs) ## Build the manual into build/site, and fail on any warning
 	NO_MKDOCS_2_WARNING=1 "$(PYTHON)" -m mkdocs build $(ARGS)
@@ -84,7 +88,7 @@ lint-python: $(call extra,lint)
 # mypy cannot follow jaxtorch_prim.kernels into kernels/, so it reads a copy laid out as installed.
 lint-types: $(call extra,lint)
 	rm -rf build/typecheck && mkdir -p build/typecheck
-	cp -rp jaxtorch_prim $(wildcard bench conformance) scripts setup.py build/typecheck
+	cp -rp jaxtorch_prim bench conformance gpu_check mkdocs_hooks setup.py build/typecheck
 	cp -p kernels/*.py build/typecheck/jaxtorch_prim/kernels
 	python="$$("$(PYTHON)" -c 'import sys; print(sys.executable)')" && cd build/typecheck && \
 		PYTHONPATH= MYPY_CACHE_DIR="$${MYPY_CACHE_DIR:-../../.mypy_cache}" \

@@ -2,7 +2,7 @@ site_name: jaxtorch_prim
 site_dir: build/site
 strict: true
 use_directory_urls: false
-hooks: [scripts/source_pages.py]
+hooks: [mkdocs_hooks/source_pages.py]
 theme:
   name: material
   font: false

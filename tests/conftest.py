@@ -7,7 +7,7 @@ import jax
 import pytest
 import torch
 from compat_use import CompatUse
-from long_suites import SUITES, suite_of
+from long_suites import NEED_THE_STAND_IN, SUITES, suite_of
 
 # Four host devices let the sharding and thread tests run anywhere.
 jax.config.update("jax_num_cpu_devices", 4)
@@ -31,7 +31,7 @@ def pytest_configure(config):
 def pytest_ignore_collect(collection_path, config):
     """Files that are named on the command line run whatever `--long` says."""
     suite, wanted = suite_of(collection_path), config.option.long.split(",")
-    if suite == "cuda":
+    if suite in NEED_THE_STAND_IN:
         return None if "STAND_IN_DEVICES" in os.environ else True
     return True if suite and suite not in wanted and "all" not in wanted else None
 
@@ -39,6 +39,8 @@ def pytest_ignore_collect(collection_path, config):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and jax.default_backend() != "gpu":
         pytest.skip("needs a CUDA device")
+    if item.get_closest_marker("device_assertion") and jax.default_backend() == "gpu":
+        pytest.skip("a failed assertion in a kernel would end this process's use of the GPU")
 
 
 @pytest.fixture(autouse=True)

@@ -51,7 +51,7 @@ def test_counters_advance_under_grad_and_vmap(name):
     assert_close(mapped, {"first": jnp.arange(3) + 1, "second": jnp.full(3, expected)})
 
 
-@pytest.mark.skipif(DEVICE.type == "cuda", reason="an assertion would end the process's CUDA work")
+@pytest.mark.device_assertion
 def test_the_counter_that_overflows_is_named():
     f = make_primitive(Counting(lambda n: n.add_(1)), backend="graph")
     buffers = {"first": jnp.array(LARGEST - 1), "second": jnp.array(LARGEST - 1)}

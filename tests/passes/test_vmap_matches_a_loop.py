@@ -58,7 +58,7 @@ def test_a_mapped_scalar_still_promotes_as_a_scalar(backend, function, value, sc
     assert_close(jax.vmap(make_primitive(function, backend=backend))(xs, scalars), expected)
 
 
-@pytest.mark.skipif(jax.default_backend() == "gpu", reason="a device-side assert ends the process")
+@pytest.mark.device_assertion
 def test_an_index_out_of_range_does_not_read_another_table(backend):
     f = make_primitive(torch.nn.functional.embedding, backend=backend)
     with pytest.raises((RuntimeError, ValueError), match="out of range"):

@@ -116,6 +116,7 @@ def test_where_a_graph_could_differ_the_code_runs_eagerly(name):
     check(UNTRACED[name], "auto")
 
 
+@pytest.mark.device_assertion
 def test_a_position_out_of_range_is_an_error():
     f = make_primitive(lambda x, i: x[i], backend="graph")
     with pytest.raises(Exception, match="out of bounds"):

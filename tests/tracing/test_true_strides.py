@@ -76,6 +76,12 @@ def test_each_row_fills_its_own_element(any_backend, jit):
     f = make_primitive(lambda x, i: x.index_fill(0, i, -1.0), backend=any_backend)
     fill, x = jit(jax.vmap(f)), jnp.zeros((2, 3))
     assert fill(x, jnp.array([[-1], [0]])).tolist() == [[0, 0, -1], [-1, 0, 0]]
+
+
+@pytest.mark.device_assertion
+def test_no_row_fills_an_element_of_the_next(any_backend, jit):
+    f = make_primitive(lambda x, i: x.index_fill(0, i, -1.0), backend=any_backend)
+    fill, x = jit(jax.vmap(f)), jnp.zeros((2, 3))
     if any_backend == "xla":
         assert jnp.isnan(fill(x, jnp.array([[3], [0]]))[0]).all()
     else:

@@ -33,7 +33,8 @@ def test_a_result_is_nan_exactly_where_torch_raises(fn):
     for index in (2, 3, -1, -4):
         indices = np.array([0, index])
         try:
-            expected = in_torch(fn, x, indices)
+            # On the CPU, where a bad index is an exception. On a GPU it is a device assertion.
+            expected = fn(torch.tensor(np.asarray(x)), torch.tensor(indices))
         except (IndexError, RuntimeError):
             assert jnp.isnan(f(x, indices)).all()
         else:

@@ -8,7 +8,7 @@ import torch
 from jaxtorch_prim import make_primitive
 
 
-@pytest.mark.skipif(jax.default_backend() != "cpu", reason="a bad index poisons a CUDA context")
+@pytest.mark.device_assertion
 @pytest.mark.parametrize("kind", [None, jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
 def test_an_error_goes_to_stderr_only_among_several_devices(kind, capfd):
     f = make_primitive(torch.nn.Embedding(5, 2), data_parallel=True)
