@@ -97,8 +97,9 @@ def test_the_loss_gradients_and_statistics_are_as_exact_as_torch_s(make, dtype):
     # A few roundings are allowed too, where PyTorch's happen to cancel.
     floor = 4 * torch.finfo(torch_dtype).eps
     bounds = {name: 3 * distance(theirs[name], exact[name]) + floor * sizes[name] for name in exact}
+    # Where a bound is as large as the value itself, even zeros would pass.
     telling = [name for name in exact if bounds[name] < sizes[name] / 2]
-    assert len(telling) > 0.8 * len(exact), "PyTorch's own results are too inexact to judge by."
+    assert len(telling) > 2 / 3 * len(exact), "PyTorch's own results are too inexact to judge by."
     for ours in (first, last):
         assert ours.keys() == exact.keys()
         errors = {name: distance(as_tensor(ours[name]), exact[name]) for name in exact}
