@@ -3,6 +3,7 @@
 
 #include <atomic>
 #include <cstddef>
+#include <cstdint>
 #include <mutex>
 #include <vector>
 
@@ -10,11 +11,25 @@
 
 namespace jaxtorch {
 
-// Where a graph has one operand or result. If it has no bytes to copy, that is XLA's own buffer,
-// and the graph fits only a call with that address. Otherwise it is a stand-by buffer of torch's.
-struct CapturedArray {
-  void* address;
-  size_t bytes_in, bytes_out;
+// A number or an address. A negative one stands for the address that a call's array has: -1 for
+// the first, -2 for the second, and so on through the operands and then the results.
+using Parameter = int64_t;
+
+struct Memcpy {
+  Parameter to, from;
+  size_t bytes;
+};
+
+struct KernelLaunch {
+  void* function;
+  unsigned blocks, threads, shared_bytes;
+  std::vector<Parameter> parameters;
+};
+
+// The copies between a call's arrays and a graph's own buffers. Small ones share a kernel.
+struct Copies {
+  std::vector<Memcpy> memcpys;
+  std::vector<KernelLaunch> launches;
 };
 
 struct Capture {
@@ -22,8 +37,9 @@ struct Capture {
   int device;
   // The graphs of a device share their temporaries, so they all run on this one stream.
   void* stream;
-  // The operands, and then the results.
-  std::vector<CapturedArray> arrays;
+  // The address that each operand and result must have. Null if it is copied, or never touched.
+  std::vector<void*> addresses;
+  Copies before, after;
 };
 
 class Captures {
@@ -32,8 +48,9 @@ class Captures {
 
   bool empty() const { return empty_; }
 
-  // Whoever adds a capture keeps its graph and buffers alive.
+  // Whoever adds a capture keeps its graph, buffers and kernels alive.
   void Add(Capture capture);
+  void Clear();
 
   Outcome Replay(const XLA_FFI_CallFrame& frame, int device, void* stream) const;
 

@@ -15,6 +15,10 @@ struct CudaDriver {
   int (*wait_for_event)(void* stream, void* event, unsigned flags) = nullptr;
   int (*copy)(void* to, void* from, size_t bytes, void* stream) = nullptr;
   int (*launch_graph)(void* graph, void* stream) = nullptr;
+  int (*launch_kernel)(void* function, unsigned blocks_x, unsigned blocks_y, unsigned blocks_z,
+                       unsigned threads_x, unsigned threads_y, unsigned threads_z,
+                       unsigned shared_bytes, void* stream, void** parameters,
+                       void** extra) = nullptr;
 };
 inline CudaDriver cuda_driver;
 

@@ -53,31 +53,68 @@ int ToAddress(PyObject* number, void* pointer) {
 
 PyObject* PyUseCudaDriver(PyObject*, PyObject* args) {
   CudaDriver given;
-  if (!PyArg_ParseTuple(args, "O&O&O&O&O&", ToAddress, &given.create_event, ToAddress,
+  if (!PyArg_ParseTuple(args, "O&O&O&O&O&O&", ToAddress, &given.create_event, ToAddress,
                         &given.record_event, ToAddress, &given.wait_for_event, ToAddress,
-                        &given.copy, ToAddress, &given.launch_graph)) {
+                        &given.copy, ToAddress, &given.launch_graph, ToAddress,
+                        &given.launch_kernel)) {
     return nullptr;
   }
   cuda_driver = given;
   Py_RETURN_NONE;
 }
 
+// More converters for PyArg_ParseTuple, for the parts of a capture.
+
+template <typename Item, int (*Convert)(PyObject*, void*)>
+int ToVector(PyObject* list, void* vector) {
+  const Py_ssize_t size = PyList_Size(list);
+  for (Py_ssize_t i = 0; i < size; ++i) {
+    Item& item = static_cast<std::vector<Item>*>(vector)->emplace_back();
+    if (!Convert(PyList_GetItem(list, i), &item)) return 0;
+  }
+  return size >= 0;
+}
+
+int ToParameter(PyObject* number, void* parameter) {
+  *static_cast<Parameter*>(parameter) = PyLong_AsLongLong(number);
+  return !PyErr_Occurred();
+}
+
+int ToMemcpy(PyObject* tuple, void* out) {
+  Memcpy& copy = *static_cast<Memcpy*>(out);
+  return PyArg_ParseTuple(tuple, "O&O&n", ToParameter, &copy.to, ToParameter, &copy.from,
+                          &copy.bytes);
+}
+
+int ToKernelLaunch(PyObject* tuple, void* out) {
+  KernelLaunch& launch = *static_cast<KernelLaunch*>(out);
+  return PyArg_ParseTuple(tuple, "O&IIIO&", ToAddress, &launch.function, &launch.blocks,
+                          &launch.threads, &launch.shared_bytes, ToVector<Parameter, ToParameter>,
+                          &launch.parameters);
+}
+
+int ToCopies(PyObject* tuple, void* out) {
+  Copies& copies = *static_cast<Copies*>(out);
+  return PyArg_ParseTuple(tuple, "O&O&", ToVector<Memcpy, ToMemcpy>, &copies.memcpys,
+                          ToVector<KernelLaunch, ToKernelLaunch>, &copies.launches);
+}
+
 PyObject* PyAddCapture(PyObject*, PyObject* args) {
   const char* key;
   Capture capture;
-  PyObject* arrays;
-  if (!PyArg_ParseTuple(args, "sO&iO&O!", &key, ToAddress, &capture.graph, &capture.device,
-                        ToAddress, &capture.stream, &PyList_Type, &arrays)) {
+  if (!PyArg_ParseTuple(args, "sO&iO&O&O&O&", &key, ToAddress, &capture.graph, &capture.device,
+                        ToAddress, &capture.stream, ToVector<void*, ToAddress>, &capture.addresses,
+                        ToCopies, &capture.before, ToCopies, &capture.after)) {
     return nullptr;
   }
-  for (Py_ssize_t i = 0; i < PyList_Size(arrays); ++i) {
-    CapturedArray& array = capture.arrays.emplace_back();
-    if (!PyArg_ParseTuple(PyList_GetItem(arrays, i), "O&nn", ToAddress, &array.address,
-                          &array.bytes_in, &array.bytes_out)) {
-      return nullptr;
-    }
-  }
   if (const Pin target = Find(key)) target->captures.Add(std::move(capture));
+  Py_RETURN_NONE;
+}
+
+PyObject* PyDropCaptures(PyObject*, PyObject* args) {
+  const char* key;
+  if (!PyArg_ParseTuple(args, "s", &key)) return nullptr;
+  if (const Pin target = Find(key)) target->captures.Clear();
   Py_RETURN_NONE;
 }
 
@@ -172,6 +209,7 @@ PyMethodDef methods[] = {
     {"guard_deleter", PyGuardDeleter, METH_O, nullptr},
     {"target_count", PyTargetCount, METH_NOARGS, nullptr},
     {"add_capture", PyAddCapture, METH_VARARGS, nullptr},
+    {"drop_captures", PyDropCaptures, METH_VARARGS, nullptr},
     {"pause_workers", PyPauseWorkers, METH_O, nullptr},
     {"close", PyClose, METH_NOARGS, nullptr},
     {nullptr, nullptr, 0, nullptr},

@@ -23,7 +23,13 @@ def use_cuda_shim(get_stream: int, create_guard: int, delete_guard: int, /) -> N
     """Gives the handler the addresses of libtorch's stream functions."""
 
 def use_cuda_driver(
-    create_event: int, record_event: int, wait_for_event: int, copy: int, launch_graph: int, /
+    create_event: int,
+    record_event: int,
+    wait_for_event: int,
+    copy: int,
+    launch_graph: int,
+    launch_kernel: int,
+    /,
 ) -> None:
     """Gives the handler the addresses of these functions of CUDA's driver."""
 
@@ -93,13 +99,26 @@ def guard_deleter(capsule: object, /) -> object:
 def target_count() -> int:
     """How many keys resolve."""
 
+_Copies = tuple[list[tuple[int, int, int]], Sequence[tuple[int, int, int, int, list[int]]]]
+
 def add_capture(
-    key: str, graph: int, device: int, stream: int, arrays: list[tuple[int, int, int]], /
+    key: str,
+    graph: int,
+    device: int,
+    stream: int,
+    addresses: list[int],
+    before: _Copies,
+    after: _Copies,
+    /,
 ) -> None:
     """Has the handler launch this executable CUDA graph for the calls that it fits.
 
-    Each operand and result has its address in the graph, and the bytes to copy in and out.
+    `addresses` has the one that each operand and result must have, or 0 for any. The copies are
+    those of `kernels.copy.dense_copies`, in which -1 - n stands for the n-th array's address.
     """
+
+def drop_captures(key: str, /) -> None:
+    """Has the handler forget the program's CUDA graphs, on every device."""
 
 def pause_workers(paused: bool, /) -> None:
     """Whether long CPU calls stay on XLA's threads, as short ones do."""

@@ -1,10 +1,11 @@
 """Copies tensors of any layout into dense, row-major buffers."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
-from .planner import Plan, Request, plan
+from .planner import DriverLaunch, Launch, Plan, Request, plan
 from .toolchain import triton_is_usable
 
 _KERNEL_DEVICES = ("cuda",)
@@ -53,11 +54,41 @@ def plan_copies(
     return plan(tuple(requests)), reads, writes
 
 
-def _launch(chosen: Plan, reads: list[int], writes: list[int], device: int) -> bool:
-    """Returns whether Triton ran every launch. If not, all the copies can be made again."""
+def dense_copies(
+    sources: Sequence[int], destinations: Sequence[int], sizes: Sequence[int]
+) -> tuple[list[tuple[int, int, int]], list[DriverLaunch]]:
+    """Plans copies of so many bytes on the current device, for native code to make later.
+
+    Returns each memcpy's destination, source and size, and the launches that make the rest. The
+    addresses are only passed on, so they may be placeholders for any that are multiples of 16.
+    """
+    chosen = plan(tuple(((size,), (1,), 1, 0, 0, False) for size in sizes))
+    plain, launches = list(chosen.plain), []
+    for launch in chosen.launches:
+        if kernel := _kernel_for(launch, torch.cuda.current_device()):
+            arguments = launch.arguments(sources, destinations)
+            launches.append(kernel.for_driver(launch.programs, *arguments))
+        else:
+            assert isinstance(launch.tensors, tuple)  # Dense copies launch only to share a kernel.
+            plain += dict.fromkeys(launch.tensors)
+    return [(destinations[i], sources[i], sizes[i]) for i in plain], launches
+
+
+def _kernel_for(launch: Launch, device: int) -> Any:
+    """Returns a `LoadedKernel`, or None if Triton cannot build it."""
     if not triton_is_usable():
-        return False
+        return None
     from . import launcher
 
+    return launcher.load(launch, device)
+
+
+def _launch(chosen: Plan, reads: list[int], writes: list[int], device: int) -> bool:
+    """Returns whether Triton ran every launch. If not, all the copies can be made again."""
     with torch.cuda.device(device):
-        return all(launcher.run(launch, reads, writes, device) for launch in chosen.launches)
+        for launch in chosen.launches:
+            kernel = _kernel_for(launch, device)
+            if kernel is None:
+                return False
+            kernel.launch(launch.programs, *launch.arguments(reads, writes))
+    return True

@@ -1,6 +1,5 @@
-"""Compiles and launches planned kernels. Importing this imports Triton."""
+"""Compiles and loads planned kernels. Importing this imports Triton."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import triton
@@ -48,11 +47,3 @@ def load(launch: Launch, device: int) -> LoadedKernel | None:
     if key not in _loaded and (new := built(lambda: LoadedKernel(compile_kernel(launch), device))):
         _loaded.setdefault(key, new)
     return _loaded.get(key)
-
-
-def run(launch: Launch, sources: Sequence[int], destinations: Sequence[int], device: int) -> bool:
-    """Enqueues on torch's current stream. Returns False, with nothing done, if it has no kernel."""
-    kernel = load(launch, device)
-    if kernel is not None:
-        kernel.launch(launch.programs, *launch.arguments(sources, destinations))
-    return kernel is not None

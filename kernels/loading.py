@@ -1,8 +1,11 @@
 """Loads a compiled kernel, and launches it at little cost. Importing this imports Triton."""
 
+import re
 from typing import Any
 
 import triton
+
+from .planner import DriverLaunch
 
 
 class LoadedKernel:
@@ -23,3 +26,15 @@ class LoadedKernel:
         """Enqueues on torch's current stream."""
         stream = self._current_stream(self._device)
         self.compiled[programs, 1, 1](*arguments, *self._constants, stream=stream)
+
+    def for_driver(self, programs: int, *arguments: int | tuple[int, ...]) -> DriverLaunch:
+        """Describes the same launch for native code, which makes it without Triton or the GIL."""
+        parameters: list[int] = []
+        for argument in arguments:
+            parameters += argument if isinstance(argument, tuple) else [argument]
+        # Triton appends pointers to scratch memory, which these kernels do not use.
+        declared = re.findall(r"^\s*\.param ", self.compiled.asm["ptx"], re.MULTILINE)
+        parameters += [0] * (len(declared) - len(parameters))
+        metadata = self.compiled.metadata
+        threads = metadata.num_warps * metadata.warp_size
+        return DriverLaunch(self.compiled.function, programs, threads, metadata.shared, parameters)

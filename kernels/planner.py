@@ -55,6 +55,16 @@ class Launch(NamedTuple):
         )
 
 
+class DriverLaunch(NamedTuple):
+    """The arguments of `cuLaunchKernel`."""
+
+    function: int
+    blocks: int
+    threads: int
+    shared_bytes: int
+    parameters: list[int]
+
+
 class Plan(NamedTuple):
     """Requests that appear in neither field need no copy."""
 

@@ -23,6 +23,7 @@ DRIVER_FUNCTIONS = (
     "cuStreamWaitEvent",
     "cuMemcpyDtoDAsync_v2",
     "cuGraphLaunch",
+    "cuLaunchKernel",
 )
 _DRIVER = "libcuda.so.1"
 _SHARE_OF_MEMORY = (

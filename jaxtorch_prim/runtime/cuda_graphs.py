@@ -5,21 +5,20 @@ each gets a graph. If they go on changing, a graph copies the arrays that move t
 its own.
 """
 
-import contextlib
 import os
+import threading
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 
-from jaxtorch_prim._compat.torch_tensors import abandon_capture
 from jaxtorch_prim.ir import operator_table as table
-from jaxtorch_prim.ir.draws import GLOBAL_GENERATORS
 from jaxtorch_prim.ir.graph import Graph, Node, is_literal
+from jaxtorch_prim.kernels.copy import dense_copies
 from jaxtorch_prim.passes.counters import counters
 from jaxtorch_prim.passes.host_keys import draws_on_host
 from jaxtorch_prim.programs.program import Program
-from jaxtorch_prim.runtime import cuda
+from jaxtorch_prim.runtime import capturing
 from jaxtorch_prim.runtime.handler import native
 from jaxtorch_prim.runtime.plan import Plan
 from jaxtorch_prim.tracing.guard import Tensors
@@ -37,7 +36,8 @@ _failures: weakref.WeakKeyDictionary[Graph, str] = weakref.WeakKeyDictionary()
 def describe(program: Program, plan: Plan) -> str:
     if why := obstacle(program, plan):
         return f"CUDA graph: none, because {why}."
-    if program.origin.snapshot.tensors:
+    constants = plan.graph.constants.values() if plan.graph else ()
+    if program.origin.snapshot.tensors or not all(map(is_literal, constants)):
         return "CUDA graph: replayed without the GIL, once Python has checked the weights."
     return "CUDA graph: replayed without the GIL."
 
@@ -72,51 +72,111 @@ def _involves_host(node: Node) -> bool:
     return is_on_host or draws_on_host(node) or node.overload in table.LINEAR_ALGEBRA
 
 
+class Weights:
+    """Notices that a tensor whose address a program's graphs have built in has moved.
+
+    Code that offloads a weight does so with `untyped_storage().resize_`, which keeps the storage
+    and its version counter. The program's Python follows the move, so it only needs new graphs.
+    """
+
+    def __init__(self, key: str, graph: Graph) -> None:
+        self.key = key
+        self.tensors = [tensor for tensor in graph.constants.values() if not is_literal(tensor)]
+        # How many times the graphs have been dropped.
+        self.moves = 0
+        self._addresses = self._read()
+
+    def _read(self) -> list[int]:
+        return [*map(torch.Tensor.data_ptr, self.tensors)]
+
+    def have_moved(self) -> bool:
+        return self._read() != self._addresses
+
+    def drop_stale_graphs(self) -> None:
+        addresses = self._read()
+        if addresses != self._addresses:
+            # In this order, since another thread may replay as soon as the addresses match.
+            native.drop_captures(self.key)
+            self._addresses = addresses
+            self.moves += 1
+
+    def checked_after(self, change: Callable[[], object] | None) -> Callable[[], object] | None:
+        """Returns the handler's check before a replay, which gives None if it may go ahead."""
+        if not self.tensors:
+            return change
+
+        def change_or_move() -> object:
+            found = change() if change else None
+            return "a weight has moved" if found is None and self.have_moved() else found
+
+        return change_or_move
+
+
 class Capturer:
     """Runs the calls on one device that no graph fits, and captures some of them.
 
     It takes the operands and then every result's buffer. So does `run`, which fills those.
     """
 
-    def __init__(self, key: str, plan: Plan, run: Callable[..., Tensors], count: int) -> None:
+    def __init__(
+        self, weights: Weights, plan: Plan, run: Callable[..., Tensors], count: int
+    ) -> None:
         """`count` is the number of operands."""
         assert plan.graph is not None
-        self._key, self._graph, self._run, self._count = key, plan.graph, run, count
+        self._weights, self._graph, self._run, self._count = weights, plan.graph, run, count
         self._updated = {count + result for result in plan.placement.aliases.values()}
         # Such an operand is read through its result's buffer.
         self._untouched = set(plan.placement.aliases)
         self._first_addresses: list[int] | None = None
         self._moving: set[int] = set()
         self._xla_stream: int | None = None
-        # All are destroyed together, since they share a pool and cuBLAS's workspace for a stream.
-        self._kept: list[tuple[torch.cuda.CUDAGraph, Tensors]] = []
-        self._pool = torch.cuda.graph_pool_handle()
-        self._own_stream: torch.cuda.Stream | None = None
+        self._weight_moves = weights.moves
+        self._graphs: list[torch.cuda.CUDAGraph] = []
+        # The graphs' own copies of the arrays that move.
+        self._buffers: list[torch.Tensor] = []
+        self._lock = threading.Lock()
+        weakref.finalize(self, capturing.retire, self._graphs).atexit = False
 
     def __call__(self, *arrays: torch.Tensor) -> Tensors:
-        is_wanted = len(self._kept) < _MOST_GRAPHS and self._graph not in _failures
-        # The lock also allows one capture at a time. A later call can try again.
-        if not (is_wanted and GLOBAL_GENERATORS.acquire(blocking=False)):
+        # If another thread is at work here, a later call can try again.
+        if self._graph in _failures or not self._lock.acquire(blocking=False):
+            self._weights.drop_stale_graphs()
             return self._run(*arrays)
         try:
-            self._run_and_capture(arrays)
+            self._start_again_if_weights_moved()
+            if self._is_worth_capturing(arrays):
+                self._run_and_capture(arrays)
+            else:
+                self._run(*arrays)
         finally:
-            GLOBAL_GENERATORS.release()
+            self._lock.release()
         return arrays[self._count :]
 
-    def _run_and_capture(self, arrays: Tensors) -> None:
+    def _start_again_if_weights_moved(self) -> None:
+        self._weights.drop_stale_graphs()
+        if self._weight_moves != self._weights.moves:
+            self._weight_moves = self._weights.moves
+            # Again, for a graph that this device added while another's call saw the move.
+            native.drop_captures(self._weights.key)
+            capturing.retire(self._graphs)
+            self._graphs.clear()
+            self._buffers.clear()
+            self._first_addresses = None
+
+    def _is_worth_capturing(self, arrays: Tensors) -> bool:
+        """Not for a first call, which may be the only one. Notes which arrays have moved since."""
         stream, addresses = torch.cuda.current_stream().cuda_stream, self._addresses(arrays)
-        # A program that is called only once is not worth capturing.
-        if self._first_addresses is None or stream != self._xla_stream:
-            if self._first_addresses is None:
-                self._first_addresses, self._xla_stream = addresses, stream
-            self._run(*arrays)
-            return
+        if self._first_addresses is None:
+            self._first_addresses, self._xla_stream = addresses, stream
+            return False
         pairs = enumerate(zip(addresses, self._first_addresses, strict=True))
         self._moving.update(i for i, (now, first) in pairs if now != first)
+        return stream == self._xla_stream and len(self._graphs) < _MOST_GRAPHS
+
+    def _run_and_capture(self, arrays: Tensors) -> None:
         copied = self._worth_copying(arrays)
-        read = {i for i in copied if i < self._count or i in self._updated}
-        written = {i for i in copied if i >= self._count}
+        read = [i for i in copied if i < self._count or i in self._updated]
+        written = [i for i in copied if i >= self._count]
         own = [torch.empty_like(t) if i in copied else t for i, t in enumerate(arrays)]
         # This run gives the call's results, and sets up the libraries for this thread and memory.
         for i in read:
@@ -124,22 +184,24 @@ class Capturer:
         self._run(*own)
         for i in written:
             arrays[i].copy_(own[i])
-        graph = torch.cuda.CUDAGraph()
         try:
-            with self._capturing(graph):
-                self._run(*own)
+            graph = capturing.capture(lambda: self._run(*own))
         except Exception as error:
             summary = str(error).strip().partition("\n")[0]
             _failures[self._graph] = f"its capture failed ({summary})"
-            self._kept.append((graph, ()))
             return
-        self._kept.append((graph, [own[i] for i in copied]))
-        places = [
-            (address, own[i].nbytes * (i in read), own[i].nbytes * (i in written))
-            for i, address in enumerate(self._addresses(own))
-        ]
-        device = torch.cuda.current_device()
-        native.add_capture(self._key, graph.raw_cuda_graph_exec(), device, stream, places)
+        if graph is None:
+            return
+        self._graphs.append(graph)
+        self._buffers += (own[i] for i in copied)
+        required = [0 if i in copied else address for i, address in enumerate(self._addresses(own))]
+        theirs, ours, sizes = _places(own, read)
+        before = dense_copies(theirs, ours, sizes)
+        theirs, ours, sizes = _places(own, written)
+        after = dense_copies(ours, theirs, sizes)
+        where = torch.cuda.current_device(), torch.cuda.current_stream().cuda_stream
+        executable = graph.raw_cuda_graph_exec()
+        native.add_capture(self._weights.key, executable, *where, required, before, after)
 
     def _addresses(self, arrays: Sequence[torch.Tensor]) -> list[int]:
         return [
@@ -147,31 +209,16 @@ class Capturer:
             for i, tensor in enumerate(arrays)
         ]
 
-    def _worth_copying(self, arrays: Tensors) -> set[int]:
+    def _worth_copying(self, arrays: Tensors) -> list[int]:
         is_cheap = sum(arrays[i].nbytes for i in self._moving) <= _MOST_BYTES_COPIED
-        return set(self._moving) if is_cheap and len(self._kept) >= _MOST_WITHOUT_COPIES else set()
+        is_time = len(self._graphs) >= _MOST_WITHOUT_COPIES
+        return sorted(self._moving) if is_cheap and is_time else []
 
-    @contextlib.contextmanager
-    def _capturing(self, graph: torch.cuda.CUDAGraph) -> Iterator[None]:
-        """`torch.cuda.graph` would wait for the device, and let other threads break the capture."""
-        device = torch.cuda.current_device()
-        # Other threads enqueue on XLA's stream and on torch's pooled ones. On a new stream, cuBLAS
-        # also gets a workspace from these graphs' pool, which nothing else can be given.
-        self._own_stream = self._own_stream or cuda.new_stream(device)
-        generator = torch.cuda.default_generators[device]
-        state = generator.graphsafe_get_state()
-        with torch.cuda.stream(self._own_stream):
-            # A capture takes over the generator's state, and other threads could then not draw.
-            generator.graphsafe_set_state(generator.clone_state())
-            try:
-                try:
-                    graph.capture_begin(self._pool, capture_error_mode="thread_local")
-                finally:
-                    generator.graphsafe_set_state(state)
-                yield
-            finally:
-                try:
-                    graph.capture_end()
-                except RuntimeError:
-                    abandon_capture(device, self._pool)
-                    raise
+
+def _places(own: Tensors, positions: list[int]) -> tuple[list[int], list[int], list[int]]:
+    """Returns the handler's placeholders for these arrays, their copies' addresses, and sizes."""
+    return (
+        [-1 - i for i in positions],
+        [own[i].data_ptr() for i in positions],
+        [own[i].nbytes for i in positions],
+    )

@@ -38,16 +38,18 @@ def publish(
         # A key says nothing of weights' values, so an artefact must match in no other process.
         key = f"{key}-{_PROCESS_MARK}-{os.getpid()}"
     is_captured = device_type == "cuda" and not cuda_graphs.obstacle(program, plan)
-    build = functools.partial(_build, program, device_type, plan, key if is_captured else None)
+    weights = cuda_graphs.Weights(key, plan.graph) if is_captured and plan.graph else None
+    build = functools.partial(_build, program, device_type, plan, weights)
     runs, write, origin = profiling.Runs(build), _writer(program), program.origin
     placed = tuple(range(len(program.outputs))) if is_captured else plan.placement.results
     change = origin.snapshot.change if origin.snapshot.tensors else None
     is_ordered = bool(change) or plan.may_read_torch_memory or origin.options.sync_default_stream
+    may_replay = weights.checked_after(change) if weights else change
     on_one_thread = device_type == "cpu" and plan.is_small
     if device_type == "cpu" and not on_one_thread:
         handler.disband_own_team()
     pin = handler.native.register(
-        key, runs, write, plan.hides_operands, placed, on_one_thread, is_ordered, change
+        key, runs, write, plan.hides_operands, placed, on_one_thread, is_ordered, may_replay
     )
     if plan.native is not None:
         handler.native.attach_compiled(pin, plan.native)
@@ -68,7 +70,7 @@ def _key(program: Program, device_type: str, plan: Plan) -> str:
 
 
 def _build(
-    program: Program, device_type: str, plan: Plan, capture_key: str | None, index: int
+    program: Program, device_type: str, plan: Plan, captured: cuda_graphs.Weights | None, index: int
 ) -> Callable[..., Tensors]:
     """Adds only the wrappers that this program needs. Each costs a tenth of a small call."""
     origin, is_cuda = program.origin, device_type == "cuda"
@@ -80,9 +82,9 @@ def _build(
             constant.record_stream(torch.cuda.current_stream(device))
     if is_cuda and origin.options.sync_default_stream:
         run = cuda.on_default_stream(run, device)
-    if capture_key:
+    if captured:
         run = cuda_graphs.Capturer(
-            capture_key, plan, _filling_all(program, plan, run), len(program.inputs)
+            captured, plan, _filling_all(program, plan, run), len(program.inputs)
         )
     # The user's own code may use a GPU wherever the arrays are.
     if is_cuda or not plan.runs_only_aten:

@@ -46,11 +46,15 @@ PROGRAM = """
     sources = [2**46 + 4096 * i for i in range(len(requests))]
     destinations = [2**45 + 4096 * i for i in range(len(requests))]
     for launch in planner.plan(tuple(requests)).launches:
-        compiled = launcher.load(launch, 0).compiled
-        launcher.run(launch, sources, destinations, 0)
+        kernel = launcher.load(launch, 0)
+        compiled = kernel.compiled
+        kernel.launch(launch.programs, *launch.arguments(sources, destinations))
         arguments = jax.tree.leaves(launch.arguments(sources, destinations))
         # Triton appends two scratch pointers.
         assert received == [launch.programs, STREAM, *arguments, 0, 0], received
+        native = kernel.for_driver(launch.programs, *launch.arguments(sources, destinations))
+        assert received == [native.blocks, STREAM, *native.parameters]
+        assert native.threads == int(re.search(r"\\.reqntid (\\d+)", compiled.asm["ptx"])[1])
         print(launch.variant.kernel)
 
     torch.cuda.current_device = lambda: 0

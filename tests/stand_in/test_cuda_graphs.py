@@ -1,5 +1,7 @@
 """The control flow of capture and replay. Only copies have values here, and kernels have none."""
 
+import ctypes
+import gc
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
@@ -11,6 +13,8 @@ from torch import nn
 
 import journal
 from jaxtorch_prim import make_primitive
+from jaxtorch_prim.kernels import planner
+from jaxtorch_prim.runtime import capturing, cuda, handler
 from steps import DEVICE, GPU, jax_step, key, recorded, zeros
 from support import AT_ANY_TIME
 
@@ -117,6 +121,115 @@ def test_a_changed_weight_stops_the_replay():
     model[0].weight = nn.Parameter(model[0].weight.clone())
     with pytest.raises(AT_ANY_TIME, match="changed"):
         call(x).block_until_ready()
+
+
+@pytest.mark.parametrize("is_module", [False, True])
+def test_a_weight_whose_memory_has_moved_is_captured_again(is_module):
+    class Weight(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weight = nn.Parameter(torch.full((2, 1 << 17), 1.0).to(GPU))
+
+        def forward(self, x):
+            return self.weight.clone()
+
+    module = Weight()
+    call, x = jax.jit(make_primitive(module if is_module else lambda x: module(x))), zeros(1)
+    assert launched(recorded(call, x, warm_ups=8)) == ["CUDA graph"]
+    # As an offloading library does. No version counter sees either step.
+    storage = module.weight.untyped_storage()
+    storage.resize_(2 * storage.nbytes())
+    module.weight.data.copy_(torch.full(module.weight.shape, 7.0))
+    assert [float(np.asarray(call(x)).mean()) for _ in range(8)] == [7] * 8
+    assert launched(recorded(call, x)) == ["CUDA graph"]
+
+
+@pytest.fixture
+def working_copy_kernel():
+    """Has the handler's launches of `many_copies` copy, as their parameters say. Lists them."""
+    driver, pointer, launches = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p, []
+    slots = planner.SLOT_COUNTS[-1]
+
+    @ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_char_p, *[ctypes.c_uint] * 7, pointer, pointer)
+    def launch(name, blocks, *rest):
+        launches.append(name.decode())
+        stream, parameters = rest[-2], ctypes.cast(rest[-1], ctypes.POINTER(pointer))
+        for slot in range(slots):
+            source, destination = (pointer.from_address(parameters[i + slot]) for i in (0, slots))
+            vectors = ctypes.c_int32.from_address(parameters[2 * slots + 3 * slot + 1]).value
+            size = ctypes.c_size_t(16 * vectors)
+            driver.cuMemcpyDtoDAsync_v2(destination, source, size, pointer(stream))
+        return 0
+
+    cuda.prepare()
+    real = [handler.address_in("libcuda.so.1", name) for name in cuda.DRIVER_FUNCTIONS]
+    handler.native.use_cuda_driver(*real[:-1], ctypes.cast(launch, pointer).value)
+    yield launches
+    handler.native.use_cuda_driver(*real)
+
+
+def test_many_arrays_that_move_are_copied_by_one_launch_each_way(working_copy_kernel):
+    def clones(arrays):
+        # Into XLA's own buffers, by copies, which are real here.
+        return [array.clone() for array in arrays]
+
+    def arrays(call):
+        values = [np.full(4 * n, 100 * call + n, np.float32) for n in range(1, 41)]
+        return jax.block_until_ready(jax.device_put(values, DEVICE))
+
+    call, inputs = jax.jit(make_primitive(clones)), [*map(arrays, range(9))]
+    results = jax.block_until_ready([*map(call, inputs[:-1])])
+    working_copy_kernel.clear()
+    with journal.recording() as entries:
+        results.append(jax.block_until_ready(call(inputs[-1])))
+    assert (working_copy_kernel, launched(entries)) == (["many_copies"] * 2, ["CUDA graph"])
+    # The fixture's own copies, one for each slot, and no others.
+    assert len(entries.of("copy")) == 2 * planner.SLOT_COUNTS[-1]
+    jax.tree.map(np.testing.assert_array_equal, results, inputs)
+
+
+def test_programs_share_one_pool_and_workspace_until_the_last_is_gone():
+    def captured():
+        call = jax.jit(make_primitive(mlp()))
+        assert launched(recorded(call, zeros(4, 8))) == ["CUDA graph"]
+        return call
+
+    calls = [captured()]
+    before = torch.cuda.memory_reserved(GPU)
+    calls += [captured() for _ in range(4)]
+    assert torch.cuda.memory_reserved(GPU) - before < 4 << 20
+    del calls[0]
+    gc.collect()
+    assert launched(recorded(calls[0], zeros(4, 8))) == ["CUDA graph"]
+    calls.clear()
+    jax.clear_caches()
+    gc.collect()
+    captured()
+
+
+def test_nothing_is_collected_or_destroyed_during_a_capture():
+    x, seen = torch.zeros(4, device=GPU), []
+
+    def is_alive(graph):
+        try:
+            return bool(graph.raw_cuda_graph_exec())
+        except RuntimeError:
+            return False
+
+    def allocate_and_retire():
+        x.sin()
+        gc.callbacks.append(note := lambda *_: seen.append("a collection"))
+        kept = [[] for _ in range(100 * gc.get_threshold()[0])]
+        gc.callbacks.remove(note)
+        capturing.retire([first])
+        seen.append(is_alive(first))
+        return kept
+
+    with torch.cuda.device(GPU):
+        first = capturing.capture(x.cos)
+        capturing.retire([capturing.capture(allocate_and_retire)])
+    assert seen == [True]
+    assert gc.isenabled() and not is_alive(first)
 
 
 def test_each_device_gets_graphs_of_its_own():
