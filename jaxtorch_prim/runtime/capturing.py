@@ -9,6 +9,7 @@ import dataclasses
 import gc
 import threading
 from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
 import torch
 
@@ -24,7 +25,7 @@ class _Arena:
     # They are captured here, since other threads enqueue on XLA's stream and on torch's pooled
     # ones. cuBLAS keeps a workspace for each stream, so this one's comes from the pool.
     stream: torch.cuda.Stream
-    pool: tuple[int, int]
+    pool: Any  # From `graph_pool_handle`, whose type is private.
     graphs: set[torch.cuda.CUDAGraph]
 
 

@@ -23,6 +23,9 @@ from jaxtorch_prim.runtime.handler import native
 from jaxtorch_prim.runtime.plan import Plan
 from jaxtorch_prim.tracing.guard import Tensors
 
+# Returns what has changed since the trace, or None.
+Change = Callable[[], str | None]
+
 SWITCH = "JAXTORCH_PRIM_CUDA_GRAPHS"
 
 _MOST_WITHOUT_COPIES = 4
@@ -100,12 +103,12 @@ class Weights:
             self._addresses = addresses
             self.moves += 1
 
-    def checked_after(self, change: Callable[[], object] | None) -> Callable[[], object] | None:
+    def checked_after(self, change: Change | None) -> Change | None:
         """Returns the handler's check before a replay, which gives None if it may go ahead."""
         if not self.tensors:
             return change
 
-        def change_or_move() -> object:
+        def change_or_move() -> str | None:
             found = change() if change else None
             return "a weight has moved" if found is None and self.have_moved() else found
 

@@ -62,14 +62,15 @@ def check_values(op: OpOverload, args: Any, kwargs: dict[str, Any]) -> None:
         torch.random.fork_rng(devices=[]),
         warnings.catch_warnings(action="ignore"),
     ):
-        # Some CPU kernels lack the narrow floats that CUDA's have.
-        for widens in (False, True):
+        try:
+            call_from_mode(op, *_on_host((args, kwargs), widens=False))
+        except RuntimeError:
+            # Some CPU kernels lack the narrow floats that CUDA's have. A bad value fails again.
             with contextlib.suppress(NotImplementedError):
-                call_from_mode(op, *_on_host((args, kwargs), widens))
-                return
+                call_from_mode(op, *_on_host((args, kwargs), widens=True))
 
 
-def _on_host(arguments: Any, widens: bool) -> Any:
+def _on_host(arguments: Any, *, widens: bool) -> Any:
     def moved(item: Any) -> Any:
         if isinstance(item, torch.Tensor):
             return item.to(_HOST, moved(item.dtype), copy=True)

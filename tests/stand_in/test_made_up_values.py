@@ -83,6 +83,12 @@ def test_a_trial_runs_an_operator_that_has_no_cpu_kernel():
     assert entries.launches("lstm_cell_forward") == 1
 
 
+def test_a_trial_takes_a_dtype_that_only_the_cuda_kernel_has():
+    with journal.recording() as entries:
+        shapes_from_a_trial(lambda x, z: torch.histc(shifted(z, 1), 4, 0, 4).int())
+    assert entries.launches("[hH]istogram") == 1
+
+
 def test_no_probe_of_strides_samples_from_zeros():
     f = make_primitive(lambda x: torch.multinomial(x.t(), 2, True), backend="graph")
     with journal.recording() as entries:
