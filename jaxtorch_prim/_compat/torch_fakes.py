@@ -17,6 +17,8 @@ from jaxtorch_prim._compat.torch_tensors import FakeTensor
 
 _FakeTensorMode = required("torch._subclasses.fake_tensor:FakeTensorMode")
 require_attributes(_FakeTensorMode, "_allow_unsafe_data_ptr_access", "shape_env")
+require_attributes(_FakeTensorMode, "allow_fallback_kernels")
+NoFakeKernel = required("torch._subclasses.fake_tensor:UnsupportedOperatorException")
 require_attributes(FakeTensor, "fake_device")
 _make_wrapper = required("torch:Tensor._make_wrapper_subclass")
 _forbid_data_pointer = required("torch._C:_set_throw_on_mutable_data_ptr")
@@ -55,6 +57,16 @@ def fake_mode_for(symbols: Sequence[Any]) -> Iterator[Any]:
         yield mode
     finally:
         mode.shape_env = outer
+
+
+@contextlib.contextmanager
+def without_real_kernels(mode: Any) -> Iterator[None]:
+    """Has the mode raise `NoFakeKernel` where it would run an operator's real kernel on zeros."""
+    allowed, mode.allow_fallback_kernels = mode.allow_fallback_kernels, False
+    try:
+        yield
+    finally:
+        mode.allow_fallback_kernels = allowed
 
 
 def fake_device(tensor: torch.Tensor) -> torch.device:

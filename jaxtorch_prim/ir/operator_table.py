@@ -283,6 +283,7 @@ TAKES_ANY_VALUES = Operators(
     ALONG_DIM,
     "copy_ fill_ zero_ cat stack repeat constant_pad_nd tril triu masked_fill_ sort topk nonzero",
     "_local_scalar_dense equal native_dropout _fused_rms_norm _cudnn_rnn _cudnn_rnn_backward",
+    "_transformer_encoder_layer_fwd",
     "_softmax_backward_data _log_softmax_backward_data _grouped_mm _int_mm _scaled_mm",
 )
 # Their caller has promised that every index is in range.

@@ -36,14 +36,24 @@ def probed(op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
         real = _laid_out_as(fake)
         # With offsets of zero, that kernel touches none of its large operands' pages.
         if op is not GROUPED_MM or not real.is_floating_point():
-            real.as_strided([real.untyped_storage().nbytes() // real.itemsize], [1]).zero_()
+            real.untyped_storage().fill_(0)  # type: ignore[attr-defined]
         return real
 
+    check_zeros(op, args, kwargs)
     with no_dispatch_modes(), warnings.catch_warnings(action="ignore"):
-        zeros = map_leaves(stand_in, (args, kwargs), torch.Tensor)
-        if any(tensor.is_cuda for tensor in leaves(zeros, torch.Tensor)):
-            host_checks.check_values(op, *zeros)
-        return call_from_mode(op, *zeros)
+        return call_from_mode(op, *map_leaves(stand_in, (args, kwargs), torch.Tensor))
+
+
+def check_zeros(op: OpOverload, args: Any, kwargs: dict[str, Any]) -> None:
+    """Raises if these fake tensors are on a GPU, and its kernel would assert on zeros there."""
+
+    def on_host(fake: torch.Tensor) -> torch.Tensor:
+        return torch.zeros((), dtype=fake.dtype, device="cpu").expand(fake.shape)
+
+    tensors = leaves((args, kwargs), torch.Tensor)
+    if any(fake_device(tensor).type == "cuda" for tensor in tensors):
+        with no_dispatch_modes():
+            host_checks.check_values(op, *map_leaves(on_host, (args, kwargs), torch.Tensor))
 
 
 def measured(op: OpOverload, args: Any, kwargs: dict[str, Any], fake_mode: Any) -> Any:

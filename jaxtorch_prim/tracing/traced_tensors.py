@@ -17,6 +17,7 @@ from jaxtorch_prim._compat.torch_tensors import is_zero_tensor, storage_id
 from jaxtorch_prim.errors import TracingError
 from jaxtorch_prim.ir.sizes import contiguous_strides, same_sizes, span, symbols_in
 from jaxtorch_prim.ir.trees import leaves, map_leaves, with_leaves
+from jaxtorch_prim.tracing import probing
 
 NOT_STRIDED = "it uses a sparse, nested or quantized tensor"
 
@@ -153,6 +154,14 @@ class Outcome:
 
 
 def run_fake_kernel(op: Any, args: Any, kwargs: dict[str, Any], fake_mode: Any) -> Any:
+    """Where an operator has no fake kernel, torch runs the real one on zeros. We check those."""
+    is_on_gpu = any(tensor.is_cuda for tensor in leaves((args, kwargs), torch.Tensor))
+    if is_on_gpu and op.namespace == "aten" and fake_mode.shape_env is None:
+        try:
+            with torch_fakes.without_real_kernels(fake_mode), fake_mode:
+                return op(*args, **kwargs)
+        except torch_fakes.NoFakeKernel:
+            probing.check_zeros(op, args, kwargs)
     with fake_mode:
         return op(*args, **kwargs)
 

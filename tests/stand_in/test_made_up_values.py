@@ -96,6 +96,18 @@ def test_no_probe_of_strides_samples_from_zeros():
     assert not entries.launches("[mM]ultinomial")
 
 
+def test_torch_s_own_run_of_an_operator_with_no_fake_kernel_is_checked():
+    def validate(rows, columns):
+        torch._validate_compressed_sparse_indices(True, rows, columns, 3, 4, 4)
+        return rows
+
+    f = make_primitive(validate, backend="graph", out_shapes=lambda rows, columns: rows)
+    indices = zeros(4, dtype="int32")
+    with journal.recording() as entries, pytest.raises(Exception, match="crow_indices"):
+        jax.jit(f).lower(indices, indices)
+    assert not entries.launches("compressed_sparse")
+
+
 @pytest.mark.parametrize("dropout", [0.0, 0.25])
 @pytest.mark.parametrize("name", ["FLASH", "EFFICIENT", "CUDNN"])
 def test_the_gradient_of_frozen_attention_is_traced_with_no_trial(name, dropout):
@@ -122,7 +134,10 @@ def test_the_gradient_of_a_frozen_layer_in_evaluation_is_traced_with_no_trial(la
     f = make_primitive(layer().to(GPU).eval().requires_grad_(False))
     step = jax.jit(jax.grad(lambda x: f(x)[0].sum()))
     # The two graphs' constants are compared on the device.
-    with journal.flags_read_as(True), journal.recording() as entries:
-        step.lower(zeros(2, 16, 64))
-    # Each of the two graphs asks cuDNN for the size of its workspace.
-    assert not entries.launches("cublas") and entries.launches("RNNForward") <= 2
+    with journal.flags_read_as(True):
+        # The value's own trace runs the fused layer, if this torch has no fake kernel for it.
+        jax.jit(f).lower(zeros(2, 16, 64))
+        with journal.recording() as entries:
+            step.lower(zeros(2, 16, 64))
+    # The derivative's graph asks cuDNN for the size of its workspace.
+    assert not entries.launches("cublas") and entries.launches("RNNForward") <= 1
