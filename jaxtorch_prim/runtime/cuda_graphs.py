@@ -136,7 +136,7 @@ class Capturer:
         self._weight_moves = weights.moves
         self._graphs: list[torch.cuda.CUDAGraph] = []
         # The graphs' own copies of the arrays that move.
-        self._buffers: list[torch.Tensor] = []
+        self._own_arrays: list[torch.Tensor] = []
         self._lock = threading.Lock()
         weakref.finalize(self, capturing.retire, self._graphs).atexit = False
 
@@ -163,7 +163,7 @@ class Capturer:
             native.drop_captures(self._weights.key)
             capturing.retire(self._graphs)
             self._graphs.clear()
-            self._buffers.clear()
+            self._own_arrays.clear()
             self._first_addresses = None
 
     def _is_worth_capturing(self, arrays: Tensors) -> bool:
@@ -196,7 +196,7 @@ class Capturer:
         if graph is None:
             return
         self._graphs.append(graph)
-        self._buffers += (own[i] for i in copied)
+        self._own_arrays += (own[i] for i in copied)
         required = [0 if i in copied else address for i, address in enumerate(self._addresses(own))]
         theirs, ours, sizes = _places(own, read)
         before = dense_copies(theirs, ours, sizes)
