@@ -1,26 +1,22 @@
-"""Fake tensors whose sizes are symbols, which only an export with symbolic shapes needs."""
+"""Torch's symbolic sizes. Their modules take a second to import, so each is looked up late."""
 
-import contextlib
-from collections.abc import Iterator
 from typing import Any
 
 import torch
 
 from jaxtorch_prim._compat.lookup import required
 
+_SHAPES = "torch.fx.experimental.symbolic_shapes"
 
-class SymbolicFakes:
-    """Its modules take a second to import, so they are looked up here."""
+
+class Symbols:
+    """The symbols of one recording, and the conditions that it has put on them."""
 
     def __init__(self) -> None:
-        shapes = "torch.fx.experimental.symbolic_shapes"
-        self._environment = required(f"{shapes}:ShapeEnv")(
+        self._environment = required(f"{_SHAPES}:ShapeEnv")(
             allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False, duck_shape=False
         )
-        self._dynamic = required(f"{shapes}:DimDynamic.DYNAMIC")
-        self._mode = required("torch._subclasses.fake_tensor:FakeTensorMode")(
-            shape_env=self._environment, allow_non_fake_inputs=True, static_shapes=True
-        )
+        self._dynamic = required(f"{_SHAPES}:DimDynamic.DYNAMIC")
         self._count = 0
 
     def new_size(self, example: int) -> torch.SymInt:
@@ -30,25 +26,21 @@ class SymbolicFakes:
         symbol = self._environment.create_symbol(example, source, self._dynamic)
         return self._environment.create_symintnode(symbol, hint=example, source=source)
 
-    def dispatching(self) -> Any:
-        """Returns the context for the whole run. Some operators take symbols only in Python."""
-        return required("torch._dispatch.python:enable_python_dispatcher")()
-
-    @contextlib.contextmanager
-    def computing(self) -> Iterator[None]:
-        with self._mode:
-            yield
-
     def conditions(self) -> list[Any]:
         """Returns what the run has taken for granted of the sizes, as SymPy expressions."""
         return [guard.expr for guard in self._environment.guards]
+
+
+def symbolic_dispatch() -> Any:
+    """Returns the context for code that sees symbols. Some operators take them only in Python."""
+    return required("torch._dispatch.python:enable_python_dispatcher")()
 
 
 def is_always_true(condition: bool | torch.SymBool) -> bool:
     """Whether it holds for every value of its symbols. Unlike `bool`, it records no condition."""
     if isinstance(condition, bool):
         return condition
-    return required("torch.fx.experimental.symbolic_shapes:statically_known_true")(condition)
+    return required(f"{_SHAPES}:statically_known_true")(condition)
 
 
 def expression(size: torch.SymInt | torch.SymFloat | torch.SymBool) -> Any:

@@ -233,8 +233,6 @@ class TorchPrimitive:
         try:
             found = self._calls.lookup(params, buffers, rng, args, kwargs)
         except SymbolicShape:
-            if not self._options.backend.is_inlined:
-                raise
             return _unflattened(*call_at_any_size(self._calls, params, buffers, rng, args, kwargs))
         if not (found.is_concrete and found.program.is_guessed):
             return self._results(found)

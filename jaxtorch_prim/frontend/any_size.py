@@ -5,7 +5,7 @@ from typing import Any
 import jax.numpy as jnp
 
 from jaxtorch_prim.backends.stablehlo.symbolic import sizes
-from jaxtorch_prim.backends.stablehlo.symbolic.call import call_symbolically
+from jaxtorch_prim.backends.stablehlo.symbolic.call import call_symbolically, fixed_sizes_only
 from jaxtorch_prim.frontend.arguments import flatten
 from jaxtorch_prim.frontend.signatures import CallCache, Found
 from jaxtorch_prim.interop.skeleton import unflatten
@@ -26,6 +26,8 @@ def call_at_any_size(
     ]
     params, buffers, args, kwargs = unflatten(skeleton, iter(examples))
     found = calls.lookup(params, buffers, rng, args, kwargs)
+    if not found.program.is_traced or found.program.origin.options.has_side_effect:
+        raise fixed_sizes_only(found.program)  # Its code must not run ahead of time.
     pairs = zip(examples, leaves.values(), strict=True)
     originals = {id(example): x for example, x in pairs if example is not x}
     operands = [jnp.asarray(originals.get(id(x), x)) for x in found.operands]

@@ -6,6 +6,10 @@ import numpy as np
 import torch
 from numpy.lib.stride_tricks import as_strided
 
+from jaxtorch_prim._compat.torch_symbolic import is_always_true
+from jaxtorch_prim.ir.graph import Value
+from jaxtorch_prim.ir.sizes import symbols_in
+
 
 def overlaps_itself(tensor: torch.Tensor) -> bool:
     """Whether two of its elements may have one address. True too for some rare layouts."""
@@ -29,6 +33,31 @@ def overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
         return as_strided(start, (*tensor.shape, width), steps)
 
     return bool(np.shares_memory(addresses(a), addresses(b)))
+
+
+def may_overlap(a: Value, b: Value) -> bool:
+    """Like `overlap`. Views with symbolic sizes may, unless they provably never do."""
+    if not symbols_in((a.layout, b.layout)):
+        return overlap(a.on_meta(), b.on_meta())
+    periods = a.span + b.span, *a.strides
+    return a.dtype != b.dtype or not any(_take_turns(a, b, period) for period in periods)
+
+
+def _take_turns(a: Value, b: Value, period: int) -> bool:
+    """Whether each `period` elements hold one view's and then the other's, as rows do columns."""
+
+    def last(view: Value) -> int:
+        position = view.offset
+        for size, stride in zip(view.shape, view.strides, strict=True):
+            if not is_always_true(stride % period == 0):
+                position += (size - 1) * stride
+        return position
+
+    return is_always_true(period > 0) and any(
+        is_always_true(last(first) < second.offset)
+        and is_always_true(last(second) < first.offset + period)
+        for first, second in ((a, b), (b, a))
+    )
 
 
 def in_format_of(like: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:

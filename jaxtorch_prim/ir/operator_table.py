@@ -79,6 +79,8 @@ CONVOLUTIONS = Operators(
     "convolution convolution_backward _convolution cudnn_convolution cudnn_convolution_transpose",
     "cudnn_convolution_relu cudnn_convolution_add_relu mkldnn_convolution",
 )
+# How many of their first operands have a batch axis, as their first result has.
+BATCHED_OPERANDS = Operators(values={"convolution.default": 1, "convolution_backward.default": 2})
 # Their first argument is a matrix to factor or to solve with.
 LINEAR_ALGEBRA = Operators(
     "_linalg_det _linalg_eigh _linalg_eigvals _linalg_slogdet _linalg_solve_ex _linalg_svd",

@@ -12,11 +12,11 @@ import torch
 from jaxtorch_prim._compat.torch_symbolic import is_always_true
 from jaxtorch_prim.ir.trees import leaves
 
-_SYMBOLS: Any = torch.SymInt, torch.SymFloat, torch.SymBool
+SYMBOLS: Any = torch.SymInt, torch.SymFloat, torch.SymBool
 
 
 def symbols_in(tree: Any) -> list[Any]:
-    return leaves(tree, _SYMBOLS)
+    return leaves(tree, SYMBOLS)
 
 
 def same_sizes(these: Sequence[int], those: Sequence[int]) -> bool:

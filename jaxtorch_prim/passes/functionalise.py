@@ -20,8 +20,9 @@ from jaxtorch_prim.ir import operator_table as table
 from jaxtorch_prim.ir.graph import Graph, Node, Value, paired
 from jaxtorch_prim.ir.interpreter import Interpreter
 from jaxtorch_prim.ir.kinds import Pure, Require, returned_operand, targets, written_values
-from jaxtorch_prim.ir.layouts import overlap, overlaps_itself
+from jaxtorch_prim.ir.layouts import may_overlap, overlaps_itself
 from jaxtorch_prim.ir.operators import operator
+from jaxtorch_prim.ir.sizes import same_sizes
 from jaxtorch_prim.ir.spec import Spec
 from jaxtorch_prim.ir.trees import leaves, with_leaves
 from jaxtorch_prim.ir.verify import graph_pass
@@ -235,7 +236,7 @@ def _refuse_overlap(node: Node) -> None:
             if (
                 other.storage is target.storage
                 and not _same_elements(other, target)
-                and overlap(target.on_meta(), other.on_meta())
+                and may_overlap(target, other)
             ):
                 raise UnsupportedCodeError(
                     f"{node.op} writes to elements that it also reads through another view, as "
@@ -293,10 +294,8 @@ def _scattered(
 
 
 def _same_elements(view: Value, parent: Value) -> bool:
-    return all(
-        getattr(view, name) == getattr(parent, name)
-        for name in ("shape", "strides", "offset", "dtype")
-    )
+    these, those = ((*v.shape, *v.strides, v.offset) for v in (view, parent))
+    return view.dtype == parent.dtype and same_sizes(these, those)
 
 
 def _dense(tensor: torch.Tensor) -> torch.Tensor:

@@ -12,6 +12,7 @@ from jaxtorch_prim._compat.torch_modes import call_from_mode, no_dispatch_modes
 from jaxtorch_prim._compat.torch_operators import OpOverload
 from jaxtorch_prim.ir import operator_table as table
 from jaxtorch_prim.ir.graph import Node, Value, is_literal, paired
+from jaxtorch_prim.ir.sizes import symbols_in
 from jaxtorch_prim.ir.trees import map_leaves
 
 # For one tensor, and for all of one recording's together.
@@ -58,11 +59,11 @@ class KnownValues:
         op, operands = node.op, node.operands
         if not isinstance(op, OpOverload) or node.is_foreign or op in table.UNINITIALISED:
             return False
+        if not all(value in self for value in operands) or symbols_in((node.args, node.kwargs)):
+            return False
         sizes = [*map(_bytes, node.allocations)]
         is_small = max(sizes, default=0) <= MOST_BYTES
         if not is_small or self._bytes + sum(sizes) > _MOST_BYTES_IN_ALL:
-            return False
-        if not all(value in self for value in operands):
             return False
         args, kwargs = map_leaves(self._tensors.__getitem__, (node.args, node.kwargs), Value)
         try:

@@ -213,9 +213,8 @@ class Recorder(OperatorGuard):
             return super().execute(base, args, kwargs)
         if base is _LIFT_FRESH:
             return self.execute(aten.clone.default, args, {})
-        if self._is_users_code and not self.facts.is_provisional:
-            if value_reads.may_be_caught(base):
-                self.facts |= Facts(is_provisional=True)
+        if self._is_users_code and value_reads.may_be_caught(base):
+            self.facts |= Facts(is_provisional=True)
         if base is READ_SCALAR and self._is_validation(args[0]):
             self.require(args[0], _failed_validation())
             return True

@@ -18,6 +18,7 @@ from jaxtorch_prim.ir import operator_table as table
 from jaxtorch_prim.ir.arguments import frozen
 from jaxtorch_prim.ir.draws import borrowed_generators
 from jaxtorch_prim.ir.operators import operator
+from jaxtorch_prim.ir.sizes import symbols_in
 from jaxtorch_prim.ir.trees import leaves, with_leaves
 from jaxtorch_prim.tracing import probing, workspaces
 from jaxtorch_prim.tracing.traced_tensors import (
@@ -48,7 +49,7 @@ def outcome(
         return found
     if symbols_of_call(args, kwargs):
         # No real kernel takes a symbol, and no later recording has the same ones.
-        return infer(functools.partial(_fake_results, op), args, kwargs)
+        return infer(functools.partial(_symbolic_results, op), args, kwargs)
     found = infer(functools.partial(_true_results, op, device, asks_real_kernel), args, kwargs)
     # A custom operator's fake kernel is the user's Python, which may read anything.
     if base.namespace in ("aten", "prims"):
@@ -62,6 +63,25 @@ def _fake_results(op: Any, args: Any, kwargs: dict[str, Any], fake_mode: Any) ->
     if isinstance(op, OpOverload):
         return run_fake_kernel(op, args, kwargs, fake_mode)
     return run_fake_kernel(op.op, args[1:], kwargs, fake_mode)
+
+
+def _symbolic_results(op: Any, args: Any, kwargs: dict[str, Any], fake_mode: Any) -> Any:
+    """A convolution's fake kernel picks a backend by batch size, which would limit that symbol.
+
+    No stride of a result depends on that size, so the kernel gets a batch of two.
+    """
+    count = table.BATCHED_OPERANDS.get(op)
+    if not count or not symbols_in(args[0].shape[0]):
+        return _fake_results(op, args, kwargs, fake_mode)
+
+    def with_batch(size: int, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.new_empty_strided((size, *tensor.shape[1:]), tensor.stride())
+
+    small = [with_batch(2, tensor) for tensor in args[:count]]
+    result = _fake_results(op, (*small, *args[count:]), kwargs, fake_mode)
+    if isinstance(result, torch.Tensor):
+        return with_batch(args[0].shape[0], result)
+    return None if result[0] is None else with_batch(args[0].shape[0], result[0]), *result[1:]
 
 
 def _true_results(

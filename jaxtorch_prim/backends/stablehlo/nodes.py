@@ -46,12 +46,11 @@ def signature(node: Node) -> Hashable:
 
 
 def starts_contiguous(node: Node) -> bool:
-    return all(
-        torch.empty_strided(value.shape, value.strides, device="meta").is_contiguous()
-        for value in node.operands[:1]
-        # One with symbolic sizes has no strides.
-        if value.strides
-    )
+    """Whether its first operand is. One with symbolic sizes counts as contiguous."""
+    first = next(iter(node.operands), None)
+    if first is None or any(type(size) is not int for size in (*first.shape, *first.strides)):
+        return True
+    return torch.empty_strided(first.shape, first.strides, device="meta").is_contiguous()
 
 
 def one_row(node: Node, rows: Rows) -> Node:

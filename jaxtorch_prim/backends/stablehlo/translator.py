@@ -1,7 +1,8 @@
 """Runs a graph on JAX arrays.
 
 A node is translated by a rule if there is one. Otherwise PyTorch's own definition of it is traced,
-and translated in turn. A node for which neither works is left to the caller.
+and translated in turn. A node for which neither works is left to the caller. The graph's sizes
+may be symbols, which become JAX's symbolic dimensions.
 """
 
 import functools
@@ -19,6 +20,8 @@ from jaxtorch_prim._compat.torch_operators import OpOverload
 from jaxtorch_prim.backends.outside import inlined
 from jaxtorch_prim.backends.stablehlo import nodes, rules, strides  # noqa: F401 (importing the rules fills the table)
 from jaxtorch_prim.backends.stablehlo.arrays import Array, constant, convert, jax_dtype, struct
+from jaxtorch_prim.backends.stablehlo.symbolic import views
+from jaxtorch_prim.backends.stablehlo.symbolic.sizes import Sizes
 from jaxtorch_prim.backends.stablehlo.table import (
     NoTranslation,
     RuleContext,
@@ -31,7 +34,7 @@ from jaxtorch_prim.ir.draws import Draw
 from jaxtorch_prim.ir.graph import Graph, Node, Value
 from jaxtorch_prim.ir.interpreter import Interpreter
 from jaxtorch_prim.ir.kinds import Pure, Require, Rows, is_outside, targets
-from jaxtorch_prim.ir.spec import Spec
+from jaxtorch_prim.ir.sizes import symbols_in
 from jaxtorch_prim.ir.trees import leaves, map_leaves, with_leaves
 from jaxtorch_prim.passes.functionalise import functionalised
 from jaxtorch_prim.tracing.recording import record_internal
@@ -80,9 +83,12 @@ class _Run(Interpreter[Array]):
         graph: Graph,
         compute: Callable[[Work, list[Array]], Sequence[Array]],
         platforms: tuple[str, ...],
+        embed: Callable[[torch.Tensor], Array],
     ) -> None:
         super().__init__(graph)
-        self._compute, self._platforms = compute, platforms
+        self._compute, self._platforms, self._embed = compute, platforms, embed
+        # Their views cannot be read by strides, and are computed like other nodes.
+        self._symbolic = {value.storage for value in graph.values() if symbols_in(value.layout)}
         self._bases: dict[object, Value] = {}
         self._read = {value.storage for node in graph.nodes for value in node.operands}
         self._read.update(value.storage for value in graph.outputs)
@@ -90,8 +96,7 @@ class _Run(Interpreter[Array]):
         self._compared = {value.storage for node in comparisons for value in node.operands}
 
     def constant(self, tensor: torch.Tensor) -> Array:
-        with no_dispatch_modes():
-            return jnp.asarray(constant(tensor))
+        return self._embed(tensor)
 
     def define(self, value: Value, item: Array) -> None:
         if value.storage in self._compared and value.dtype.is_floating_point:
@@ -105,21 +110,44 @@ class _Run(Interpreter[Array]):
         return self.known[value]
 
     def run_node(self, node: Node) -> None:
-        if node.results and not (allocated := node.allocations):
+        if _is_view(node) and node.results[0].storage not in self._symbolic:
             return
         unread = frozenset(i for i, v in enumerate(node.results) if v.storage not in self._read)
         work = Work(node.op.node if isinstance(node.op, Pure) else node, unread)
         arrays = self._compute(work, [*map(self.read, node.operands)])
         for value, array in zip(node.results, arrays, strict=True):
-            if value in allocated:
+            if value in node.allocations:
                 self.define(value, array)
+            elif value.storage in self._symbolic:
+                self.known[value] = array
+
+
+def _is_view(node: Node) -> bool:
+    return bool(node.results) and not node.allocations and not node.writes
+
+
+def embedded(tensor: torch.Tensor) -> Array:
+    with no_dispatch_modes():
+        return jnp.asarray(constant(tensor))
+
+
+def give_up(node: Node, operands: list[Array], reason: str) -> Sequence[Array]:
+    """An `Otherwise` for a caller that cannot leave a node to libtorch."""
+    raise NoTranslation(reason)
 
 
 class Translator:
     """Lasts for one lowering, since the rules read torch's precision settings."""
 
-    def __init__(self, platforms: Sequence[str]) -> None:
-        self._platforms = tuple(platforms)
+    def __init__(
+        self,
+        platforms: Sequence[str],
+        sizes: Sizes | None = None,
+        embed: Callable[[torch.Tensor], Array] = embedded,
+    ) -> None:
+        """`sizes` has the graph's symbols, and `embed` makes a constant's array."""
+        self._platforms, self._embed = tuple(platforms), embed
+        self._sizes = sizes or Sizes({}, {})
         # By what a translation depends on, so that the layers of a model share theirs.
         self._known: dict[Hashable, _Translation | str] = {}
 
@@ -127,14 +155,17 @@ class Translator:
         self, graph: Graph, inputs: Sequence[Array], checks: list[Check], otherwise: Otherwise
     ) -> list[Array]:
         def compute(work: Work, operands: list[Array]) -> Sequence[Array]:
-            if is_outside(work.node.op):
-                return inlined(work.node.op)(*operands)
+            node, operands = self._sizes.node_to_jax(work.node, operands)
+            if is_outside(node.op):
+                return inlined(node.op)(*operands)
+            if _is_view(node):
+                return views.viewed(node, operands[0])
             try:
-                return self._apply(work, operands, checks)
+                return self._apply(Work(node, work.unread), operands, checks)
             except NoTranslation as reason:
-                return otherwise(work.node, operands, str(reason))
+                return otherwise(node, operands, str(reason))
 
-        return _Run(graph, compute, self._platforms).run(inputs)
+        return _Run(graph, compute, self._platforms, self._embed).run(inputs)
 
     def _apply(self, work: Work, operands: Sequence[Array], checks: list[Check]) -> list[Array]:
         node, key = work.node, (nodes.signature(work.node), work.unread)
@@ -221,7 +252,7 @@ class Translator:
         results = []
 
         def run(_: Any, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-            arguments = with_leaves((args, kwargs), tensors, jax.Array)
+            arguments = self._sizes.to_torch(with_leaves((args, kwargs), tensors, jax.Array))
             fake_args, fake_kwargs = map_leaves(lambda _: _CPU, arguments, torch.device)
             with torch.no_grad():
                 results.append(function(*fake_args, **fake_kwargs))
@@ -229,12 +260,13 @@ class Translator:
                 raise NotImplementedError("PyTorch's definition does not cover them")
             return leaves(results[-1], torch.Tensor)
 
-        specs = [Spec.of(array) for array in arrays]
+        specs = [*map(self._sizes.spec, arrays)]
         try:
             graph = without_writes(record_internal(run, specs, "cpu"), "cpu")
         except UnsupportedCodeError as error:
             raise NoTranslation(f"PyTorch's definition of it is not pure ({error})") from error
-        return with_leaves(results[-1], self.run(graph, arrays, checks, _give_up), torch.Tensor)
+        # One libtorch kernel for the whole operator is better than some for its parts.
+        return with_leaves(results[-1], self.run(graph, arrays, checks, give_up), torch.Tensor)
 
 
 def computed_once(x: Array, platforms: tuple[str, ...]) -> Array:
@@ -247,11 +279,6 @@ def computed_once(x: Array, platforms: tuple[str, ...]) -> Array:
         return lax.optimization_barrier(x)
     # On a CPU, jaxlib 0.10 fuses across a barrier, but never across a branch.
     return lax.cond(lax.optimization_barrier(jnp.array(True)), jnp.positive, jnp.negative, x)
-
-
-def _give_up(node: Node, operands: list[Array], reason: str) -> Sequence[Array]:
-    """One libtorch kernel for the whole operator is better than some for its parts."""
-    raise NoTranslation(reason)
 
 
 def _key(words: Array, number: int) -> Array:

@@ -42,12 +42,42 @@ def one_row_apart(x):
     return x.cos() if x.shape[0] == 1 else x.squeeze(0).softmax(1)
 
 
+def columns_added_in_place(x):
+    y = x.cos() * 1
+    y[..., 0] += y[..., 1]
+    y[..., 2:].add_(y[..., :2])
+    y.transpose(0, 1)[-1].mul_(3)
+    return y
+
+
+def validated_density(x):
+    return torch.distributions.Normal(x, 1, validate_args=True).log_prob(2 * x)
+
+
+def branch_on_a_constant(x):
+    rows = torch.zeros(2, 4)
+    rows[1] = x.mean((0, 1))
+    return x + rows.sum(0) if torch.arange(3).sum() > 2 else x
+
+
+def strided_read(x):
+    return x.sin().as_strided((x.shape[0] * x.shape[1], 3), (4, 1), 1)
+
+
+def convolved(x):
+    weight = torch.linspace(-1, 1, 24).view(2, 4, 3, 1)
+    return nn.functional.conv2d(x.mT[..., None], weight, padding=(1, 0))
+
+
+CODES = [writes, sizes_as_numbers, one_row_apart, columns_added_in_place, validated_density]
+
+
 @pytest.mark.filterwarnings("error::UserWarning")
-@pytest.mark.parametrize("code", [writes, sizes_as_numbers, one_row_apart])
+@pytest.mark.parametrize("code", [*CODES, branch_on_a_constant, strided_read, convolved])
 def test_values_and_gradients(code):
     f = make_primitive(code, backend="xla")
     artefact = jax.export.deserialize(exported(f).serialize(vjp_order=1))
-    for shape in (1, 1), (2, 2), (1, 6), (3, 17):
+    for shape in (1, 1), (2, 2), (1, 6), (19, 17):
         x = normal(*shape, 4)
         y, pullback = jax.vjp(artefact.call, x)
         expected = code(leaf := on_cpu(x))
@@ -74,9 +104,61 @@ def test_a_size_that_takes_another_branch_is_spoilt():
     assert jnp.isnan(artefact.call(jnp.ones((100, 4)))).all()
 
 
+def test_a_failed_validation_is_spoilt():
+    f = make_primitive(lambda x: torch.distributions.Normal(0, x).log_prob(x), backend="xla")
+    artefact = exported(f, "b, 4")
+    assert jnp.isfinite(artefact.call(jnp.ones((3, 4)))).all()
+    assert jnp.isnan(artefact.call(jnp.ones((3, 4)).at[2, 1].set(-1))).all()
+
+
+@pytest.mark.parametrize(
+    ("shape", "written", "read"),
+    [
+        ("b, 6", np.s_[:, 1:], np.s_[:, :-1]),
+        ("b, t", np.s_[:, 1:], np.s_[:, :-1]),
+        # These two meet only at sizes below the one that is recorded.
+        ("b, 6", np.s_[:3], np.s_[-3:]),
+    ],
+)
+def test_a_write_to_elements_that_it_reads_is_refused(shape, written, read):
+    def code(x):
+        y = x * 1
+        y[written] += y[read]
+        return y
+
+    with pytest.raises(errors.UnsupportedCodeError, match="also reads through another view"):
+        exported(make_primitive(code, backend="xla"), shape)
+
+
+@pytest.mark.parametrize("backend", ["auto", "eager", "xla"])
+def test_every_backend_tells_the_shapes_of_its_results(backend):
+    net = nn.Sequential(nn.Conv1d(4, 5, 3), nn.Flatten())
+    f, (b, t) = make_primitive(net, backend=backend), jax.export.symbolic_shape("b, t")
+    x = jax.ShapeDtypeStruct((b, 4, t + 3), jnp.float32)
+    assert jax.eval_shape(f.apply, f.params(), x).shape == (b, 5 * (t + 1))
+    assert jax.eval_shape(jax.grad(lambda x: f(x).sum()), x).shape == x.shape
+
+
+def test_code_with_side_effects_does_not_run_for_its_shapes():
+    runs = []
+    f = make_primitive(
+        lambda x: runs.append(1) or x.sum(),
+        has_side_effect=True,
+        out_shapes=jax.ShapeDtypeStruct((), jnp.float32),
+    )
+    with pytest.raises(errors.InvalidTypeError, match="symbolic shape"):
+        jax.eval_shape(f, jax.ShapeDtypeStruct(jax.export.symbolic_shape("b"), jnp.float32))
+    assert not runs
+
+
 def test_what_cannot_take_symbolic_shapes():
     with pytest.raises(errors.TracingError, match="only where b is"):
         exported(make_primitive(lambda x: sum(x), backend="xla"))
+    branches = make_primitive(
+        lambda x: torch.cond(x.sum() > 0, torch.sin, torch.cos, [x]), backend="xla"
+    )
+    with pytest.raises(errors.TracingError, match="cannot take symbolic shapes"):
+        exported(branches)
     with pytest.raises(errors.LoweringError, match="unfold"):
         exported(make_primitive(lambda x: x.unfold(2, 2, 1), backend="xla"))
     with pytest.raises(errors.InvalidTypeError, match="backend='xla'"):

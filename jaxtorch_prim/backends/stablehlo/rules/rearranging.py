@@ -4,12 +4,14 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import torch
 from jax import lax
 
 from jaxtorch_prim.backends.stablehlo import strides
 from jaxtorch_prim.backends.stablehlo.arrays import Array, axes, convert, first_position
+from jaxtorch_prim.backends.stablehlo.symbolic import views
 from jaxtorch_prim.backends.stablehlo.table import RuleContext, rule, rules, transposed
 from jaxtorch_prim.ir.graph import Value
 
@@ -58,6 +60,8 @@ def _through_view(view: str) -> Callable[..., Array]:
     """Returns the rule of an operator that gives a copy in which one view holds `src`."""
 
     def scatter(x: Array, src: Array, **where: Any) -> Array:
+        if any(map(jax.export.is_symbolic_dim, (*x.shape, *where.values()))):
+            return views.scattered(view, x, where, convert(src, x.dtype))
         part = getattr(torch.ops.aten, view)(torch.empty(x.shape, device="meta"), *where.values())
         layout = tuple(part.shape), part.stride(), part.storage_offset()
         values = jnp.broadcast_to(convert(src, x.dtype), part.shape)

@@ -8,29 +8,37 @@ that one took for granted.
 import functools
 import itertools
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import torch
 from jax import lax
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
 from jaxtorch_prim._compat.jax_lowering import lower_with_x64
+from jaxtorch_prim._compat.torch_symbolic import symbolic_dispatch
+from jaxtorch_prim._compat.torch_tensors import storage_id
 from jaxtorch_prim.autograd.pullback import tracked
-from jaxtorch_prim.backends.stablehlo.arrays import Array, struct
+from jaxtorch_prim.backends.stablehlo.arrays import Array, jax_dtype
 from jaxtorch_prim.backends.stablehlo.backend import plain_settings, spoilt
 from jaxtorch_prim.backends.stablehlo.symbolic import sizes as dims
-from jaxtorch_prim.backends.stablehlo.symbolic.recorder import Run, record_symbolically
-from jaxtorch_prim.backends.stablehlo.symbolic.translator import SymbolicTranslator
 from jaxtorch_prim.backends.stablehlo.table import NoTranslation
-from jaxtorch_prim.backends.stablehlo.translator import Check
-from jaxtorch_prim.errors import LoweringError, TracingError, UnsupportedCodeError
+from jaxtorch_prim.backends.stablehlo.translator import (
+    Check,
+    Translator,
+    embedded,
+    give_up,
+    without_writes,
+)
+from jaxtorch_prim.errors import InvalidTypeError, LoweringError, TracingError, UnsupportedCodeError
 from jaxtorch_prim.ir.graph import Graph
 from jaxtorch_prim.programs.derivatives import Vjp
 from jaxtorch_prim.programs.program import Program, pick
 from jaxtorch_prim.tracing.guard import OperatorGuard, Tensors
+from jaxtorch_prim.tracing.recording import Run, record
 
 _MOST_RECORDINGS = 32
 # A recording is tried against these sizes. A small one that it does not cover gets its own.
@@ -81,17 +89,22 @@ class _AnySize:
             raise
         except Exception as error:
             raise self._refusal(error) from error
-        self.outputs = [*map(struct, graph.outputs)]
+        self.outputs = _structs(usual, graph)
+        # Any backend can tell its results' shapes, which is all that `jax.eval_shape` asks.
+        self._recordings: list[Any] = []
+        if program.origin.options.backend.is_inlined:
+            self._record_all_cases(usual, graph)
+
+    def _record_all_cases(self, usual: dims.Sizes, graph: Graph) -> None:
         # PyTorch's definitions of operators add conditions of their own.
         with plain_settings(), jax.enable_x64(True):
-            translate = functools.partial(self._run, ("cpu",), {}, sizes=usual, graph=graph)
-            jax.eval_shape(translate, self._inputs)
+            jax.eval_shape(lambda x: self._run(("cpu",), embedded, x, usual, graph), self._inputs)
         # For each variable, the values that get a recording of their own.
         self._special = {name: self._special_values(usual, name) for name in self._variables}
         cases = list(itertools.product(*([None, *values] for values in self._special.values())))
         if len(cases) > _MOST_RECORDINGS:
             raise self._refusal("too many of them may be 1. Add constraints such as 'n >= 2'")
-        self._recordings: list[Any] = [(usual, graph)]
+        self._recordings.append((usual, graph))
         for case in cases[1:]:
             fixed = {name: n for name, n in zip(self._special, case, strict=True) if n}
             try:
@@ -102,10 +115,13 @@ class _AnySize:
 
     def _record(self, fixed: dict[str, int]) -> tuple[dims.Sizes, Graph]:
         sizes = dims.Sizes(self._examples, fixed)
-        inputs = [x.update(shape=sizes.resolved(x.shape)) for x in self._inputs]
-        graph = record_symbolically(self._code, inputs, sizes, self._program.facts())
+        specs = [sizes.spec(x.update(shape=sizes.resolved(x.shape))) for x in self._inputs]
+        with symbolic_dispatch():
+            graph = record(self._code, specs, "cpu", self._program.facts()).require_graph()
+            if self._program.origin.options.backend.is_inlined:
+                graph = without_writes(graph, "cpu")
         sizes.check_free()
-        shapes = [value.shape for value in graph.outputs]
+        shapes = [y.shape for y in _structs(sizes, graph)]
         if fixed and shapes != [sizes.resolved(y.shape) for y in self.outputs]:
             raise TracingError("its results have other shapes")
         return sizes, graph
@@ -131,10 +147,12 @@ class _AnySize:
         return _any_size.bind(*arrays, call=self)
 
     def lowered(self, platforms: Sequence[str], *arrays: Array) -> list[Array]:
+        if not self._recordings:
+            raise fixed_sizes_only(self._program)
         self._program.origin.snapshot.check()
-        constants: dict[Any, Array] = {}
+        embed = _SharedConstants()
         branches: list[Callable[[], Any]] = [
-            functools.partial(self._run, platforms, constants, arrays, *recording)
+            functools.partial(self._run, platforms, embed, arrays, *recording)
             for recording in self._recordings
         ]
         case: Any = 0
@@ -144,24 +162,55 @@ class _AnySize:
         return lax.switch(case, branches)
 
     def _run(
-        self, platforms: Any, constants: Any, arrays: Any, sizes: dims.Sizes, graph: Any
+        self, platforms: Any, embed: Any, arrays: Any, sizes: dims.Sizes, graph: Any
     ) -> list[Array]:
         if graph is None:
             return [jnp.broadcast_to(spoilt(y), y.shape) for y in self.outputs]
-        inputs = [_resized(x, value.shape) for x, value in zip(arrays, graph.inputs, strict=True)]
+        shapes = [sizes.resolved(x.shape) for x in arrays]
+        inputs = [*map(_resized, arrays, shapes)]
         checks: list[Check] = []
-        translator = SymbolicTranslator(platforms, sizes, constants)
         try:
-            results = translator.run_symbolic(graph, inputs, checks)
+            with symbolic_dispatch():
+                results = Translator(platforms, sizes, embed).run(graph, inputs, checks, give_up)
         except NoTranslation as reason:
             raise LoweringError(str(self._refusal(reason))) from None
-        flags = [*(check.holds for check in checks), *map(sizes.array, sizes.fakes.conditions())]
+        flags = [*(check.holds for check in checks), *map(sizes.array, sizes.symbols.conditions())]
         # Torch takes each symbol to be at least 2.
         symbols = {size for x in inputs for size in x.shape if jax.export.is_symbolic_dim(size)}
         flags += (jnp.asarray(size) >= 2 for size in sorted(symbols, key=str))
         passed = functools.reduce(jnp.logical_and, flags, jnp.array(True))
         pairs = zip(results, self.outputs, strict=True)
         return [_resized(jnp.where(passed, y, spoilt(y)), like.shape) for y, like in pairs]
+
+
+def fixed_sizes_only(program: Program) -> InvalidTypeError:
+    return InvalidTypeError(
+        f"'{program.label}' has an argument with a symbolic shape, but this backend compiles for "
+        "fixed sizes. Export with concrete shapes, or with backend='xla'."
+    )
+
+
+def _structs(sizes: dims.Sizes, graph: Graph) -> list[jax.ShapeDtypeStruct]:
+    return [
+        jax.ShapeDtypeStruct([*map(sizes.to_jax, y.shape)], jax_dtype(y.dtype))
+        for y in graph.outputs
+    ]
+
+
+class _SharedConstants:
+    """Embeds each weight once, although every recording has it."""
+
+    def __init__(self) -> None:
+        # With the tensor, so that no other gets its address.
+        self._known: dict[Hashable, tuple[torch.Tensor, Array]] = {}
+
+    def __call__(self, tensor: torch.Tensor) -> Array:
+        layout = tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.dtype
+        key = storage_id(tensor), layout, tensor.is_conj(), tensor.is_neg()
+        if key not in self._known:
+            with jax.ensure_compile_time_eval():
+                self._known[key] = tensor, embedded(tensor)
+        return self._known[key][1]
 
 
 def _resized(x: Array, shape: Sequence[Any]) -> Array:
