@@ -18,16 +18,24 @@ def frozen(tree: Any, kind: type, describe: Callable[[Any], Hashable]) -> Hashab
     Python finds `1`, `1.0` and `True` equal, and `0.0` and `-0.0` too. Operators do not, so the
     keys of those differ. A NaN's key equals itself.
     """
+    if isinstance(tree, (tuple, list)):
+        items: list[Hashable] = [tuple]
+        for item in tree:
+            if type(item) in _EXACT:
+                items.append(item)
+            elif isinstance(item, kind):
+                # No other item's key is a class, so this one marks the next as a description.
+                items += kind, describe(item)
+            else:
+                items.append(frozen(item, kind, describe))
+        return tuple(items)
     cls = type(tree)
     if cls in _EXACT:
         return tree
     if isinstance(tree, kind):
         return kind, describe(tree)
-    if isinstance(tree, (list, tuple)):
-        items = [item if type(item) in _EXACT else frozen(item, kind, describe) for item in tree]
-        return tuple, *items
     if isinstance(tree, dict):
-        return dict, *[(name, frozen(item, kind, describe)) for name, item in tree.items()]
+        return dict, tuple(tree), frozen(tuple(tree.values()), kind, describe)
     if isinstance(tree, (float, complex)):
         return cls, struct.pack("dd", tree.real, tree.imag)
     if isinstance(tree, int):

@@ -57,6 +57,9 @@ class Value:
     def is_row_major(self) -> bool:
         return self._is_packed(range(len(self.shape)))
 
+    def in_storage(self, storage: object) -> "Value":
+        return Value(self.shape, self.strides, self.offset, self.dtype, self.device, storage)
+
     def permuted(self, order: Sequence[int]) -> "Value":
         shape, strides = (tuple(axes[i] for i in order) for axes in (self.shape, self.strides))
         return dataclasses.replace(self, shape=shape, strides=strides)
@@ -99,17 +102,23 @@ class Node:
     allocations: list[Value] = dataclasses.field(init=False)
 
     def __post_init__(self) -> None:
-        self.operands = leaves((*self.args, self.kwargs), Value)
-        self.results = leaves(self.result, Value)
-        known = [value.storage for value in self.operands]
-        self.allocations = [value for value in self.results if value.storage not in known]
+        self.operands = leaves((self.args, self.kwargs) if self.kwargs else self.args, Value)
+        self.results = self.allocations = leaves(self.result, Value)
+        for operand in self.operands:
+            for result in self.results:
+                if result.storage is operand.storage:
+                    self.allocations = [v for v in self.allocations if v is not result]
 
     def renamed(self, names: Mapping[Value, Value]) -> "Node":
         """Returns the node with these Values in place of its own."""
         if names.keys().isdisjoint(self.operands) and names.keys().isdisjoint(self.results):
             return self
-        parts = self.args, self.kwargs, self.result
-        args, kwargs, result = map_leaves(lambda value: names.get(value, value), parts, Value)
+
+        def rename(value: Value) -> Value:
+            return names.get(value, value)
+
+        args, result = map_leaves(rename, self.args, Value), map_leaves(rename, self.result, Value)
+        kwargs = self.kwargs and map_leaves(rename, self.kwargs, Value)
         return Node(self.op, args, kwargs, result, self.writes)
 
     @property
@@ -189,15 +198,21 @@ class Graph:
             yield from node.results
 
     def __str__(self) -> str:
-        names = {value: _Name(f"v{i}") for i, value in enumerate(dict.fromkeys(self.values()))}
+        names = {value: f"v{i}" for i, value in enumerate(dict.fromkeys(self.values()))}
 
         def declare(values: Any) -> str:
-            return ", ".join(f"{names[value]}: {Spec.of(value)}" for value in values)
+            return ", ".join([f"{names[v]}: {Spec.of(v)}" for v in values])
+
+        def show(item: Any) -> str:
+            if isinstance(item, Value):
+                return names[item]
+            return f"[{', '.join(map(show, item))}]" if isinstance(item, (list, tuple)) else repr(item)
 
         lines = [f"{declare([value])} = constant" for value in self.constants]
         for node in self.nodes:
-            args, kwargs = map_leaves(names.__getitem__, (node.args, node.kwargs), Value)
-            shown = [*map(repr, args), *(f"{name}={item!r}" for name, item in kwargs.items())]
+            shown = [*map(show, node.args)]
+            for name, item in node.kwargs.items():
+                shown.append(f"{name}={show(item)}")
             target = f"{declare(node.results)} = " if node.results else ""
             lines.append(f"{target}{node.op}({', '.join(shown)})")
         lines.append(f"return {', '.join(names[value] for value in self.outputs)}")
@@ -229,8 +244,3 @@ def contents_digest(tensor: torch.Tensor) -> bytes:
     """Returns a digest of the bits, which tell 0.0 from -0.0 and find NaN equal to itself."""
     dense = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor.detach())
     return hashlib.blake2b(dense.view(-1).view(torch.uint8).numpy().data).digest()
-
-
-class _Name(str):
-    def __repr__(self) -> str:
-        return str(self)

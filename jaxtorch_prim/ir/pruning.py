@@ -13,7 +13,9 @@ from jaxtorch_prim.ir.verify import graph_pass
 def pruned(graph: Graph, outputs: Sequence[Value]) -> Graph:
     """The graph with these outputs, the checks, and only what those depend on."""
     nodes = needed(graph.nodes, outputs)
-    used = {*outputs, *(value for node in nodes for value in node.operands)}
+    used = set(outputs)
+    for node in nodes:
+        used.update(node.operands)
     constants = {value: tensor for value, tensor in graph.constants.items() if value in used}
     kept = [_without_unused_gradients(node, used) for node in nodes]
     return Graph(graph.inputs, constants, kept, list(outputs))
@@ -25,17 +27,17 @@ def needed(nodes: Sequence[Node], outputs: Sequence[Value]) -> list[Node]:
     read = {value.storage for value in outputs}
     kept = []
     for node in reversed(nodes):
-        if node.is_check or not used.isdisjoint(node.results) or not read.isdisjoint(node.writes):
+        if not used.isdisjoint(node.results) or not read.isdisjoint(node.writes) or node.is_check:
             kept.append(node)
-            operands = node.operands
-            used.update(operands)
-            read.update(value.storage for value in operands)
+            used.update(node.operands)
+            for value in node.operands:
+                read.add(value.storage)
     return kept[::-1]
 
 
 def _without_unused_gradients(node: Node, used: set[Value]) -> Node:
     """Backward operators with several results take a mask of the ones to compute."""
-    if not isinstance(node.op, OpOverload):
+    if not isinstance(node.result, tuple) or not isinstance(node.op, OpOverload):
         return node
     position = operator(node.op).positions.get("output_mask", len(node.args))
     if position >= len(node.args) or len(node.args[position]) != len(node.result):

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from jaxtorch_prim._compat.torch_modes import clean_thread_state
+from jaxtorch_prim._compat.torch_operators import OpOverload
 from jaxtorch_prim._compat.torch_tensors import storage_id
 from jaxtorch_prim.ir import operator_table as table
 from jaxtorch_prim.ir.arguments import frozen
@@ -64,8 +65,9 @@ class _Describer:
         return inputs, tuple(constants), nodes, tuple(map(self._value, graph.outputs))
 
     def _node(self, node: Node) -> Hashable:
-        call = frozen((node.args, node.kwargs, node.result), Value, self._value)
-        return self._op(node.op), call, frozenset(map(self._storage, node.writes))
+        call = frozen((*node.args, node.kwargs or None, node.result), Value, self._value)
+        op = node.op if isinstance(node.op, OpOverload) else self._op(node.op)
+        return op, call, node.writes and frozenset(map(self._storage, node.writes))
 
     def _value(self, value: Value) -> Hashable:
         number = self._values.get(value)

@@ -54,7 +54,7 @@ def using_residuals(
 
     A residual is read only if `counterparts` has this graph's Value for its base.
     """
-    inputs = [dataclasses.replace(residual.passed, storage=object()) for residual in residuals]
+    inputs = [residual.passed.in_storage(object()) for residual in residuals]
     found = {counterparts[r.base]: i for i, r in enumerate(residuals) if r.base in counterparts}
     all_inputs = [*graph.inputs[:position], *inputs, *graph.inputs[position:]]
     graph = dataclasses.replace(graph, inputs=all_inputs)
@@ -72,36 +72,36 @@ def _substituted(graph: Graph, given: dict[Value, Value]) -> tuple[Graph, set[ob
     """
     storages = {base.storage: passed.storage for base, passed in given.items()}
     last_write = {s: i for i, node in enumerate(graph.nodes) for s in node.writes if s in storages}
+    last_write_of_all = max(last_write.values(), default=-1)
     renamed: dict[Value, Value] = {}
-
-    def rename(value: Value) -> Value:
-        if value.storage in storages and value not in renamed:
-            renamed[value] = dataclasses.replace(value, storage=storages[value.storage])
-        return renamed.get(value, value)
-
     nodes, early_reads = [], {}
     for position, node in enumerate(graph.nodes):
-        args, kwargs = map_leaves(rename, (node.args, node.kwargs), Value)
         only_updates = len(node.results) == 1 and node.writes == {node.results[0].storage}
         if only_updates and node.writes <= storages.keys():
             # The residual already holds what this wrote.
-            renamed[node.results[0]] = rename(returned_operand(node, node.results[0]))
+            renamed[node.results[0]] = renamed[returned_operand(node, node.results[0])]
             continue
-        if node.is_check and position < max(last_write.values(), default=-1):
+        if node.is_check and position < last_write_of_all:
             continue
-        result = map_leaves(lambda v: None if v in given else rename(v), node.result, Value)
-        replay = Node(node.op, args, kwargs, result, node.writes)
-        is_view = not node.writes and not node.allocations and not node.is_check
-        if not is_view:
-            stale = {v.storage for v in node.operands if last_write.get(v.storage, -1) >= position}
-            early_reads[replay] = stale
-        if replay.results or replay.writes or node.is_check:
-            nodes.append(replay)
-        for base in node.results:
-            if base in given:
-                order = list(base.memory_order)
-                inverse = sorted(range(len(order)), key=order.__getitem__)
-                nodes.append(Node(aten.permute.default, (given[base], inverse), {}, rename(base)))
-    outputs = [*map(rename, graph.outputs)]
-    misread = {s for node in needed(nodes, outputs) for s in early_reads.get(node, ())}
+        for value in node.results:
+            if value.storage in storages:
+                renamed[value] = value.in_storage(storages[value.storage])
+        bases = [value for value in node.results if value in given]
+        if len(bases) < len(node.results) or node.writes or node.is_check:
+            replay = node
+            if bases:
+                result = map_leaves(lambda v: None if v in given else v, node.result, Value)
+                replay = dataclasses.replace(node, result=result)
+            nodes.append(replay.renamed(renamed))
+            is_view = not node.writes and not node.allocations and not node.is_check
+            if position <= last_write_of_all and not is_view:
+                stale = (v.storage for v in node.operands if last_write.get(v.storage, -1) >= position)
+                early_reads[nodes[-1]] = set(stale)
+        for base in bases:
+            order = base.memory_order
+            inverse = sorted(range(len(order)), key=order.__getitem__)
+            nodes.append(Node(aten.permute.default, (given[base], inverse), {}, renamed[base]))
+    outputs = [renamed.get(value, value) for value in graph.outputs]
+    nodes = needed(nodes, outputs)
+    misread = {storage for node in nodes for storage in early_reads.get(node, ())}
     return dataclasses.replace(graph, nodes=nodes, outputs=outputs), misread

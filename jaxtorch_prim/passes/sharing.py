@@ -32,7 +32,7 @@ def without_repeats(graph: Graph) -> Graph:
     for original in graph.nodes:
         for value in original.results:
             if value.storage in storages:
-                same[value] = dataclasses.replace(value, storage=storages[value.storage])
+                same[value] = value.in_storage(storages[value.storage])
         node = original.renamed(same)
         if _is_pure(node) and fixed.isdisjoint(v.storage for v in (*node.operands, *node.results)):
             signature = _signature(node)

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import sys
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -32,7 +33,9 @@ from jaxtorch_prim.tracing.devices import on_one_gpu
 from jaxtorch_prim.tracing.draws import DrawCounter, missing_key
 from jaxtorch_prim.tracing.interrupts import deliver_interrupts
 from jaxtorch_prim.tracing.trace import Discovery, Facts
+from jaxtorch_prim.tracing.traced_tensors import TracedTensor
 
+_ONLY_TRACED = (TracedTensor,)
 _DEVICE_QUERY = torch.ops.prim.device.default
 _LIFT_FRESH = torch.ops.aten.lift_fresh.default
 
@@ -78,6 +81,12 @@ class BackwardReport:
     cut_graph: bool = False
     # The largest rounding error among the dtypes that they used.
     epsilon: float = 0.0
+
+
+@functools.cache
+def _epsilon(dtype: torch.dtype) -> float:
+    """Returns 0 for a dtype that does not round."""
+    return torch.finfo(dtype).eps if dtype.is_floating_point or dtype.is_complex else 0.0
 
 
 class OperatorGuard(DispatchMode):
@@ -199,7 +208,7 @@ class OperatorGuard(DispatchMode):
             if control_flow.in_python(op) and not self._is_prepared_for_control_flow():
                 raise self.discover(has_control_flow_operators=True)
             return self.execute(op, args, kwargs)
-        if types and any(hasattr(kind, "__tensor_flatten__") for kind in types):
+        if types != _ONLY_TRACED and any(hasattr(kind, "__tensor_flatten__") for kind in types):
             return NotImplemented  # The subclass's own operators on its inner tensors come here.
         if recurrent.starts_cudnn_layer(op, args) and not self._is_prepared_for_cudnn():
             raise self.discover(has_cudnn_layers=True)
@@ -275,8 +284,8 @@ class OperatorGuard(DispatchMode):
         report.cut_graph |= not torch.is_grad_enabled()
         for tensor in tensors:
             report.needs_check |= tensor.layout != torch.strided
-            if tensor.is_floating_point() or tensor.is_complex():
-                report.epsilon = max(report.epsilon, torch.finfo(tensor.dtype).eps)
+            if epsilon := _epsilon(tensor.dtype):
+                report.epsilon = max(report.epsilon, epsilon)
                 report.imported_values |= op is _LIFT_FRESH
 
     def _check_not_checkpointed(self) -> None:

@@ -6,13 +6,13 @@ break the eager calls that XLA's threads are making at the same time.
 
 import dataclasses
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from jaxtorch_prim._compat.torch_modes import no_dispatch_modes
 from jaxtorch_prim._compat.torch_operators import IS_ALL_TRUE, READ_SCALAR, OpOverload
-from jaxtorch_prim._compat.torch_tensors import DATA_DEPENDENT_ERRORS, backward_id, storage_id
+from jaxtorch_prim._compat.torch_tensors import DATA_DEPENDENT_ERRORS, backward_id
 from jaxtorch_prim.errors import TracingError, UnsupportedCodeError
 from jaxtorch_prim.ir import operator_table as table
 from jaxtorch_prim.ir.draws import Draw, SeededDraw
@@ -45,15 +45,8 @@ from jaxtorch_prim.tracing.traced_tensors import (
 aten = torch.ops.aten
 
 _LIFT_FRESH = aten.lift_fresh.default
-
-
-class _Entry(NamedTuple):
-    """A tensor's Value, and what the tensor was like when it got that."""
-
-    tensor: torch.Tensor
-    value: Value
-    tensor_type: TensorType
-    storage_id: int
+_NO_WRITES: frozenset[object] = frozenset()
+_UNKNOWN_TENSOR = "it assigns to .data, or uses a tensor kept from an earlier trace"
 
 
 class Recorder(OperatorGuard):
@@ -82,10 +75,9 @@ class Recorder(OperatorGuard):
         self.wants_answers = False
         # Those that stand for several tensors, of which a resize would change only one.
         self._aliased: set[Value] = set()
-        # These three hold on to their tensors, so that no id is used twice.
-        self._values: dict[int, _Entry] = {}
+        # These two hold on to their tensors, so that no id or storage's address is used twice.
+        self._traced: list[TracedTensor] = []
         self._stand_ins: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
-        self._storages: dict[int, tuple[torch.UntypedStorage, object]] = {}
 
     def placeholders(self, specs: Iterable[Spec]) -> list[torch.Tensor]:
         """Returns fake tensors that are further inputs of the graph."""
@@ -109,7 +101,10 @@ class Recorder(OperatorGuard):
         """The whole recording, unpruned. An input that the code wrote to is copied first."""
         if self._subscripts.would_differ(outputs, ()):
             raise self.stop(TracingError(subscripts.REASON))
-        values = [self.value(self.as_fake(tensor)) for tensor in outputs]
+        fakes = [*map(self.as_fake, outputs)]
+        if not all(map(self.owns, fakes)):
+            raise self.stop(TracingError(_UNKNOWN_TENSOR))
+        values = [*map(self.value, fakes)]
         written = {storage for node in self.nodes for storage in node.writes}
         if any(value.storage in written for value in self.constants):
             # It wrote through a view, which hid that from the guard.
@@ -121,17 +116,11 @@ class Recorder(OperatorGuard):
                 copies.append(Node(aten.clone.default, (inputs[i],), {}, value))
         return Graph(inputs, dict(self.constants), copies + self.nodes, values)
 
-    def value(self, tensor: Any) -> Value:
-        entry = self._values.get(id(tensor))
-        if (
-            entry is None
-            or entry.tensor_type is not tensor.tensor_type
-            or entry.storage_id != storage_id(tensor)
-        ):
-            raise self.stop(
-                TracingError("it assigns to .data, or uses a tensor kept from an earlier trace")
-            )
-        return entry.value
+    def value(self, tensor: torch.Tensor) -> Value:
+        value = getattr(tensor, "graph_value", None)
+        if value is None:
+            raise self.stop(TracingError(_UNKNOWN_TENSOR))
+        return value
 
     def emit(
         self,
@@ -139,12 +128,12 @@ class Recorder(OperatorGuard):
         args: Sequence[Any],
         kwargs: dict[str, Any],
         compute: Callable[[], Any],
-        written: Iterable[torch.Tensor] = (),
+        written: Tensors = (),
     ) -> Any:
         """Records a call on fake tensors, whose fake result `compute` gives."""
         node_args = map_leaves(self.value, tuple(args), torch.Tensor)
         node_kwargs = map_leaves(self.value, kwargs, torch.Tensor) if kwargs else {}
-        writes = frozenset(map(self._storage, written))
+        writes = frozenset(self.value(t).storage for t in written) if written else _NO_WRITES
         result = compute()
         values = map_leaves(self._define, result, torch.Tensor)
         node = Node(op, node_args, node_kwargs, values, writes)
@@ -367,20 +356,15 @@ class Recorder(OperatorGuard):
         if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
             raise self.stop(TracingError(f"it uses the tensor subclass {type(tensor).__name__}"))
 
-    def _storage(self, tensor: torch.Tensor) -> object:
-        address = storage_id(tensor)
-        if address not in self._storages:
-            self._storages[address] = tensor.untyped_storage(), object()
-        return self._storages[address][1]
-
     def _define(self, tensor: Any) -> Value:
-        like, storage = tensor.tensor_type, self._storage(tensor)
+        like, storage = tensor.tensor_type, tensor.graph_storage
         value = Value(like.shape, like.strides, like.offset, like.dtype, like.device, storage)
         self._assign(tensor, value)
         return value
 
     def _assign(self, tensor: TracedTensor, value: Value) -> None:
-        self._values[id(tensor)] = _Entry(tensor, value, tensor.tensor_type, storage_id(tensor))
+        tensor.graph_value = value
+        self._traced.append(tensor)
         if not value.shape:
             self._subscripts.watch(tensor)
 

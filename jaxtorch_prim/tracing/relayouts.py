@@ -25,7 +25,7 @@ class Relayouts:
 
     def would_mislead(self, op: OpOverload, first: object, written: Iterable[torch.Tensor]) -> bool:
         """Takes each operator in order, with its first argument."""
-        if not self._with_relaid_view.isdisjoint(map(storage_id, written)):
+        if written and not self._with_relaid_view.isdisjoint(map(storage_id, written)):
             return True
         if not isinstance(first, torch.Tensor) or not first.requires_grad:
             return False

@@ -43,7 +43,9 @@ def outcome(
     """
     base = op if isinstance(op, OpOverload) else op.op
     arguments = frozen((*args, kwargs or None), TracedTensor, _type_of)
-    key = operator(base), type(op), arguments, device, asks_real_kernel, kernel_settings()
+    # Half of all operators are views, for which no setting picks a kernel.
+    settings = None if base.is_view else kernel_settings()
+    key = operator(base), type(op), arguments, device, asks_real_kernel, settings
     found = _outcomes.get(key)
     if found is not None:
         return found

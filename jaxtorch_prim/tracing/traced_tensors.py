@@ -15,6 +15,7 @@ import torch
 from jaxtorch_prim._compat import torch_fakes
 from jaxtorch_prim._compat.torch_tensors import is_zero_tensor, storage_id
 from jaxtorch_prim.errors import TracingError
+from jaxtorch_prim.ir.graph import Value
 from jaxtorch_prim.ir.sizes import contiguous_strides, same_sizes, span, symbols_in
 from jaxtorch_prim.ir.trees import leaves, map_leaves, with_leaves
 from jaxtorch_prim.tracing import probing
@@ -93,8 +94,12 @@ def is_strided(tensor: torch.Tensor) -> bool:
 class TracedTensor(torch_fakes.WrapperFake):
     """Make one with `new_traced`. Views share a storage, as real ones do."""
 
-    __slots__ = ("tensor_type",)
+    __slots__ = "graph_storage", "graph_value", "tensor_type"
     tensor_type: TensorType
+    # The `storage` of its Values, which its views have too.
+    graph_storage: object
+    # None if no recorder has seen it being made.
+    graph_value: Value | None
 
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -103,17 +108,21 @@ class TracedTensor(torch_fakes.WrapperFake):
         return outcome.apply(leaves((args, kwargs), TracedTensor))
 
     def _assign_data(self, data: torch.Tensor) -> None:
-        """No operator reports this assignment, which may change the tensor's type."""
+        """No operator reports this assignment, so the tensor may no longer match its Value."""
+        before = storage_id(self), self.tensor_type
         torch.Tensor.data.__set__(self, data)  # type: ignore[attr-defined]
         self.tensor_type = TensorType.of(self)
+        if (storage_id(self), self.tensor_type) != before:
+            self.graph_value = None
 
     data = property(torch.Tensor.data.__get__, _assign_data)  # type: ignore[attr-defined,assignment]
 
 
-def new_traced(like: TensorType, base: torch.Tensor | None = None) -> TracedTensor:
+def new_traced(like: TensorType, base: TracedTensor | None = None) -> TracedTensor:
     """Returns a tensor in `base`'s storage, or else in a new one."""
     tensor = torch_fakes.new_wrapper(TracedTensor, like, base)
-    tensor.tensor_type = like
+    tensor.tensor_type, tensor.graph_value = like, None
+    tensor.graph_storage = object() if base is None else base.graph_storage
     return tensor
 
 

@@ -142,6 +142,9 @@ class _Writer(Interpreter[str]):
             call = f"{self._global(torch.view_as_real)}({arguments[0]}.resolve_conj())"
         else:
             call = f"{self._callee(node)}({', '.join(arguments)})"
+        if isinstance(node.result, Value) and dead and dead[0] is not node.result:
+            # Taking a dead operand's variable frees that operand too, and spares a `del`.
+            self.known[node.result], dead = self.known[dead[0]], dead[1:]
         lines = [f"{self._target(node.result)} = {call}" if node.results else call]
         for value in node.allocations:
             if value.storage in self._exact_layout:
@@ -154,7 +157,7 @@ class _Writer(Interpreter[str]):
     def _callee(self, node: Node) -> str:
         if not isinstance(node.op, OpOverload):
             return self._global(_callable(node))
-        key = id(node.op), frozen((*node.args, node.kwargs), Value, _shape_and_dtype)
+        key = id(node.op), frozen((*node.args, node.kwargs or None), Value, _shape_and_dtype)
         if key not in self._callees:
             self._callees[key] = self._global(_callable(node))
         return self._callees[key]
