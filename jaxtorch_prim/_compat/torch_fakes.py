@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from jaxtorch_prim._compat.lookup import require_attributes, required
-from jaxtorch_prim._compat.torch_tensors import FakeTensor
+from jaxtorch_prim._compat.torch_tensors import FakeTensor, holds_own_memory
 
 _FakeTensorMode = required("torch._subclasses.fake_tensor:FakeTensorMode")
 require_attributes(_FakeTensorMode, "_allow_unsafe_data_ptr_access", "shape_env")
@@ -92,7 +92,7 @@ class WrapperFake(FakeTensor):
     __slots__ = ()
     constant = real_tensor = pytype = dispatch_keys = None
     fake_device = torch.Tensor.device
-    fake_mode = property(lambda _: _own_mode())  # type: ignore[assignment]
+    fake_mode = property(lambda _: _own_mode())
 
 
 # `FakeTensor` overrides these to hide its meta tensor, which this class does not have.
@@ -125,6 +125,16 @@ def new_wrapper(cls: type[WrapperFake], like: Any, base: torch.Tensor | None) ->
         _set_conj(tensor, like.is_conj)
         _set_neg(tensor, like.is_neg)
     return tensor
+
+
+def has_null_storage(tensor: torch.Tensor) -> bool:
+    """Whether a plain tensor has been given a wrapper's storage."""
+    if holds_own_memory(tensor):
+        try:
+            tensor.untyped_storage().data_ptr()
+        except RuntimeError:
+            return not tensor._is_zerotensor()
+    return False
 
 
 def set_layout(tensor: WrapperFake, like: Any) -> None:

@@ -29,7 +29,7 @@ def frozen(tree: Any, kind: type, describe: Callable[[Any], Hashable]) -> Hashab
             else:
                 items.append(frozen(item, kind, describe))
         return tuple(items)
-    cls = type(tree)
+    cls: Any = type(tree)
     if cls in _EXACT:
         return tree
     if isinstance(tree, kind):

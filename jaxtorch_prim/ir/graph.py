@@ -206,7 +206,9 @@ class Graph:
         def show(item: Any) -> str:
             if isinstance(item, Value):
                 return names[item]
-            return f"[{', '.join(map(show, item))}]" if isinstance(item, (list, tuple)) else repr(item)
+            return (
+                f"[{', '.join(map(show, item))}]" if isinstance(item, (list, tuple)) else repr(item)
+            )
 
         lines = [f"{declare([value])} = constant" for value in self.constants]
         for node in self.nodes:

@@ -89,7 +89,8 @@ class _Describer:
         # By its fields, since `Require(message, 1) == Require(message, True)`.
         fields = dict(vars(op))
         inner = fields.pop("op", None)
-        return type(op), self._op(inner), frozen(fields, Value, self._value)
+        kind: Any = type(op)
+        return kind, self._op(inner), frozen(fields, Value, self._value)
 
 
 def _recorded_alike(then: Graph, now: Graph) -> bool:

@@ -95,7 +95,9 @@ def _substituted(graph: Graph, given: dict[Value, Value]) -> tuple[Graph, set[ob
             nodes.append(replay.renamed(renamed))
             is_view = not node.writes and not node.allocations and not node.is_check
             if position <= last_write_of_all and not is_view:
-                stale = (v.storage for v in node.operands if last_write.get(v.storage, -1) >= position)
+                stale = (
+                    v.storage for v in node.operands if last_write.get(v.storage, -1) >= position
+                )
                 early_reads[nodes[-1]] = set(stale)
         for base in bases:
             order = base.memory_order

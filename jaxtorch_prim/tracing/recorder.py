@@ -4,12 +4,14 @@
 break the eager calls that XLA's threads are making at the same time.
 """
 
+import contextlib
 import dataclasses
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 
+from jaxtorch_prim._compat.torch_fakes import has_null_storage
 from jaxtorch_prim._compat.torch_modes import no_dispatch_modes
 from jaxtorch_prim._compat.torch_operators import IS_ALL_TRUE, READ_SCALAR, OpOverload
 from jaxtorch_prim._compat.torch_tensors import DATA_DEPENDENT_ERRORS, backward_id
@@ -44,6 +46,8 @@ from jaxtorch_prim.tracing.traced_tensors import (
 
 aten = torch.ops.aten
 
+_DETACH = aten.detach.default
+_IS_SET_TO = aten.is_set_to.default
 _LIFT_FRESH = aten.lift_fresh.default
 _NO_WRITES: frozenset[object] = frozenset()
 _UNKNOWN_TENSOR = "it assigns to .data, or uses a tensor kept from an earlier trace"
@@ -116,6 +120,19 @@ class Recorder(OperatorGuard):
                 copies.append(Node(aten.clone.default, (inputs[i],), {}, value))
         return Graph(inputs, dict(self.constants), copies + self.nodes, values)
 
+    @contextlib.contextmanager
+    def watching(self, *, mark_draws: bool) -> Iterator[None]:
+        """Also undoes `weight.data = f(weight)`, which leaves a captured tensor with no memory."""
+        try:
+            with super().watching(mark_draws=mark_draws):
+                yield
+        finally:
+            clobbered = [pair for pair in self._stand_ins.values() if has_null_storage(pair[0])]
+            for tensor, fake in clobbered:
+                tensor.data = self.constants[self.value(fake)]
+        if clobbered:
+            raise TracingError(_UNKNOWN_TENSOR)
+
     def value(self, tensor: torch.Tensor) -> Value:
         value = getattr(tensor, "graph_value", None)
         if value is None:
@@ -186,6 +203,9 @@ class Recorder(OperatorGuard):
         return self.execute(SeededDraw(op), (running, *args), kwargs)
 
     def execute(self, op: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        if op is _DETACH and isinstance(args[0], TracedTensor):
+            # A third of all calls: autograd detaches what it saves.
+            return self._alias(args[0], new_traced(args[0].tensor_type, args[0]))
         is_draw = isinstance(op, (Draw, SeededDraw))
         base = op.op if is_draw else op  # type: ignore[attr-defined]
         if not isinstance(base, OpOverload):
@@ -193,6 +213,8 @@ class Recorder(OperatorGuard):
         info, args = operator(base), workspaces.with_own_workspaces(self.execute, op, args)
         tensors = leaves((*args, kwargs), torch.Tensor)
         real = [tensor for tensor in tensors if not isinstance(tensor, TracedTensor)]
+        for tensor in real:
+            self._check_has_memory(tensor)
         written = info.written(args[is_draw:], kwargs)
         self._check_views(base, args, tensors, written)
         if (classes := self._one_hot.classes_compared(base, args)) is not None:
@@ -215,6 +237,10 @@ class Recorder(OperatorGuard):
                 raise self._cannot_change_real_tensor()
             args, kwargs = map_leaves(self.as_fake, (args, kwargs), torch.Tensor)
             tensors = leaves((args, kwargs), torch.Tensor)
+        if base is _IS_SET_TO:
+            # A fake kernel would compare stand-ins, which never share a storage.
+            a, b = map(self.value, args)
+            return a.storage is b.storage and a.layout == b.layout
         try:
             outcome = result_types.outcome(
                 op, args, kwargs, self._indexed_device, self._is_users_code
@@ -281,6 +307,7 @@ class Recorder(OperatorGuard):
         """Returns a fake tensor. A real one becomes a constant of the graph."""
         if isinstance(tensor, TracedTensor):
             return tensor
+        self._check_has_memory(tensor)
         with no_dispatch_modes():
             _, known = self._stand_ins.get(id(tensor), (None, None))
             is_literal = self.owns(tensor)
@@ -349,6 +376,11 @@ class Recorder(OperatorGuard):
         if view is None or not view.is_view:
             raise self.stop(TracingError(f"it calls {op}"))
         return view
+
+    def _check_has_memory(self, tensor: torch.Tensor) -> None:
+        """After `real.data = traced`, a real kernel would read from a null pointer."""
+        if has_null_storage(tensor):
+            raise self.stop(TracingError(_UNKNOWN_TENSOR))
 
     def _check_plain(self, tensor: torch.Tensor) -> None:
         if not is_strided(tensor):

@@ -6,7 +6,6 @@ Llama of 30 layers makes about 6,000 in a gradient step, and 130 of them differ.
 
 import contextlib
 import functools
-from collections.abc import Hashable
 from operator import attrgetter
 from typing import Any
 
@@ -30,7 +29,7 @@ from jaxtorch_prim.tracing.traced_tensors import (
 )
 
 MOST_OUTCOMES = 8192
-_outcomes: dict[Hashable, Outcome] = {}
+_outcomes: dict[tuple[object, ...], Outcome] = {}
 _type_of = attrgetter("tensor_type")
 
 
@@ -62,9 +61,21 @@ def outcome(
 
 
 def _fake_results(op: Any, args: Any, kwargs: dict[str, Any], fake_mode: Any) -> Any:
+    if op is torch.ops.aten.native_group_norm_backward.default and _is_plain_norm(args):
+        # Torch's fake kernel runs the whole formula, which takes 40 ms. A U-Net has a dozen shapes.
+        x, weight, wanted = args[1], args[4], args[-1]
+        pairs = zip((x, weight, weight), wanted, strict=True)
+        return tuple(like.new_empty(like.shape) if is_wanted else None for like, is_wanted in pairs)
     if isinstance(op, OpOverload):
         return run_fake_kernel(op, args, kwargs, fake_mode)
     return run_fake_kernel(op.op, args[1:], kwargs, fake_mode)
+
+
+def _is_plain_norm(args: Any) -> bool:
+    """Whether it has weights, and operands that are contiguous and of one dtype."""
+    tensors = leaves(args, torch.Tensor)
+    is_alike = all(t.is_contiguous() and t.dtype == tensors[0].dtype for t in tensors)
+    return is_alike and args[4] is not None
 
 
 def _symbolic_results(op: Any, args: Any, kwargs: dict[str, Any], fake_mode: Any) -> Any:

@@ -8,7 +8,7 @@ types alone, so it can be applied again without the kernel.
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
@@ -72,6 +72,7 @@ class TensorType:
         strides: Sequence[int] | None = None,
     ) -> "TensorType":
         """Returns the type of a tensor that has a storage to itself. By default it is row-major."""
+        shape = torch.Size(shape)  # So that no NumPy integer is remembered for a Python one.
         strides = contiguous_strides(shape) if strides is None else tuple(strides)
         size = span(shape, strides, 0) * dtype.itemsize
         return _interned(tuple(shape), strides, 0, dtype, device, size, False, False, False)
@@ -102,10 +103,18 @@ class TracedTensor(torch_fakes.WrapperFake):
     graph_value: Value | None
 
     @classmethod
-    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, op: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
         """Runs only where no recorder is watching, such as on another thread."""
         outcome = infer(lambda *call: run_fake_kernel(op, *call), args, kwargs or {})
         return outcome.apply(leaves((args, kwargs), TracedTensor))
+
+    def __reduce_ex__(self, protocol: object) -> NoReturn:
+        raise TracingError("it copies or pickles a tensor's memory (use clone instead)")
+
+    def __deepcopy__(self, memo: object) -> NoReturn:
+        self.__reduce_ex__(None)
 
     def _assign_data(self, data: torch.Tensor) -> None:
         """No operator reports this assignment, so the tensor may no longer match its Value."""
@@ -115,7 +124,7 @@ class TracedTensor(torch_fakes.WrapperFake):
         if (storage_id(self), self.tensor_type) != before:
             self.graph_value = None
 
-    data = property(torch.Tensor.data.__get__, _assign_data)  # type: ignore[attr-defined,assignment]
+    data = property(torch.Tensor.data.__get__, _assign_data)  # type: ignore[attr-defined]
 
 
 def new_traced(like: TensorType, base: TracedTensor | None = None) -> TracedTensor:
@@ -192,7 +201,7 @@ def infer(kernel: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Outc
         result = kernel(*with_leaves((args, kwargs), fakes, TracedTensor), fake_mode)
     new_layouts = {}
     for position, (fake, like) in enumerate(zip(fakes, types, strict=True)):
-        layout = *fake.shape, *fake.stride(), fake.storage_offset()
+        layout: Any = *fake.shape, *fake.stride(), fake.storage_offset()
         if not same_sizes(layout, like.sizes[:-1]):
             new_layouts[position] = TensorType.of(fake)
 

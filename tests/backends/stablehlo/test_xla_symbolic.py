@@ -105,7 +105,7 @@ def test_a_size_that_takes_another_branch_is_spoilt():
 
 
 def test_a_failed_validation_is_spoilt():
-    f = make_primitive(lambda x: torch.distributions.Normal(0, x).log_prob(x), backend="xla")
+    f = make_primitive(lambda x: torch.distributions.Normal(0, x, True).log_prob(x), backend="xla")
     artefact = exported(f, "b, 4")
     assert jnp.isfinite(artefact.call(jnp.ones((3, 4)))).all()
     assert jnp.isnan(artefact.call(jnp.ones((3, 4)).at[2, 1].set(-1))).all()

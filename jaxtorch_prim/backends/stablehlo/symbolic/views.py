@@ -25,7 +25,8 @@ def viewed(node: Node, x: Array) -> list[Array]:
     """Returns the results of a view operator, given its first operand."""
     if node.results[0].dtype != node.args[0].dtype:
         raise NoTranslation(f"{node.op} has no translation for symbolic sizes")
-    given = named_arguments(node.op, node.args, node.kwargs)
+    assert node.overload is not None
+    given = named_arguments(node.overload, node.args, node.kwargs)
     if node.op not in table.SPLITS:
         return [_view(node.name, x, given, node.result.shape)]
     axis = given["dim"] % x.ndim
