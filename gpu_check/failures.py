@@ -13,6 +13,8 @@ OUTCOMES = "outcomes.jsonl"
 STATES = ("not started", "running", "passed", "skipped", "failed")
 LACKS = "it needs "
 _CAUSES_SHOWN = 4
+# An error in a compiled call quotes one of these before it says what went wrong.
+_TRACEBACK = re.compile(r"Traceback \(most recent call last\):\n(  .*\n)*")
 
 
 class Outcome(NamedTuple):
@@ -25,8 +27,8 @@ class Outcome(NamedTuple):
 
 
 def one_line(message: str) -> str:
-    line = " ".join(message.split())
-    return line if len(line) <= 160 else f"{line[:157]}..."
+    line = " ".join(_TRACEBACK.sub("", message).split())
+    return line if len(line) <= 200 else f"{line[:197]}..."
 
 
 def append(path: Path, outcomes: list[Outcome]) -> None:

@@ -9,6 +9,7 @@ import time
 import zipfile
 from pathlib import Path
 
+import jax
 import pytest
 import torch
 
@@ -20,7 +21,8 @@ from gpu_check.__main__ import run_part, run_parts
 from gpu_check.parts import Benchmark, Findings, Part, SelfCheck
 from gpu_check.parts import Tests as Pytest
 from gpu_check.results import Results
-from jaxtorch_prim import diagnostics
+from jaxtorch_prim import diagnostics, make_primitive
+from support import AT_ANY_TIME, normal
 
 # A torch whose context a test can break, and a machine that lacks two libraries.
 CONFTEST = """
@@ -202,6 +204,16 @@ def test_what_needs_a_missing_optional_library_is_left_out_and_listed(tmp_path):
     (tmp_path / "test_typo.py").write_text("import a_module_of_ours_that_has_moved")
     passed, summary, _ = run(part, tmp_path)
     assert not passed and "1 x ModuleNotFoundError: No module named 'a_module_of" in summary
+
+
+def test_the_cause_of_an_error_in_a_compiled_call_fits_on_its_line():
+    def fails(x):
+        raise LookupError("the real cause")
+
+    f = make_primitive(fails, backend="eager", out_shapes=lambda x: x)
+    with pytest.raises(AT_ANY_TIME, match="Traceback") as caught:
+        jax.jit(f)(normal(2)).block_until_ready()
+    assert "failed: LookupError: the real cause" in failures.one_line(str(caught.value))
 
 
 def test_a_line_that_a_kill_cut_short_is_ignored(tmp_path):
