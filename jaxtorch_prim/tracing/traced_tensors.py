@@ -106,7 +106,9 @@ class TracedTensor(torch_fakes.WrapperFake):
     def __torch_dispatch__(  # type: ignore[override]
         cls, op: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        """Runs only where no recorder is watching, such as on another thread."""
+        """Runs where no recorder takes the call, such as on another thread."""
+        if not all(issubclass(kind, TracedTensor) for kind in types):
+            return NotImplemented  # Another subclass unwraps itself, and a recorder sees the rest.
         outcome = infer(lambda *call: run_fake_kernel(op, *call), args, kwargs or {})
         return outcome.apply(leaves((args, kwargs), TracedTensor))
 
