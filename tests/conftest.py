@@ -68,3 +68,17 @@ def x64():
 def jit(request):
     """`jax.jit`, or nothing at all."""
     return jax.jit if request.param == "jit" else lambda function: function
+
+
+@pytest.fixture
+def compilations():
+    """A list that gets an entry whenever XLA compiles."""
+    seen = []
+
+    def note(event, seconds, **details):
+        if event.endswith("backend_compile_duration"):
+            seen.append(details)
+
+    jax.monitoring.register_event_duration_secs_listener(note)
+    yield seen
+    jax.monitoring.unregister_event_duration_listener(note)

@@ -20,6 +20,8 @@ _dispatch_mode = required("torch._C:_get_dispatch_mode")
 _FX_MODE = required("torch._C:_TorchDispatchModeKey.PROXY")
 _mode_stack = required("torch.utils._python_dispatch:_get_current_dispatch_mode_stack")
 _TORCH_PYTREE_NODES = required("torch.utils._pytree:SUPPORTED_NODES")
+_ArrayImpl = optional("jax._src.array:ArrayImpl")
+_array_to_capsule = optional("jax._src.lib:_jax.buffer_to_dlpack_managed_tensor")
 _capsule_to_array = optional("jax._src.lib:_jax.dlpack_managed_tensor_to_buffer")
 
 
@@ -28,16 +30,41 @@ def torch_pytree_node(kind: type) -> Any:
     return _TORCH_PYTREE_NODES.get(kind)
 
 
-def import_host_capsule(capsule: Any) -> jax.Array:
-    """Shares a dense, aligned CPU tensor with JAX."""
+def import_host_capsule(capsule: Any, device: Any = None) -> jax.Array:
+    """Shares a dense, aligned CPU tensor with JAX, on one of its CPU devices."""
     if _imports_directly():
-        return _import_directly(capsule)
-    return jax.dlpack.from_dlpack(_HostCapsule(capsule), copy=False)
+        return _import_directly(capsule, device)
+    return jax.device_put(jax.dlpack.from_dlpack(_HostCapsule(capsule), copy=False), device)
 
 
-def _import_directly(capsule: Any) -> jax.Array:
+def _import_directly(capsule: Any, device: Any = None) -> jax.Array:
     """`jax.dlpack.from_dlpack` takes several times as long."""
-    return _capsule_to_array(capsule, jax.local_devices(backend="cpu")[0], None, False)
+    return _capsule_to_array(capsule, device or jax.local_devices(backend="cpu")[0], None, False)
+
+
+def export_host_capsule(array: jax.Array) -> Any:
+    """Waits for a CPU array, and shares its memory. `__dlpack__` takes three times as long."""
+    return _array_to_capsule(array) if _array_to_capsule else array.__dlpack__()
+
+
+def uncommitted(array: jax.Array) -> jax.Array:
+    """Returns an array on the default device as one that JAX is free to move to another."""
+    if _can_rewrap():
+        return _rewrapped(array)
+    return jax.device_put(np.asarray(array))
+
+
+def _rewrapped(array: jax.Array) -> jax.Array:
+    return _ArrayImpl(array.aval, array.sharding, [array], committed=False, _skip_checks=True)
+
+
+@functools.cache
+def _can_rewrap() -> bool:
+    def probe() -> bool:
+        array = _rewrapped(jax.device_put(np.int32([1, 2]), jax.local_devices()[0]))
+        return not array.committed and array.tolist() == [1, 2]
+
+    return bool(works("uncommitted results", probe))
 
 
 @functools.cache

@@ -88,14 +88,23 @@ def concrete_avals(arrays: Sequence[Any]) -> tuple[Any, ...] | None:
     return None
 
 
+def is_transforming() -> bool:
+    """Whether JAX is tracing, even if no operand of the present call is a tracer."""
+    return bool(_trace_state() != _UNTRANSFORMED)
+
+
 def is_under_vmap() -> bool:
     """It only decides a warning, so it is false where JAX does not say."""
     return bool(_under_vmap and _under_vmap())
 
 
+class CallsJax(UnsupportedCodeError):
+    """The torch code has called JAX while it was running."""
+
+
 class _RefusingTrace(jax.core.Trace):
     def refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise UnsupportedCodeError(
+        raise CallsJax(
             "The wrapped torch code called JAX, or another wrapped function. It runs on a thread "
             "that XLA is waiting for, so that could deadlock. Move the JAX call outside the "
             "function, or call the inner torch code directly. make_torch_function works inside "

@@ -11,14 +11,16 @@ from typing import Any
 
 import torch
 
-from jaxtorch_prim._compat.lookup import required
+from jaxtorch_prim._compat.lookup import optional, required
 from jaxtorch_prim._compat.torch_operators import OpOverload
 
 Handler = Callable[[OpOverload, Any, dict[str, Any]], Any]
 
 _KEY_NAME = "TESTING_ONLY_GenericMode"
-_KEY = required("torch._C:_dispatch_key_parse")(_KEY_NAME)
-_ONLY_KEY = required("torch._C:DispatchKeySet")(_KEY)
+# Torch keeps that key for its own tests, and may drop it. Every call is then watched.
+_parse_key = optional("torch._C:_dispatch_key_parse")
+_KEY = _parse_key(_KEY_NAME) if _parse_key else None
+_ONLY_KEY = None if _KEY is None else required("torch._C:DispatchKeySet")(_KEY)
 _set_included = required("torch._C:_dispatch_tls_set_dispatch_key_included")
 _without_keys = required("torch._C:_ExcludeDispatchKeyGuard")
 _operator_names = required("torch._C:_dispatch_get_all_op_names")
@@ -27,6 +29,10 @@ _has_kernel = required("torch._C:_dispatch_has_kernel_for_dispatch_key")
 _library: list[torch.library.Library] = []
 _registering = threading.Lock()
 _thread = threading.local()
+
+
+def can_handle_draws() -> bool:
+    return _KEY is not None
 
 
 def start_handling_draws(handler: Handler) -> None:

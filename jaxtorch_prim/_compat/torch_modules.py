@@ -13,8 +13,11 @@ from torch import nn
 from jaxtorch_prim._compat.lookup import require_attributes, required
 
 require_attributes(nn.Module(), "_parameters", "_buffers", "_modules", "_compiled_call_impl")
-require_attributes(nn.Module(), "_forward_hooks", "_apply")
+require_attributes(nn.Module(), "_forward_hooks", "_apply", "_non_persistent_buffers_set")
 require_attributes(nn.RNNBase, "_flat_weights_names", "_flat_weight_refs")
+
+# The attributes in which a module keeps its weights and submodules.
+MODULE_TABLES = "_parameters", "_buffers", "_modules"
 
 
 def parameter_table(module: nn.Module) -> Any:
@@ -27,6 +30,11 @@ def buffer_table(module: nn.Module) -> Any:
 
 def submodule_table(module: nn.Module) -> Any:
     return module._modules
+
+
+def is_persistent(module: nn.Module, buffer: str) -> bool:
+    """Whether a buffer is part of the module's `state_dict`."""
+    return buffer not in module._non_persistent_buffers_set
 
 
 def forward_hooks(module: nn.Module) -> Any:
@@ -44,8 +52,12 @@ def obsolete_key_patterns(module: nn.Module) -> list[str]:
 
 
 def is_scripted(module: object) -> bool:
+    return is_scripted_class(type(module))
+
+
+def is_scripted_class(cls: type) -> bool:
     """Torch is removing TorchScript. Without it, no module is scripted."""
-    return isinstance(module, getattr(torch.jit, "ScriptModule", ()))
+    return issubclass(cls, getattr(torch.jit, "ScriptModule", ()))
 
 
 def copy_scripted(module: Any) -> nn.Module:
@@ -70,14 +82,18 @@ def _compiled_module_type() -> type:
     return required("torch._dynamo:OptimizedModule")
 
 
-def refresh_cached_weights(replica: nn.Module) -> None:
+def _refresh_cached_weights(replica: nn.Module) -> None:
     """Updates the list of its weights that a recurrent layer keeps beside the parameters."""
     if isinstance(replica, nn.RNNBase):
         # Finding them up to date, forward does not try to flatten the weights in place.
         flat = [getattr(replica, name, None) for name in replica._flat_weights_names]
         replica._flat_weights = flat
         replica._flat_weight_refs = [None if w is None else weakref.ref(w) for w in flat]
-        # Many models call this themselves. It would move the weights, which are not the copy's own.
+
+
+def stop_flattening(replica: nn.Module) -> None:
+    """Many models call `flatten_parameters`. It would move weights that are not the copy's own."""
+    if isinstance(replica, nn.RNNBase):
         vars(replica)["flatten_parameters"] = _do_nothing
 
 
@@ -101,4 +117,4 @@ def _apply(module: Any, convert: Any, *args: Any, **kwargs: Any) -> Any:
         return type(module)._apply(module, convert, *args, **kwargs)
     finally:
         vars(module)["_parameters"] = kept
-        refresh_cached_weights(module)
+        _refresh_cached_weights(module)

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from jaxtorch_prim._compat.lookup import require_attributes, required
+from jaxtorch_prim._compat.lookup import optional, require_attributes, required
 
 if TYPE_CHECKING:
     from torch._subclasses.fake_tensor import FakeTensor as FakeTensor
@@ -87,6 +87,58 @@ def unbatched(tensor: torch.Tensor) -> torch.Tensor:
 def mark_as_parameter(tensor: torch.Tensor) -> None:
     """Makes `isinstance(tensor, nn.Parameter)` true."""
     vars(tensor)["_is_param"] = True
+
+
+# The dict that holds a tensor's gradient hooks, or None if it has never had one.
+gradient_hook_table: Callable[[torch.Tensor], Any] = operator.attrgetter("_backward_hooks")
+
+
+class _CountedData(torch.Tensor):
+    __torch_function__ = required("torch._C:_disabled_torch_function_impl")
+
+    @property
+    def data(self) -> torch.Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, value: torch.Tensor) -> None:
+        torch.Tensor.data.__set__(self, value)  # type: ignore[attr-defined]
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
+        made = memo[id(self)] = self.detach().clone().requires_grad_(self.requires_grad)
+        vars(made).update(vars(self))
+        return made
+
+
+def with_counted_data(tensor: torch.Tensor) -> torch.Tensor:
+    """Makes `tensor.data.add_()` increase a plain tensor's version counter, which it would not."""
+    if type(tensor) is torch.Tensor:
+        tensor.__class__ = _CountedData
+    return tensor
+
+
+_without_python_dispatch = required("torch._C:_DisableTorchDispatch")
+_refuse_mutable_address = optional("torch._C:_set_throw_on_mutable_data_ptr")
+
+
+def read_only_alias(tensor: torch.Tensor) -> torch.Tensor | None:
+    """Returns a tensor on the same memory, which raises for any attempt to get write access.
+
+    That covers kernels, `.numpy()` and `.data_ptr()`. None if torch cannot make one of this tensor.
+    """
+    is_dense = tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_quantized)
+    is_lazy = tensor.is_conj() or tensor.is_neg()
+    if not _refuse_mutable_address or not is_dense or is_lazy or type(tensor) is not torch.Tensor:
+        return None
+    with _without_python_dispatch():
+        alias = torch.from_dlpack(torch.to_dlpack(tensor.detach()))
+    _refuse_mutable_address(alias)
+    return alias
+
+
+def is_refused_address(error: BaseException) -> bool:
+    """Whether code has asked for write access to a `read_only_alias`. Torch has no class for it."""
+    return "Cannot access data pointer" in str(error)
 
 
 def gradient_hooks(tensor: torch.Tensor) -> list[Callable[..., Any]]:

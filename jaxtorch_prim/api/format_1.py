@@ -7,7 +7,7 @@ from typing import Any
 
 from jaxtorch_prim.api import make_primitive
 from jaxtorch_prim.backends.registry import BACKENDS
-from jaxtorch_prim.frontend.flat_code import WrappedCode
+from jaxtorch_prim.calls.wrapped_code import WrappedCode
 from jaxtorch_prim.programs.origin import Options
 
 

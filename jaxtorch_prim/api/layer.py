@@ -14,16 +14,18 @@ from torch import nn
 
 from jaxtorch_prim._compat.jax_internals import is_under_vmap
 from jaxtorch_prim.api.make_primitive import make_primitive
-from jaxtorch_prim.api.stacking import Stack, same_value
+from jaxtorch_prim.api.stacking import Stack
 from jaxtorch_prim.api.wrapper import TorchPrimitive, Weights
 from jaxtorch_prim.errors import InvalidTypeError, InvalidValueError
 from jaxtorch_prim.frontend import weights
-from jaxtorch_prim.frontend.flat_code import training_flags
 from jaxtorch_prim.frontend.operands import copy_to_host
-from jaxtorch_prim.frontend.replica import replicate
-from jaxtorch_prim.frontend.weights import BUFFER, PARAMETER
+from jaxtorch_prim.frontend.weights import BUFFER, PARAMETER, training_flags
 from jaxtorch_prim.ir import operator_table as table
 from jaxtorch_prim.ir.graph import Graph
+from jaxtorch_prim.modules.private_copy import Binding, PrivateCopy
+from jaxtorch_prim.modules.snapshot import Snapshot
+from jaxtorch_prim.objects.comparing import first_difference
+from jaxtorch_prim.objects.watch import Watch
 from jaxtorch_prim.programs.call import Call
 
 # Whether a layer is in evaluation mode. Its submodules may differ until a mode is set.
@@ -89,7 +91,11 @@ class Layer:
     def differing(self, kind: str, names: tuple[str, ...]) -> list[str]:
         """The weights that are not the same in every module of a stack."""
         first, *others = (weights.named(module, kind) for module in self._modules)
-        return [n for n in names if not all(same_value(first[n], other[n]) for other in others)]
+        return [
+            name
+            for name in names
+            if any(first_difference(first[name].detach(), x[name].detach()) for x in others)
+        ]
 
     def write(self, params: Weights, buffers: Weights) -> Any:
         """Writes values into the module, or row by row into those of a stack, and returns it."""
@@ -132,9 +138,13 @@ class Layer:
     def _flags_in(self, evaluates: Mode) -> dict[str, bool]:
         if evaluates == MIXED:
             return self._flags
-        copy = replicate(self._modules[0], {})
-        copy.train(not evaluates)
-        return training_flags(copy)
+        snapshot = Snapshot(None, self._modules[0], not evaluates, {})
+        copy = PrivateCopy(snapshot, Binding(self._wrapper._options, frozenset(), frozenset(), {}))
+        shared = Watch(snapshot.shared)
+        copy.set_mode()
+        flags = training_flags(copy.module)
+        shared.restore()
+        return flags
 
 
 class _LayerPrimitive(TorchPrimitive):
@@ -154,11 +164,14 @@ class _LayerPrimitive(TorchPrimitive):
         """
         if not buffers:
             return self.apply(params, *args, rng=rng, **kwargs), {}
-        result, new = self.apply_stateful(params, buffers, *args, rng=rng, **kwargs)
-        program = self._calls.lookup(params, buffers, rng, args, kwargs).program
+        for kind, values in (PARAMETER, params), (BUFFER, buffers):
+            weights.check_mapping(values, kind, self.__name__)
+        result, new, program = self._call(params, buffers, rng, args, kwargs)
+        if program is None:
+            return result, new
         if program not in self._constant:
             # Python that runs on every call may do what no trace shows.
-            is_graph = self._options.backend.runs_graphs and not program.facts().may_fall_back
+            is_graph = self._options.backend.runs_graphs and not program.trace().may_fall_back
             graph = program.trace().graph if is_graph else None
             self._constant[program] = _kept(graph, len(params), len(buffers)) if graph else set()
         constant = self._constant[program]

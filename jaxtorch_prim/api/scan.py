@@ -1,6 +1,5 @@
 """`scan_layers=`: calls a model in stages, with a `lax.scan` over one layer between them."""
 
-import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
@@ -9,12 +8,12 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from jaxtorch_prim.calls.wrapped_code import WrappedCode
 from jaxtorch_prim.errors import InvalidValueError, UnsupportedCodeError
 from jaxtorch_prim.frontend import arguments, weights
-from jaxtorch_prim.frontend.flat_code import WrappedCode
 from jaxtorch_prim.frontend.layer_lists import LayerList, layer_list
 from jaxtorch_prim.frontend.one_layer import LayerCall, argument_name, run_layer, taken_apart
-from jaxtorch_prim.frontend.operands import SymbolicShape, operand
+from jaxtorch_prim.frontend.operands import operand
 from jaxtorch_prim.frontend.stages import NeedsEveryResult, Pass, Stage, own_stacks, run_stage
 from jaxtorch_prim.frontend.weights import BUFFER, PARAMETER
 from jaxtorch_prim.interop.skeleton import StaticValue, show, unflatten
@@ -147,7 +146,7 @@ class _Run:
 
     def _call(self, piece: Any, scanned: Any, given: Any, *, only: Any = None) -> Any:
         args = _boxed(self._stage._replace(only=only)), scanned, *given[0]
-        return piece._run(self._outer_params, self._outer_buffers, self._rng, args, given[1])
+        return piece._run(self._outer_params, self._outer_buffers, self._rng, args, given[1])[:2]
 
     def _preview(self, scanned: Any) -> tuple[Any, Any]:
         """The next stage's report and shapes. Its trace is kept for the call itself."""
@@ -248,10 +247,8 @@ class _Run:
             passed = {name: x for name, x in buffers.items() if name in state or own[name].is_meta}
             if len(passed) < len(buffers):
                 layer._run(params, passed, *inputs)
-            # With symbolic shapes there is no program, and nothing is kept for later calls.
-            with contextlib.suppress(SymbolicShape):
-                programs[0] = layer._calls.lookup(params, buffers, *inputs).program
-            return layer._run(params, buffers, *inputs)[0]
+            result, _, programs[0] = layer._run(params, buffers, *inputs)
+            return result
 
         report, result = jax.eval_shape(lambda: preview(jax.tree.map(lambda x: x[0], stacked)))
         return programs[0], report, result.result
@@ -266,7 +263,7 @@ def _scan(
         (params, buffers), key = row
         given = [carry[0].get(i, array) for i, array in enumerate(arrays)]
         both = common[0] | params, common[1] | buffers
-        (_, bundle), state = layer._run(*both, key, (loop.call, *given), {})
+        (_, bundle), state, _ = layer._run(*both, key, (loop.call, *given), {})
         results = [*taken_apart(bundle.result)[1].values()]
         carry = {i: results[loop.sources[i]] for i in carry[0]}, {i: results[i] for i in carry[1]}
         return carry, ({n: state[n] for n in buffers}, results if loop.keeps_every_result else [])

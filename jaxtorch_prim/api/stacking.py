@@ -1,16 +1,14 @@
 """Several modules that run the same code, and differ only in their weights."""
 
-import functools
+import types
 from collections.abc import Iterable
-from typing import Any
 
-import torch
 from torch import nn
 
 from jaxtorch_prim.errors import InvalidTypeError, InvalidValueError
 from jaxtorch_prim.frontend import weights
-
-_PLAIN = (bool, int, float, complex, str, type(None))
+from jaxtorch_prim.modules.alike import Outline
+from jaxtorch_prim.objects.comparing import first_difference
 
 
 class Stack(tuple[nn.Module, ...]):
@@ -22,10 +20,9 @@ class Stack(tuple[nn.Module, ...]):
             raise InvalidTypeError(
                 "TorchModule.stack needs a non-empty sequence of nn.Module instances."
             )
-        first = _settings(self[0])
         tensors = {id(slot.tensor) for slot in weights.slots(self[0])}
         for position, module in enumerate(self[1:], 1):
-            _check_same(first, _settings(module), position)
+            _check_alike(self[0], module, position)
             slots = list(weights.slots(module))
             for slot in slots:
                 if id(slot.tensor) in tensors and slot.kind == weights.PARAMETER:
@@ -37,50 +34,20 @@ class Stack(tuple[nn.Module, ...]):
         return self
 
 
-def _settings(module: nn.Module) -> dict[str, Any]:
-    """What can be compared of a module, besides its weights' values."""
-    found: dict[str, Any] = {}
-    for prefix, part in module.named_modules():
-        found[f"{prefix}.type"] = type(part)
-        for name, value in vars(part).items():
-            if _is_plain(value) or isinstance(value, torch.Tensor):
-                found[f"{prefix}.{name}"] = value
-            elif callable(value):
-                found[f"{prefix}.{name}"] = _described(value)
-    for slot in weights.slots(module):
-        tensor = slot.tensor
-        found[slot.name] = slot.kind, tuple(tensor.shape), tensor.dtype, tensor.requires_grad
-    return found
+def _check_alike(first: nn.Module, other: nn.Module, position: int) -> None:
+    ours, theirs = Outline(first), Outline(other)
+    attributes = (difference for _, _, difference in ours.other_attributes(theirs))
+    found = ours.other_structure(theirs) or next(attributes, None)
+    found = found or first_difference(_trainable(first), _trainable(other))
+    if found:
+        a, b = found.shown()
+        raise InvalidValueError(
+            f"Stacked modules all run the first one's code, but '{found.path or 'type'}' is {a} in "
+            f"module 0 and {b} in module {position}. Make it equal, keep it in a buffer, or wrap "
+            "each module on its own."
+        )
 
 
-def _described(function: Any) -> Any:
-    if not isinstance(function, functools.partial):
-        return getattr(function, "__qualname__", type(function))
-    bound = dict(enumerate(function.args)) | function.keywords
-    return _described(function.func), {key: x for key, x in bound.items() if _is_plain(x)}
-
-
-def _is_plain(value: Any) -> bool:
-    # Not an OrderedDict: torch keeps its hooks in those, under numbers that are never equal.
-    if type(value) is dict:
-        return all(map(_is_plain, value.items()))
-    if isinstance(value, (tuple, list, set, frozenset)):
-        return all(map(_is_plain, value))
-    return isinstance(value, _PLAIN)
-
-
-def _check_same(first: dict[str, Any], other: dict[str, Any], position: int) -> None:
-    for name in first | other:
-        a, b = first.get(name, "absent"), other.get(name, "absent")
-        if not same_value(a, b):
-            raise InvalidValueError(
-                f"Stacked modules all run the first one's code, but '{name.lstrip('.')}' is {a} in "
-                f"module 0 and {b} in module {position}. Make it equal, keep it in a buffer, or "
-                "wrap each module on its own."
-            )
-
-
-def same_value(a: Any, b: Any) -> bool:
-    if isinstance(a, torch.Tensor) and isinstance(b, torch.Tensor):
-        return torch.equal(a, b.to(a.device))
-    return type(a) is type(b) and a == b
+def _trainable(module: nn.Module) -> types.SimpleNamespace:
+    flags = {f"{name}.requires_grad": x.requires_grad for name, x in module.named_parameters()}
+    return types.SimpleNamespace(**flags)

@@ -9,7 +9,7 @@ import pkgutil
 import sys
 import warnings
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 from jax.extend.core import Primitive
@@ -18,24 +18,36 @@ from torch import nn
 
 from jaxtorch_prim.api.scan import ScannedModel
 from jaxtorch_prim.backends.registry import BACKENDS
-from jaxtorch_prim.errors import InvalidTypeError
+from jaxtorch_prim.calls.direct import DirectCalls
+from jaxtorch_prim.calls.signatures import CallParser, Invocation
+from jaxtorch_prim.calls.traced import TracedCalls
+from jaxtorch_prim.calls.wrapped_code import Snapshots, WrappedCode
+from jaxtorch_prim.errors import InvalidTypeError, UnsupportedCodeError
 from jaxtorch_prim.frontend import weights
 from jaxtorch_prim.frontend.any_size import call_at_any_size
-from jaxtorch_prim.frontend.flat_code import WrappedCode
 from jaxtorch_prim.frontend.loading import read_weights, write_weights
 from jaxtorch_prim.frontend.operands import SymbolicShape
-from jaxtorch_prim.frontend.signatures import CallCache, Found
+from jaxtorch_prim.frontend.results import ResultLayout
 from jaxtorch_prim.frontend.weights import BUFFER, PARAMETER
 from jaxtorch_prim.primitive.binding import bind
 from jaxtorch_prim.primitive.definition import Definition
-from jaxtorch_prim.programs.call import VARYING_RESULT
+from jaxtorch_prim.programs.call import Call
 from jaxtorch_prim.programs.findings import findings
-from jaxtorch_prim.programs.origin import Options
+from jaxtorch_prim.programs.origin import CallLayout, Options
+from jaxtorch_prim.programs.tensor_versions import take_outdated_embeddings
 
 Weights = Mapping[str, Any]
 Placement = Sharding | Callable[[str, jax.ShapeDtypeStruct], Sharding] | None
 
 _TRAINING = operator.attrgetter("training")
+
+
+class Outcome(NamedTuple):
+    result: Any
+    # The new values of the buffers that were passed.
+    state: dict[str, jax.Array]
+    # None if the call was not traced, or was traced in stages.
+    program: Call | None
 
 
 class TorchPrimitive:
@@ -69,7 +81,14 @@ class TorchPrimitive:
     ) -> None:
         self._code, self._options, self._out_shapes = code, options, out_shapes
         self._example_args = example_args
-        self._calls = CallCache(code, options, out_shapes, example_args)
+        self._parser = CallParser(options)
+        snapshots = Snapshots(code, keeps_state=not options.has_side_effect)
+        self._traced = TracedCalls(code, options, snapshots, out_shapes, example_args)
+        # XLA orders a call's side effects, and checks a data-parallel call's promise by its trace.
+        needs_xla = options.has_side_effect or options.data_parallel
+        self._direct = None
+        if options.backend.runs_directly and not needs_xla:
+            self._direct = DirectCalls(code, options, snapshots, self._traced, out_shapes)
         self._definition: Definition = sibling._definition if sibling else Definition(options)
         self._modes: dict[bool, TorchPrimitive] = sibling._modes if sibling else {}
         # Listed once, since walking a module's tree costs more than a call.
@@ -140,7 +159,7 @@ class TorchPrimitive:
         self._module("apply_stateful")
         weights.check_mapping(params, PARAMETER, self.__name__)
         weights.check_mapping(buffers, BUFFER, self.__name__)
-        result, state = self._call(params, buffers, rng, args, kwargs)
+        result, state, _ = self._call(params, buffers, rng, args, kwargs)
         return result, {name: state[name] for name in buffers}
 
     def params(
@@ -181,6 +200,9 @@ class TorchPrimitive:
         """
         given = {PARAMETER: params, BUFFER: {} if buffers is None else buffers}
         write_weights(self._module("load"), self._stacks, given, self.__name__)
+        if take_outdated_embeddings():
+            # On "xla" they are constants of a jitted caller, which has to be traced again.
+            jax.clear_caches()
 
     def explain(self, /, *args: Any, rng: Any = None, **kwargs: Any) -> str:
         """Says how a call would run and why, and gives its ATen graph and its StableHLO.
@@ -199,7 +221,8 @@ class TorchPrimitive:
         return f"{how}\n\nStableHLO:\n{text}"
 
     def _explain(self, *inputs: Any) -> tuple[str, Any]:
-        program, _, operands, _ = self._calls.lookup(*inputs)
+        invocation = self._parser.parse(*inputs)
+        program, operands = self._traced.lookup(invocation).program, invocation.operands
         reason, _, details = self._options.backend.explain(program).partition("\n\n")
         how = "\n\n".join([reason, *findings(program), details])
         call = self._definition.compiled(program)
@@ -221,38 +244,38 @@ class TorchPrimitive:
         given += {}, {}
         return given[0], given[1], args[1 + len(kinds) :]
 
-    def _call(
-        self, params: Weights, buffers: Weights, rng: Any, args: Any, kwargs: Any
-    ) -> tuple[Any, dict[str, jax.Array]]:
+    def _call(self, *call: Any) -> Outcome:
         self._warn_if_mode_changed()
-        return (self._scanned or self._run)(params, buffers, rng, args, kwargs)
+        return Outcome(*self._scanned(*call), None) if self._scanned else self._run(*call)
 
-    def _run(
-        self, params: Weights, buffers: Weights, rng: Any, args: Any, kwargs: Any
-    ) -> tuple[Any, dict[str, jax.Array]]:
+    def _run(self, *call: Any) -> Outcome:
+        """Takes the parameters, the buffers, the key, the arguments and the keywords."""
         try:
-            found = self._calls.lookup(params, buffers, rng, args, kwargs)
+            invocation = self._parser.parse(*call)
         except SymbolicShape:
-            return _unflattened(*call_at_any_size(self._calls, params, buffers, rng, args, kwargs))
-        if not (found.is_concrete and found.program.is_guessed):
-            return self._results(found)
-        # Outside jit a result may take any shape, as it may in jax.numpy.
+            traced, arrays = call_at_any_size(self._parser, self._traced, *call)
+            return _outcome(traced.code.results, traced.code.layout, arrays, traced.program)
         try:
-            return self._results(found, waits=True)
-        except (jax.errors.JaxRuntimeError, ValueError) as error:
-            if VARYING_RESULT not in str(error):
+            return self._invoke(invocation)
+        except UnsupportedCodeError:
+            # The run may have shown that an empty object is one that the code fills and returns.
+            again = self._parser.parse(*call)
+            if again.signature == invocation.signature:
                 raise
-        self._calls.forget(found.program)
-        return self._results(self._calls.lookup(params, buffers, rng, args, kwargs))
+        return self._invoke(again)
 
-    def _results(self, found: Found, *, waits: bool = False) -> tuple[Any, dict[str, jax.Array]]:
-        program, _, operands, is_concrete = found
-        if is_concrete and not self._options.data_parallel:
+    def _invoke(self, call: Invocation) -> Outcome:
+        layout = call.signature.layout
+        if call.is_direct and self._direct and (done := self._direct(call)):
+            return _outcome(done[0], layout, done[1], None)
+        program, code = self._traced.lookup(call)
+        if call.is_direct and not self._options.data_parallel:
             # Where binding would end up, after a microsecond for each operand.
-            arrays = self._definition.compiled(program)(*operands)
+            arrays = self._definition.compiled(program)(*call.operands)
         else:
-            arrays = bind(self.primitive, program, operands)
-        return _unflattened(found, jax.block_until_ready(arrays) if waits else arrays)
+            program.origin.snapshot.is_embedded = self._options.backend.is_inlined
+            arrays = bind(self.primitive, program, call.operands)
+        return _outcome(code.results, layout, arrays, program)
 
     def _module(self, member: str) -> nn.Module:
         if self._code.module is None:
@@ -281,7 +304,9 @@ class TorchPrimitive:
             )
 
 
-def _unflattened(found: Found, arrays: Any) -> tuple[Any, dict[str, jax.Array]]:
+def _outcome(
+    results: ResultLayout, layout: CallLayout, arrays: Any, program: Call | None
+) -> Outcome:
     outputs = iter(arrays)
-    result = found.code.results.unflatten(outputs)
-    return result, dict(zip(found.code.layout.buffer_names, outputs, strict=True))
+    result = results.unflatten(outputs)
+    return Outcome(result, dict(zip(layout.buffer_names, outputs, strict=True)), program)

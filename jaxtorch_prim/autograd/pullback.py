@@ -8,9 +8,9 @@ import torch
 from jaxtorch_prim._compat.torch_tensors import is_custom_node, storage_id
 from jaxtorch_prim.autograd.fused_kernels import make_twice_differentiable
 from jaxtorch_prim.errors import DerivativeError
+from jaxtorch_prim.tracing.facts import NO_FACTS, Discovery, Facts, storages_of_earlier_attempts
 from jaxtorch_prim.tracing.guard import REENTRANT_CHECKPOINT, OperatorGuard, Tensors
 from jaxtorch_prim.tracing.recorder import Recorder
-from jaxtorch_prim.tracing.trace import Facts
 from jaxtorch_prim.tracing.unwatched import Unwatched
 
 _NO_DERIVATIVE = "torch::autograd::NotImplemented"
@@ -156,11 +156,11 @@ def _refuse_if_opaque(guard: OperatorGuard, node: Any) -> Any:
 
 def check_backward_saw_everything(guard: OperatorGuard) -> None:
     """Raises if a backward pass that is about to be differentiated took values from outside."""
-    report, known = guard.backward, guard.facts.borrowed
+    report, known = guard.backward, storages_of_earlier_attempts()
     is_imported = guard.facts.leaves_torch and report.imported_values
     # Memory that a second attempt uses again was not made by the call, and so holds a constant.
     if report.borrowed and not known and not is_imported:
-        raise guard.discover(borrowed=frozenset(report.borrowed))
+        raise guard.stop(Discovery(NO_FACTS, frozenset(report.borrowed)))
     if is_imported or not report.borrowed <= known:
         raise DerivativeError(
             "A custom backward or a hook computes values outside torch, in NumPy for example, so "

@@ -14,7 +14,6 @@ import torch
 
 from jaxtorch_prim._compat.torch_tensors import saved_tensors, storage_id
 from jaxtorch_prim.autograd.pullback import autograd_nodes
-from jaxtorch_prim.snapshot.snapshot import Snapshot
 from jaxtorch_prim.tracing.guard import Tensors
 from jaxtorch_prim.tracing.unwatched import Loan
 
@@ -36,14 +35,14 @@ class Tape:
     # A hook or a checkpoint may use the module again in the backward pass.
     loan: Loan | None
     device: torch.device
-    # Its tensors are the user's, and live on without the tape.
-    snapshot: Snapshot
+    # These are the user's, and live on without the tape.
+    captured: Tensors
 
     def size(self) -> int:
         nodes = list(autograd_nodes(self.outputs))
         saved = (tensor for node in nodes for tensor in saved_tensors(node))
         whole = {storage_id(t): t for t in (*self.leaves.values(), *self.outputs, *saved)}
-        own = whole.keys() - {0, *map(storage_id, self.snapshot.tensors)}
+        own = whole.keys() - {0, *map(storage_id, self.captured)}
         fixed = _NODE_BYTES * len(nodes) + (self.loan.size if self.loan else 0)
         return fixed + sum(whole[storage].untyped_storage().nbytes() for storage in own)
 

@@ -12,16 +12,19 @@ from jaxtorch_prim._compat.torch_modes import clean_thread_state, uncompiled
 from jaxtorch_prim._compat.torch_tensors import (
     FakeTensor,
     holds_own_memory,
+    is_refused_address,
     state_reader,
     storage_id,
 )
 from jaxtorch_prim.ir.draws import finish_queued_work
 from jaxtorch_prim.programs.call import Call
+from jaxtorch_prim.programs.origin import CallLayout
 from jaxtorch_prim.programs.program import Program
 from jaxtorch_prim.runtime.plan import Plan
 from jaxtorch_prim.tracing import global_generators
+from jaxtorch_prim.tracing.facts import Discovery, Facts, with_discoveries
 from jaxtorch_prim.tracing.guard import OperatorGuard, Tensors
-from jaxtorch_prim.tracing.trace import Discovery, Facts, with_discoveries
+from jaxtorch_prim.tracing.recording import Run
 from jaxtorch_prim.tracing.unwatched import Unwatched, may_run_unwatched
 
 _MOST_COMPARED, _MOST_COMPARED_BYTES = 16, 1 << 20
@@ -32,69 +35,103 @@ def plan(program: Program, reason: str, facts: Facts) -> Plan:
 
 
 def build(program: Program, facts: Facts, device: torch.device) -> Callable[..., Tensors]:
-    return _Runner(program, facts, device).run
+    root, origin = program.root, program.origin
+    assert isinstance(root, Call)
+    runner = Runner(facts, device, origin.layout, root.code.captured_tensors())
+    runner.has_side_effect = origin.options.has_side_effect
+    runner.stays_watched |= runner.has_side_effect or not program.is_first_order
+    runner.borrowed_count = len(program.copied_inputs)
+    return functools.partial(runner.run, program)
 
 
-class _Runner:
+class Runner:
     """Watches every operator until a call has succeeded. Later calls are checked at their end."""
 
-    def __init__(self, program: Program, facts: Facts, device: torch.device) -> None:
-        self._program, self._facts, self._device = program, facts, device
-        self._has_side_effect = program.origin.options.has_side_effect
-        self._seeds = program.origin.layout.has_key and facts.impurity == global_generators.IMPURITY
-        self._stays_watched = self._has_side_effect or self._seeds or not program.is_first_order
-        self._is_proven = False
-        spared = set(program.copied_inputs)
-        self._to_copy = [i for i in range(len(program.inputs)) if i not in spared]
-        self._borrows_inputs = bool(spared)
+    def __init__(
+        self,
+        facts: Facts,
+        device: torch.device,
+        layout: CallLayout,
+        captured: Tensors | None,
+    ) -> None:
+        """No call may write to the `captured` tensors. None stands for those the first call reads."""
+        self._facts, self._device, self._captured = facts, device, captured
+        self._seeds = layout.has_key and facts.impurity == global_generators.IMPURITY
+        self.stays_watched = self._seeds
+        self.has_side_effect = self._is_direct = self._is_proven = False
+        # So many of the first operands are copied by the code that binds them into its module.
+        self.borrowed_count = 0
 
-    def run(self, *operands: torch.Tensor) -> Tensors:
+    @classmethod
+    def for_direct_calls(
+        cls,
+        facts: Facts,
+        device: torch.device,
+        layout: CallLayout,
+        captured: Tensors | None,
+    ) -> "Runner":
+        runner = cls(facts, device, layout, captured)
+        runner._is_direct, runner.borrowed_count = True, layout.weight_count
+        return runner
+
+    def run(self, program: Run, *operands: torch.Tensor) -> Tensors:
         with clean_thread_state(), forbid_jax(), uncompiled:
-            try:
-                return self._attempt(operands, self._facts)
-            except Discovery as discovery:
-                facts = self._facts | discovery.facts
-                self._facts |= Facts(has_unusual_tape=facts.has_unusual_tape)
-            return with_discoveries(functools.partial(self._attempt, operands), facts)
+            return with_discoveries(
+                functools.partial(self._attempt, program, operands), self._facts
+            )
 
-    def _attempt(self, operands: Tensors, facts: Facts) -> Tensors:
+    def _attempt(self, program: Run, operands: Tensors, facts: Facts) -> Tensors:
+        if facts.has_unusual_tape and not self._facts.has_unusual_tape:
+            self._facts |= Facts(has_unusual_tape=True)
         is_safe = self._is_proven and may_run_unwatched(facts)
-        return (self._unwatched if is_safe else self._watched)(operands, facts)
+        try:
+            return (self._unwatched if is_safe else self._watched)(program, operands, facts)
+        except RuntimeError as error:
+            if not self._is_direct or facts.takes_addresses or not is_refused_address(error):
+                raise
+        # It may be about to write, so it starts again watched, and on copies.
+        self._is_proven = False
+        raise Discovery(Facts(takes_addresses=True))
 
-    def _watched(self, operands: Tensors, facts: Facts) -> Tensors:
-        # Arbitrary code can write to a tensor or keep it, in ways that nothing can see.
-        copies = [operand.clone() for operand in operands]
-        guard = OperatorGuard(self._device, facts, self._has_side_effect)
-        guard.adopt(copies)
+    def _watched(self, program: Run, operands: Tensors, facts: Facts) -> Tensors:
+        guard = OperatorGuard(self._device, facts, self.has_side_effect)
+        is_first = not (self._is_proven or self.stays_watched)
+        # No trial has gone before a direct call, so the first one does a trial's checks.
+        is_trial = guard.compares_weights = self._is_direct and is_first
+        guard.is_direct = guard.borrows_inputs = self._is_direct
         guard.seeds_global_generators = self._seeds
+        # Arbitrary code can write to a tensor or keep it, in ways that nothing can see.
+        count = self.borrowed_count if self._is_direct else 0
+        copies = [operand.clone() for operand in operands[count:]]
+        guard.adopt(copies)
         generators = global_generators.borrowed if self._seeds else contextlib.nullcontext
-        if self._seeds or facts.steers_generator:  # Either holds the generators' lock throughout.
+        marks_draws = facts.steers_generator or is_trial
+        if self._seeds or marks_draws:  # Either holds the generators' lock throughout.
             finish_queued_work(self._device)
-        with generators(), guard.watching(mark_draws=facts.steers_generator):
-            results = self._program(guard, copies)
-        if not (self._is_proven or self._stays_watched):
-            self._stop_watching(guard.facts)
+        with generators(), guard.watching(mark_draws=marks_draws):
+            results = program(guard, [*operands[:count], *copies])
+        if is_first:
+            self._stop_watching(guard)
         return [_settled(result, not guard.owns(result)) for result in results]
 
-    def _stop_watching(self, facts: Facts) -> None:
-        root = self._program.root
-        assert isinstance(root, Call)
-        captured = root.code.captured_tensors()
+    def _stop_watching(self, guard: OperatorGuard) -> None:
+        facts = guard.facts | Facts(steers_generator=guard.draws.steered)
+        captured = [*guard.captured.values()] if self._captured is None else self._captured
         self._read_captured = state_reader(captured)
         self._captured_storages = set(map(storage_id, captured))
-        names_data = root.code.mentions("data")
-        self._compared = _smallest(captured) if names_data else []
-        self._facts = facts | Facts(may_write_unseen=names_data)
+        # A write through `.data` does not increase the version counter, so we compare values too.
+        self._compared = _smallest(captured)
+        self._facts = facts
         self._is_proven = may_run_unwatched(facts)
-        self._stays_watched = not self._is_proven
+        self.stays_watched = not self._is_proven
 
-    def _unwatched(self, operands: Tensors, facts: Facts) -> Tensors:
-        inputs = list(operands)
-        for i in self._to_copy:
-            inputs[i] = inputs[i].clone()
-        guard = Unwatched(self._device, facts, self._borrows_inputs)
-        before, values = self._read_captured(), [t.detach().clone() for t in self._compared]
-        results = guard.run(self._program, inputs)
+    def _unwatched(self, program: Run, operands: Tensors, facts: Facts) -> Tensors:
+        count = self.borrowed_count
+        inputs = [*operands[:count], *[operand.clone() for operand in operands[count:]]]
+        guard = Unwatched(self._device, facts, borrows_inputs=count > 0)
+        guard.is_direct = self._is_direct
+        before, values = self._read_captured(), [t.clone() for t in self._compared]
+        results = guard.run(program, inputs)
         is_changed = self._read_captured() != before or not all(
             map(torch.equal, self._compared, values)
         )
@@ -107,11 +144,15 @@ class _Runner:
 
 
 def _smallest(tensors: Tensors) -> Tensors:
-    """Returns those that are cheap to copy in every call."""
-    plain = (t for t in tensors if holds_own_memory(t) and not t.is_meta and not t.is_nested)
+    """Returns those that are cheap to copy and compare in every call."""
+    plain = (t for t in tensors if holds_own_memory(t) and t.is_cpu and not t.is_nested)
     ordered = sorted(plain, key=lambda tensor: tensor.nbytes)[:_MOST_COMPARED]
     totals = itertools.accumulate(tensor.nbytes for tensor in ordered)
-    return [t for t, total in zip(ordered, totals, strict=True) if total <= _MOST_COMPARED_BYTES]
+    return [
+        t.detach()
+        for t, total in zip(ordered, totals, strict=True)
+        if total <= _MOST_COMPARED_BYTES
+    ]
 
 
 def _settled(result: torch.Tensor, is_shared: bool) -> torch.Tensor:

@@ -26,16 +26,13 @@ def _build(program: Program, plan: Plan, device: torch.device) -> Callable[..., 
     count = len(program.inputs)
     # A backward graph checks its ticket first, and has to follow its forward pass.
     most_skipped = 0 if program.residual_inputs else _MOST_SKIPPED
-    changed_state = (
-        (lambda: None) if program.residual_inputs else program.origin.snapshot.changed_state
-    )
     failures = to_skip = 0
 
     def run(*operands: torch.Tensor) -> Tensors:
         nonlocal failures, to_skip
         if to_skip > 0:
             to_skip -= 1
-        elif not changed_state():
+        else:
             try:
                 results = run_graph(*operands)
             except torch.OutOfMemoryError:

@@ -14,8 +14,9 @@ from jaxtorch_prim.programs.vmap import Vmap
 from jaxtorch_prim.runtime import cuda_graphs
 from jaxtorch_prim.runtime.custom_call import PLATFORMS, emit_custom_call
 from jaxtorch_prim.runtime.plan import Plan
+from jaxtorch_prim.tracing.facts import NO_FACTS
 from jaxtorch_prim.tracing.guard import Tensors
-from jaxtorch_prim.tracing.trace import NO_FACTS, Trace
+from jaxtorch_prim.tracing.trace import Trace
 
 
 class LibtorchBackend:
@@ -28,6 +29,7 @@ class LibtorchBackend:
 
     def __init__(self, name: str, *, needs_graph: bool) -> None:
         self.name, self.needs_graph = name, needs_graph
+        self.runs_directly = not needs_graph
 
     def plan_graph(
         self, program: Program, trace: Trace, device_type: str, for_one_row: bool
@@ -46,7 +48,7 @@ class LibtorchBackend:
         if device_type == "cuda" and not torch.cuda.is_available():
             return eager.plan(program, "torch has no CUDA device to trace for", program.facts())
         trace = program.trace(device_type)
-        if trace.graph and trace.facts.may_fall_back:
+        if trace.graph and trace.may_fall_back:
             plan = self.plan_graph(program, trace, device_type, for_one_row)
             if plan.placement.aliases:
                 plan = self.plan_graph(program, trace, device_type, for_one_row=True)

@@ -13,7 +13,7 @@ from jaxtorch_prim.ir.kinds import Outside, Pure, Rows
 from jaxtorch_prim.ir.spec import Spec
 from jaxtorch_prim.passes.splitting import split_at_outside_calls
 from jaxtorch_prim.programs.program import Child, Program
-from jaxtorch_prim.tracing.trace import Trace
+from jaxtorch_prim.tracing.trace import NO_ASSUMPTIONS, Trace
 
 
 def inlined(op: Any) -> Callable[..., Any]:
@@ -34,8 +34,9 @@ class Piece(Child):
         inputs, outputs = ([*map(Spec.of, values)] for values in (graph.inputs, graph.outputs))
         super().__init__(parent, parent.label, inputs, outputs)
         # There is no Python to fall back on, so an assumption that fails is an error.
-        facts = dataclasses.replace(trace.facts, has_fallback=False)
-        self._trace = dataclasses.replace(trace, graph=graph, outputs=self.outputs, facts=facts)
+        self._trace = dataclasses.replace(
+            trace, graph=graph, outputs=self.outputs, assumptions=NO_ASSUMPTIONS
+        )
 
     def _make_trace(self, device_type: str) -> Trace:
         return self._trace

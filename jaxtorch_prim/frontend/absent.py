@@ -44,8 +44,7 @@ class Absent(torch.Tensor):
         if name == "detach":  # As autograd does to what it saves.
             return args[0]
         if name in _DESCRIPTIONS or name == "__get__":
-            with no_dispatch_modes():
-                result = super().__torch_function__(func, types, args, kwargs)
+            result = super().__torch_function__(func, types, args, kwargs)
             if not isinstance(result, torch.Tensor):
                 return result
         raise leaves((args, kwargs), Absent)[0].error()

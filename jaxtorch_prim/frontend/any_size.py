@@ -6,14 +6,22 @@ import jax.numpy as jnp
 
 from jaxtorch_prim.backends.stablehlo.symbolic import sizes
 from jaxtorch_prim.backends.stablehlo.symbolic.call import call_symbolically, fixed_sizes_only
+from jaxtorch_prim.calls.signatures import CallParser
+from jaxtorch_prim.calls.traced import TracedCalls
 from jaxtorch_prim.frontend.arguments import flatten
-from jaxtorch_prim.frontend.signatures import CallCache, Found
+from jaxtorch_prim.frontend.python_state import Traced
 from jaxtorch_prim.interop.skeleton import unflatten
 
 
 def call_at_any_size(
-    calls: CallCache, params: Any, buffers: Any, rng: Any, args: Any, kwargs: Any
-) -> tuple[Found, list[Any]]:
+    parser: CallParser,
+    calls: TracedCalls,
+    params: Any,
+    buffers: Any,
+    rng: Any,
+    args: Any,
+    kwargs: Any,
+) -> tuple[Traced, list[Any]]:
     """Returns the call at example sizes, and the outputs at the symbolic ones."""
     leaves: dict[Any, Any] = {}
     skeleton = flatten((dict(params), dict(buffers), args, kwargs), "args", leaves, False)
@@ -25,10 +33,11 @@ def call_at_any_size(
         for x in leaves.values()
     ]
     params, buffers, args, kwargs = unflatten(skeleton, iter(examples))
-    found = calls.lookup(params, buffers, rng, args, kwargs)
+    call = parser.parse(params, buffers, rng, args, kwargs)
+    found = calls.lookup(call)
     if not found.program.is_traced or found.program.origin.options.has_side_effect:
         raise fixed_sizes_only(found.program)  # Its code must not run ahead of time.
     pairs = zip(examples, leaves.values(), strict=True)
     originals = {id(example): x for example, x in pairs if example is not x}
-    operands = [jnp.asarray(originals.get(id(x), x)) for x in found.operands]
+    operands = [jnp.asarray(originals.get(id(x), x)) for x in call.operands]
     return found, call_symbolically(found.program, found.code, operands)

@@ -2,7 +2,7 @@
 
 import dataclasses
 import warnings
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from typing import Any
 
 import jax
@@ -14,8 +14,9 @@ from jaxtorch_prim.frontend.operands import is_array
 from jaxtorch_prim.interop import structure
 from jaxtorch_prim.interop.dtypes import SHARED_DTYPES
 from jaxtorch_prim.interop.skeleton import Path, Skeleton, show
-from jaxtorch_prim.snapshot.holders import ABSENT, Change, ClassAttributes, Items, holders
-from jaxtorch_prim.snapshot.walker import last_name, walk
+from jaxtorch_prim.objects.parts import ITEMS, MISSING
+from jaxtorch_prim.objects.walk import Walk
+from jaxtorch_prim.objects.watch import Change, Watch
 
 _SHARED = {getattr(torch, name) for name in SHARED_DTYPES if hasattr(torch, name)}
 _WIDE = torch.float64, torch.complex128
@@ -48,30 +49,29 @@ class ArgumentCopies:
         own = set(map(id, statics))
         found = structure.outermost_objects(args, ("args",))
         found |= structure.outermost_objects(kwargs, ("kwargs",))
-        self._watches = [_Watch(show(path), x) for path, x in found.items() if id(x) not in own]
+        self._copies = [
+            _ArgumentCopy(show(path), x) for path, x in found.items() if id(x) not in own
+        ]
 
     def check(self, result: Any) -> None:
-        reached = walk({"result": result}, follows_code=False) if self._watches else ()
-        returned = {id(value) for _, value in reached}
-        for watch in self._watches:
-            if id(watch.value) not in returned:
-                watch.check(returned)
+        returned = Walk({"result": result}, follows_code=False).nodes if self._copies else {}
+        for copy in self._copies:
+            if id(copy.value) not in returned:
+                copy.check(returned)
 
 
-class _Watch:
+class _ArgumentCopy:
     def __init__(self, path: str, value: Any) -> None:
         self.path, self.value = path, value
-        found = holders({path: value}, follows_code=False)
-        self._before = [(h, h.read()) for h in found if not isinstance(h, ClassAttributes)]
+        self._watch = Watch(Walk({path: value}, follows_code=False).nodes.values())
         leaves: dict[Path, Any] = {}
         structure.flatten(value, _RULES, (path,), leaves)
         tensors = ((show(p), t) for p, t in leaves.items() if isinstance(t, torch.Tensor))
         self._writes = [(p, t, write_count(t)) for p, t in tensors if not t.is_inference()]
 
-    def check(self, returned: set[int]) -> None:
-        changes = [c for holder, seen in self._before for c in holder.changes_since(seen)]
+    def check(self, returned: Container[int]) -> None:
         # A new attribute is something that the object has worked out, and can again.
-        changes = [change for change in changes if change.old is not ABSENT]
+        changes = [change for change in self._watch.changes() if change.old is not MISSING]
         lost: list[tuple[str, Any]] = []
         lost += [(c.path, c.new) for c in changes if isinstance(c.new, torch.Tensor)]
         lost += ((path, t) for path, t, count in self._writes if write_count(t) != count)
@@ -80,7 +80,7 @@ class _Watch:
                 raise UnsupportedCodeError(self._message(change.path))
             lost.append((change.path, change))
         for path, value in lost:
-            if id(value) not in returned and (path[-1] == "]" or last_name(path)[0] != "_"):
+            if id(value) not in returned and (path[-1] == "]" or path.rpartition(".")[2][0] != "_"):
                 warnings.warn(self._message(path), stacklevel=2)
                 return
 
@@ -93,6 +93,6 @@ class _Watch:
 
 
 def _is_python_state(change: Change) -> bool:
-    if isinstance(change.holder, Items):
-        return isinstance(change.holder.target, list) and len(change.new) != len(change.old)
+    if change.key is ITEMS:
+        return isinstance(change.node.value, list) and len(change.new) != len(change.old)
     return isinstance(change.old, _SCALARS) and isinstance(change.new, _SCALARS)

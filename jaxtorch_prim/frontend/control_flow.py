@@ -14,25 +14,23 @@ import jax
 import jax.numpy as jnp
 import torch
 from jax import lax
-from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from jaxtorch_prim._compat.jax_internals import forbid_jax
 from jaxtorch_prim._compat.torch_tensors import FakeTensor
 from jaxtorch_prim.errors import MissingKeyError, TracingError, UnsupportedCodeError
-from jaxtorch_prim.frontend.absent import Absent
-from jaxtorch_prim.frontend.replica import replicate
 from jaxtorch_prim.interop.autograd import JaxCall, apply
 from jaxtorch_prim.interop.flat_function import FlatFunction
 from jaxtorch_prim.interop.nesting import jax_allowed
 from jaxtorch_prim.ir.spec import Spec
 from jaxtorch_prim.ir.trees import leaves, map_leaves, with_leaves
+from jaxtorch_prim.objects.copying import Copy, private_state, with_referrers
+from jaxtorch_prim.objects.walk import Walk
 from jaxtorch_prim.primitive.binding import rebind
 from jaxtorch_prim.primitive.definition import Definition
 from jaxtorch_prim.programs.call import Call
 from jaxtorch_prim.programs.origin import CallLayout, Options, Origin
-from jaxtorch_prim.snapshot.snapshot import Snapshot
-from jaxtorch_prim.snapshot.walker import walk
+from jaxtorch_prim.programs.tensor_versions import TensorVersions
 from jaxtorch_prim.tracing.control_flow import in_python
 from jaxtorch_prim.tracing.guard import OperatorGuard, Tensors
 from jaxtorch_prim.tracing.recorder import Recorder
@@ -175,18 +173,11 @@ class _Body:
     def __init__(self, function: Any, arguments: Any, options: Options, device_type: str) -> None:
         options = dataclasses.replace(options, vmap_method="auto", data_parallel=False)
         given = _tensors(arguments)
-        reached = [value for _, value in walk({"function": function}, follows_code=False)]
-        fakes = {id(value): value for value in reached if isinstance(value, FakeTensor)}
-        # A private copy of the closure, since a derivative is traced after the code has gone on.
-        stand_ins = {key: Absent.like(x, x.device, RuntimeError) for key, x in fakes.items()}
-        holder = nn.Module()
-        parts = [value for value in reached if isinstance(value, (nn.Module, list, dict))]
-        vars(holder).update(parts=parts, function=function)
-        holder = replicate(holder, dict(stand_ins))
-
-        self.captured = [*fakes.values()]
-        self._code = _BodyCode(holder, [*stand_ins.values()], arguments, options)
-        origin = Origin(options, CallLayout(), device_type, Snapshot())
+        # As it is now, since a derivative is traced after the code has gone on.
+        closure = Walk({"function": function}, follows_code=False)
+        self.captured = list(closure.values(FakeTensor))
+        self._code = _BodyCode(closure, function, self.captured, arguments, options)
+        origin = Origin(options, CallLayout(), device_type, TensorVersions())
         try:
             with jax_allowed():
                 inputs = [*map(Spec.of, (*given, *self.captured))]
@@ -209,12 +200,14 @@ class _Body:
 
 
 class _BodyCode:
-    """Runs `holder.function` with its last operands in place of the `captured` stand-ins."""
+    """Runs a copy of the function, with its last operands in place of the `captured` tensors."""
 
     def __init__(
-        self, holder: nn.Module, captured: Tensors, arguments: Any, options: Options
+        self, closure: Walk, function: Any, captured: Tensors, arguments: Any, options: Options
     ) -> None:
-        self._holder, self._captured, self._options = holder, captured, options
+        self._function, self._captured, self._options = function, captured, options
+        holders = (x for tensor in captured for x in closure.nodes[id(tensor)].referrers)
+        self._copied = with_referrers(closure, [*private_state(closure), *holders])
         self._arguments = map_leaves(Spec.of, arguments, torch.Tensor)
         self.result: Any = None
 
@@ -224,7 +217,7 @@ class _BodyCode:
             guard.protect(tensor, _writes_to_operand)
         count = len(tensors) - len(self._captured)
         replaced = dict(zip(map(id, self._captured), tensors[count:], strict=True))
-        function: Any = replicate(self._holder, replaced).function
+        function = Copy(self._copied, replaced).of(self._function)
         with forbid_jax(), staged_control_flow(guard, self._options):
             result = function(*with_leaves(self._arguments, tensors[:count], Spec))
         self.result = map_leaves(Spec.of, result, torch.Tensor)
@@ -235,9 +228,6 @@ class _BodyCode:
 
     def fingerprint(self) -> str:
         return "control flow"
-
-    def mentions(self, name: str) -> bool:
-        return False
 
     def captured_tensors(self) -> Tensors:
         return ()

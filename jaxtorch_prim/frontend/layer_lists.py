@@ -1,27 +1,21 @@
 """The lists of like layers that `scan_layers=` names: their weights, and how they may differ."""
 
 import collections
-import functools
-import types
-import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import torch
 from torch import nn
 
 from jaxtorch_prim._compat.torch_modules import (
-    buffer_table,
     is_scripted,
-    parameter_table,
     submodule_table,
 )
 from jaxtorch_prim.errors import InvalidTypeError, InvalidValueError
 from jaxtorch_prim.frontend import weights
-from jaxtorch_prim.interop import objects
 from jaxtorch_prim.interop.wrapped_tensors import is_wrapper
+from jaxtorch_prim.modules.alike import Outline
+from jaxtorch_prim.objects import comparing
 
-_ABSENT = "absent"
 _FIX = "Leave scan_layers out, or name a list whose layers are all alike."
 
 
@@ -82,13 +76,10 @@ def layer_list(module: nn.Module, path: str) -> LayerList:
     layers = layers_at(module, path)
     if any(is_scripted(layer) or layer is None for layer in layers):
         raise InvalidValueError(f"scan_layers needs Python modules in '{path}'. {_FIX}")
-    first = _outline(layers[0])
+    first = Outline(layers[0])
     for position, layer in enumerate(layers[1:], 1):
-        other = _outline(layer)
-        for name in first | other:
-            a, b = first.get(name, _ABSENT), other.get(name, _ABSENT)
-            if a != b:
-                raise InvalidValueError(f"{_differs(path, name, position, a, b)}. {_FIX}")
+        if found := first.other_structure(Outline(layer)):
+            raise InvalidValueError(f"{_differs(path, position, found)}. {_FIX}")
     slots = list(weights.slots(module))
     names = {id(slot.tensor): slot.name for slot in slots}
     places = collections.Counter(id(slot.tensor) for slot in slots)
@@ -118,85 +109,21 @@ def _by_name(slots: Sequence[weights.Slot]) -> list[weights.Slot]:
     return [slot for _, slot in sorted({slot.name: slot for slot in slots}.items())]
 
 
-def _outline(layer: nn.Module) -> dict[str, str]:
-    found = {name: _class_name(type(part)) for name, part in layer.named_modules()}
-    return found | {
-        slot.name: f"a {slot.kind} of {slot.tensor.dtype}{list(slot.tensor.shape)}"
-        for slot in weights.slots(layer)
-    }
-
-
-def _class_name(kind: type) -> str:
-    return f"a {kind.__module__}.{kind.__qualname__}"
-
-
-def _differs(path: str, name: str, position: int, first: str, other: str) -> str:
+def _differs(path: str, position: int, found: comparing.Difference) -> str:
+    first, other = found.shown()
     return (
         f"scan_layers runs the first layer's code for all of '{path}', but "
-        f"{repr(name) if name else 'the layer'} is {first} in layer 0 and {other} in layer "
-        f"{position}"
+        f"{repr(found.path) if found.path else 'the layer'} is {first} in layer 0 and {other} in "
+        f"layer {position}"
     )
 
 
 def differences(layers: Sequence[nn.Module], path: str) -> tuple[Difference, ...]:
     """These are harmless unless the layer's code reads them, as most never read their index."""
     found: dict[tuple[str, str], Difference] = {}
+    first = Outline(layers[0])
     for position, layer in enumerate(layers[1:], 1):
-        for part, name, a, b in _unlike(layers[0], layer):
+        for part, name, difference in first.other_attributes(Outline(layer)):
             if (part, name) not in found:
-                message = _differs(path, joined(part, name), position, _shown(a), _shown(b))
-                found[part, name] = Difference(part, name, message)
+                found[part, name] = Difference(part, name, _differs(path, position, difference))
     return tuple(found.values())
-
-
-def _shown(value: Any) -> str:
-    is_plain = isinstance(value, (int, float, str, type(None)))
-    return str(value) if is_plain else f"a {type(value).__name__}"
-
-
-def _unlike(first: nn.Module, other: nn.Module) -> Iterator[tuple[str, str, Any, Any]]:
-    parts = [(name, a, other.get_submodule(name)) for name, a in first.named_modules()]
-    # What stands at the same place in both. A hook or a list of weights may refer to these.
-    matched = {(id(a), id(b)) for _, a, b in parts}
-    for _, a, b in parts:
-        matched.update((id(t(a)), id(t(b))) for t in (parameter_table, buffer_table))
-    rows = zip(*(_by_name(list(weights.slots(layer))) for layer in (first, other)), strict=True)
-    matched.update((id(a.tensor), id(b.tensor)) for a, b in rows)
-    for part, a, b in parts:
-        for name in vars(a) | vars(b):
-            pair = vars(a).get(name, _ABSENT), vars(b).get(name, _ABSENT)
-            if not _alike(*pair, matched):
-                yield part, name, *pair
-
-
-def _alike(a: Any, b: Any, matched: set[tuple[int, int]], depth: int = 12) -> bool:
-    if a is b or (id(a), id(b)) in matched:
-        return True
-    if type(a) is not type(b) or not depth or isinstance(a, torch.Tensor):
-        return False
-    if isinstance(a, (int, float, complex, str, bytes, set, frozenset, range, torch.device)):
-        return bool(a == b)
-    ours, theirs = _members(a), _members(b)
-    if ours is None or theirs is None or len(ours) != len(theirs):
-        return False
-    return all(_alike(x, y, matched, depth - 1) for x, y in zip(ours, theirs, strict=True))
-
-
-def _members(value: Any) -> Sequence[Any] | None:
-    if isinstance(value, (list, tuple)):
-        return value
-    if isinstance(value, dict):
-        # Torch keeps hooks under numbers that are never equal.
-        are_hooks = type(value) is collections.OrderedDict and all(type(k) is int for k in value)
-        return [*value.values()] if are_hooks else [*value, *value.values()]
-    if isinstance(value, types.FunctionType):
-        cells = [cell for cell in value.__closure__ or () if cell != types.CellType()]
-        defaults = value.__defaults__, value.__kwdefaults__
-        return [value.__code__, *defaults, *(cell.cell_contents for cell in cells)]
-    if isinstance(value, types.MethodType):
-        return value.__func__, value.__self__
-    if isinstance(value, functools.partial):
-        return value.func, value.args, value.keywords
-    if isinstance(value, weakref.ref):
-        return (value(),)
-    return objects.contents(value) if objects.base_of(type(value)) else None

@@ -12,8 +12,8 @@ from jaxtorch_prim.errors import UnsupportedCodeError
 from jaxtorch_prim.frontend.layer_lists import Difference, layers_at
 from jaxtorch_prim.frontend.side_channels import plain_attributes, refusing_stores, tensor_ids
 from jaxtorch_prim.interop import structure
-from jaxtorch_prim.interop.objects import Bundle
 from jaxtorch_prim.interop.skeleton import Path, Skeleton, StaticValue, show, unflatten
+from jaxtorch_prim.objects.instances import Bundle
 
 _RULES = structure.Rules(structure.is_tensor_or_array)
 

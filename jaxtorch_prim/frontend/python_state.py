@@ -5,32 +5,41 @@ a call that comes after it returns what a first call does. A cache or a kept act
 """
 
 import contextlib
+import dataclasses
 import functools
 import numbers
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
 
 from jaxtorch_prim._compat.torch_modes import clean_thread_state
+from jaxtorch_prim.calls.counters import Uses
 from jaxtorch_prim.errors import BufferUpdateError, UnsupportedCodeError
-from jaxtorch_prim.frontend.flat_code import FlatCode, Run
-from jaxtorch_prim.ir.graph import Graph
+from jaxtorch_prim.frontend.flat_code import FlatCode, Rehearsal
+from jaxtorch_prim.ir.graph import Graph, Node
+from jaxtorch_prim.ir.spec import Spec
+from jaxtorch_prim.objects import kinds
+from jaxtorch_prim.objects.watch import Change
 from jaxtorch_prim.passes.comparing import same_function, same_tensor
 from jaxtorch_prim.passes.vectorise import dependent_storages
 from jaxtorch_prim.programs.call import Call
-from jaxtorch_prim.snapshot.holders import Change, Items, RandomGenerator
 from jaxtorch_prim.tracing import global_generators
 from jaxtorch_prim.tracing.guard import OperatorGuard, Tensors
-from jaxtorch_prim.tracing.recording import record
+from jaxtorch_prim.tracing.recorder import Recorder
+from jaxtorch_prim.tracing.recording import Run, record
 from jaxtorch_prim.tracing.trial import Values, candidates, run_trial
 
-# How many calls to skip ahead by. The second is past any warm-up, and a multiple of usual periods.
-_SKIPS = 5, 2_520_000
-_LONGEST_HISTORY = 1_000
+# How many ways through the comparisons of its counters the code is tried on.
+_MOST_BRANCHES = 16
+# How many calls' worth of entries a log is tried with.
+_LONG_HISTORY = 1_000
 # What the earlier call's made-up arguments are multiplied by, to move a running minimum or maximum.
 _SCALES = 16, 1 / 16
 _MOST_PATHS_SHOWN = 4
+
+# Alters what an earlier call has left, before the next call starts.
+Interlude = Callable[[list[Change]], None]
 
 
 class Traced(NamedTuple):
@@ -46,9 +55,7 @@ def check_python_state(call: Traced, earlier: Traced) -> frozenset[str]:
     Returns the buffers that they set, and that so hold no state.
     """
     sequence = _Sequence(call, earlier)
-    if sequence.is_harmless(0) and (
-        not sequence.counters or all(map(sequence.is_harmless, _SKIPS))
-    ):
+    if sequence.is_harmless():
         return frozenset(sequence.assigned)
     paths = [path.removeprefix("module.") for path in earlier.program.trace().changed]
     shown = ", ".join(f"'{path}'" for path in paths[:_MOST_PATHS_SHOWN])
@@ -77,19 +84,64 @@ class _Sequence:
         self._first_earlier_argument = self._count + earlier.code.layout.weight_count - self._shared
         self._facts = call.program.trace().facts | earlier.program.trace().facts
         self._device_type = call.program.origin.device_type
-        # Found by the runs: the buffers that they set, and the numbers and lists that grow.
+        # Found by the runs: the buffers that they set, and the paths that both calls change.
         self.assigned: set[str] = set()
-        self.counters: list[str] = []
+        self._moving: dict[str, Change] = {}
+        # What the earlier call assumes of its own arguments says nothing of the later one.
+        self._earlier_checks: set[Node] = set()
 
-    def is_harmless(self, skipped: int) -> bool:
-        """With `skipped`, the counters first jump as if that many calls had been made."""
-        after = functools.partial(self._after_earlier, skipped)
+    def is_harmless(self) -> bool:
+        if self._earlier is not self._call:
+            return bool(self._agrees(_leave))
+        # Most numbers that change are counters that nothing reads, so one sequence is enough.
+        agrees, uses = self._with_counters(lambda path: True, ())
+        if uses.has_stand_ins and (not agrees or uses.has_escaped or uses.comparisons):
+            agrees = self._agrees(_leave) and self._counters_decide_nothing()
+        has_logs = any(change.appended for change in self._moving.values())
+        # Code that raises past some count, as a solver with a limit does, returns nothing wrong.
+        return bool(agrees) and (not has_logs or self._agrees(_lengthen) is not False)
+
+    def _counters_decide_nothing(self) -> bool:
+        """Tries both answers of each comparison of the numbers that change in every call."""
+        paths = {path for path, change in self._moving.items() if _is_number(change.new)}
+        pending: list[tuple[int, ...]] = [()] if paths else []
+        for _ in range(_MOST_BRANCHES):
+            if not pending:
+                return True
+            flipped = pending.pop()
+            agrees, uses = self._with_counters(paths.__contains__, flipped)
+            if uses.has_escaped or agrees is False or (agrees is None and not flipped):
+                return False
+            later = range(max(flipped, default=-1) + 1, uses.comparisons)
+            pending += ((*flipped, number) for number in later)
+        return not pending
+
+    def _with_counters(
+        self, is_counter: Callable[[str], bool], flipped: tuple[int, ...]
+    ) -> tuple[bool | None, Uses]:
+        """Also returns what the later call did with those numbers."""
+        uses = Uses(flipped)
+
+        def put_stand_ins(changes: list[Change]) -> None:
+            uses.restart()
+            for change in changes:
+                if _is_number(change.new) and is_counter(change.path):
+                    change.assign(uses.stand_in(change.new))
+
+        return self._agrees(put_stand_ins), uses
+
+    def _agrees(self, interlude: Interlude) -> bool | None:
+        """Whether the later call returns what it does alone. None if it raises."""
+        after = functools.partial(self._after_earlier, interlude)
         if (alone := self._call.program.trace().graph) and self._earlier.program.trace().graph:
             run = functools.partial(after, None)
-            second = record(run, self._inputs, self._device_type, self._facts).graph
+            second = self._graph(run, self._inputs)
+            if second:
+                nodes = [node for node in second.nodes if node not in self._earlier_checks]
+                second = dataclasses.replace(second, nodes=nodes)
             if self.assigned:
                 inputs = self._call.program.inputs
-                alone = record(self._alone, inputs, self._device_type, self._facts).graph
+                alone = self._graph(self._alone, inputs)
             if alone and second and same_function(alone, second, in_every_output=True):
                 return True
             if second and self._reads_earlier_arguments(second):
@@ -108,8 +160,13 @@ class _Sequence:
                 verdicts.append(
                     len(found) == len(expected) and all(map(same_tensor, expected, found))
                 )
-        # Code that raises past some count, as a solver with a limit does, returns nothing wrong.
-        return all(verdicts) and bool(verdicts or skipped)
+        return all(verdicts) if verdicts else None
+
+    def _graph(self, run: Run, inputs: Sequence[Spec]) -> Graph | None:
+        assumptions = self._call.program.assumptions()
+        answers = {**self._earlier.program.assumptions().answers, **assumptions.answers}
+        assumptions = assumptions._replace(answers=answers)
+        return record(run, inputs, self._device_type, self._facts, assumptions).graph
 
     def _candidates(self) -> Iterator[Values]:
         """Made-up values come first: a real input may give zeros, which hide a difference."""
@@ -130,38 +187,37 @@ class _Sequence:
         return [result.detach() for result in results]
 
     def _alone(self, guard: OperatorGuard, tensors: Tensors) -> Tensors:
-        return self._compared(self._call.code.run(guard, tensors[: self._count]))
+        return self._compared(self._call.code.rehearse(guard, tensors[: self._count]))
 
     def _after_earlier(
-        self, skipped: int, scale: float | None, guard: OperatorGuard, tensors: Tensors
+        self, interlude: Interlude, scale: float | None, guard: OperatorGuard, tensors: Tensors
     ) -> Tensors:
         first = self._first_earlier_argument
         arguments = [_varied(tensor, scale) for tensor in tensors[first:]]
         weights = *tensors[: self._shared], *tensors[self._count : first]
         states = global_generators.states() if self._facts.impurity else None
-        earlier = self._earlier.code.run(guard, [*weights, *arguments])
+        earlier = self._earlier.code.rehearse(guard, [*weights, *arguments])
         self.assigned.update(earlier.assigned)
-        changes = _changes(guard)
+        if isinstance(guard, Recorder):
+            self._earlier_checks = {node for node in guard.nodes if node.is_check}
         # Draws from outside torch are known, and are no part of this question.
         if states:
             global_generators.restore(states)
-        for change in changes.values():
-            if isinstance(change.holder, RandomGenerator):
-                change.holder.write(change.key, change.old)
-            elif skipped and change.path in self.counters:
-                change.holder.write(change.key, _skipped_ahead(change, skipped))
-        run = self._call.code.run(guard, tensors[: self._count], earlier)
-        if not skipped and self._earlier is self._call:
-            now = _changes(guard)
-            self.counters = [p for p in changes if p in now and _advances(changes[p], now[p])]
-        return self._compared(run)
+        for change in earlier.changes:
+            if change.node.kind is kinds.GENERATOR:
+                change.assign(change.old)
+        interlude(earlier.changes)
+        later = self._call.code.rehearse(guard, tensors[: self._count], earlier)
+        paths = {change.path for change in earlier.changes}
+        self._moving = {change.path: change for change in later.changes if change.path in paths}
+        return self._compared(later)
 
-    def _compared(self, run: Run) -> Tensors:
+    def _compared(self, run: Rehearsal) -> Tensors:
         """Returns the results. A call that follows itself must leave the same buffers too."""
         self.assigned.update(run.assigned)
-        if run.module is None or self._earlier is not self._call:
+        if self._earlier is not self._call:
             return run.results
-        return [*run.results, *map(run.module.get_buffer, sorted(self.assigned))]
+        return [*run.results, *(run.copy.module.get_buffer(n) for n in sorted(self.assigned))]
 
 
 def _varied(tensor: torch.Tensor, scale: float | None) -> torch.Tensor:
@@ -173,24 +229,15 @@ def _varied(tensor: torch.Tensor, scale: float | None) -> torch.Tensor:
     return (tensor == 0).to(tensor.dtype) if scale > 1 else tensor
 
 
-def _changes(guard: OperatorGuard) -> dict[str, Change]:
-    """Returns the latest change to each path."""
-    assert guard.undo_log is not None
-    return {change.path: change for change in guard.undo_log.changes()}
+def _is_number(value: object) -> bool:
+    return isinstance(value, numbers.Real) and not isinstance(value, bool)
 
 
-def _advances(first: Change, second: Change) -> bool:
-    if isinstance(first.holder, Items):
-        return len(second.new) > len(first.new) > len(first.old)
-    are_numbers = all(isinstance(change.new, numbers.Real) for change in (first, second))
-    return are_numbers and first.new != second.new
+def _leave(changes: list[Change]) -> None:
+    pass
 
 
-def _skipped_ahead(change: Change, calls: int) -> object:
-    """Returns the value that a counter would have just before call number `calls`."""
-    if isinstance(change.holder, Items):
-        return change.old + change.new[len(change.old) :] * (min(calls, _LONGEST_HISTORY) - 1)
-    start = change.old if isinstance(change.old, numbers.Real) else 0
-    step = change.new - start
-    # A late count is a multiple of the usual periods, wherever it began.
-    return (start if calls <= _LONGEST_HISTORY else 0) + step * (calls - 1)
+def _lengthen(changes: list[Change]) -> None:
+    for change in changes:
+        if appended := change.appended:
+            change.assign(change.old + appended * _LONG_HISTORY)

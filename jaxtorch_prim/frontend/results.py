@@ -10,7 +10,6 @@ from jaxtorch_prim.errors import InvalidTypeError, UnsupportedCodeError
 from jaxtorch_prim.interop import structure
 from jaxtorch_prim.interop.containers import OBJECT_BUILDS
 from jaxtorch_prim.interop.dtypes import shared_dtype_name
-from jaxtorch_prim.interop.objects import contents
 from jaxtorch_prim.interop.skeleton import (
     Branch,
     Path,
@@ -20,10 +19,14 @@ from jaxtorch_prim.interop.skeleton import (
     show,
     static_nodes,
     unflatten,
+    with_statics,
 )
 from jaxtorch_prim.ir.spec import Spec
+from jaxtorch_prim.objects.copying import Copy
+from jaxtorch_prim.objects.instances import contents
+from jaxtorch_prim.objects.kinds import kind_of
+from jaxtorch_prim.objects.walk import Walk
 from jaxtorch_prim.programs.call import VARYING_RESULT
-from jaxtorch_prim.snapshot.walker import walk
 from jaxtorch_prim.tracing.guard import OperatorGuard
 
 _ROOT: Path = ("result",)
@@ -66,12 +69,17 @@ class ResultLayout:
         self._attributes = dict(_statics(skeleton, _ROOT, in_objects=True))
         self.skeleton, self.paths = skeleton, list(leaves)
 
-    def flatten(self, result: Any, guard: OperatorGuard) -> list[torch.Tensor]:
+    def flatten(self, result: Any, guard: OperatorGuard, copy: Copy | None) -> list[torch.Tensor]:
+        """`copy` has the objects that the code ran on, whose originals the user gets back."""
         is_plain = type(result) is torch.Tensor and result.dtype in _KEPT and not result.is_nested
-        if is_plain and self.paths == [_ROOT] and result.layout == torch.strided:
+        if is_plain and self.paths in (None, [_ROOT]) and result.layout == torch.strided:
+            self.paths = self.paths or [_ROOT]
             return [result]
         tensors: dict[Path, Any] = {}
         skeleton = structure.flatten(result, _RULES, _ROOT, tensors)
+        if copy and any(kind_of(static.value) for _, static in static_nodes(skeleton, _ROOT)):
+            originals = copy.originals()
+            skeleton = with_statics(skeleton, lambda value: originals.get(id(value), value))
         for path, value in tensors.items():
             if dtype := _NUMBERS.get(type(value)):
                 tensors[path] = torch.tensor(value, dtype=dtype, device=guard.device)
@@ -158,8 +166,11 @@ def _are_told_apart_by_identity(old: StaticValue, new: StaticValue) -> bool:
 
 
 def _check_hides_no_tensor(path: Path, value: Any, guard: OperatorGuard) -> None:
-    for inner, found in walk({show(path): value}, follows_code=False):
-        if _is_tensor(found) and guard.owns(found):
+    if kind_of(value) is None:
+        return
+    for node in Walk({show(path): value}, follows_code=False).nodes.values():
+        if _is_tensor(node.value) and guard.owns(node.value):
+            inner = node.path
             raise UnsupportedCodeError(
                 f"{show(path)} is a {type(value).__name__} that keeps the tensor '{inner}' where "
                 "JAX cannot reach it. Return the tensors that you need in its place, with "

@@ -4,6 +4,7 @@ The two are traced apart, so neither sees what the other has stored.
 """
 
 import contextlib
+import re
 import types
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -15,10 +16,10 @@ from jaxtorch_prim._compat.torch_modules import forward_pre_hooks
 from jaxtorch_prim.errors import UnsupportedCodeError
 from jaxtorch_prim.frontend.absent import Absent
 from jaxtorch_prim.frontend.layer_lists import joined
-from jaxtorch_prim.interop.objects import reachable
-from jaxtorch_prim.snapshot.holders import Attributes, holders
-from jaxtorch_prim.snapshot.undo import UndoLog
-from jaxtorch_prim.snapshot.walker import last_name, names_in_use
+from jaxtorch_prim.objects.kinds import is_opaque
+from jaxtorch_prim.objects.parts import MISSING
+from jaxtorch_prim.objects.walk import Walk, reachable
+from jaxtorch_prim.objects.watch import Watch
 
 _TORCHS_OWN = frozenset(vars(nn.Module()))
 
@@ -45,40 +46,53 @@ class LayerState:
     """Refuses a model that changes what its layers read."""
 
     def __init__(self, layers: Sequence[nn.Module], path: str) -> None:
-        self._path, self._roots, self._log = path, _roots(layers[0]), UndoLog()
-        self._log.cover(self._roots)
-        self._own = [
-            [(Attributes(name, vars(part)), dict(vars(part))) for name, part in x.named_modules()]
-            for x in layers
-        ]
+        self._path, self._walk = path, Walk(_roots(layers[0]))
+        self._watch = Watch(self._walk.nodes.values())
+        self._own = [[(n, part, dict(vars(part))) for n, part in x.named_modules()] for x in layers]
+        # Torch's own layers read these, in code that the walk does not follow.
+        self._attributes = {n for part in layers[0].modules() for n in _torchs_attributes(part)}
 
     def check(self, position: int) -> None:
         """Call it where the model calls that layer."""
-        changes = [c for holder, seen in self._own[position] for c in holder.changes_since(seen)]
+        changes = [
+            (joined(prefix, name), name, vars(part).get(name, MISSING))
+            for prefix, part, seen in self._own[position]
+            for name in seen | vars(part)
+            if seen.get(name, MISSING) is not vars(part).get(name, MISSING)
+        ]
         # This takes longer, and tracing must hardly grow with depth.
         if position in (0, len(self._own) - 1):
-            changes += self._log.changes()
+            changes += ((c.path, _last_name(c.path), c.new) for c in self._watch.changes())
         # The flag is passed on, and the rest are the stubs and what they leave.
-        changes = [c for c in changes if c.key not in ("training", "forward")]
-        paths = [change.path for change in changes if not isinstance(change.new, Absent)]
-        names = {"pre_hooks", *names_in_use(self._roots, in_torch=True)} if paths else ()
+        names = {"pre_hooks", *self._walk.names, *self._attributes} - {"training", "forward"}
+        paths = [
+            path for path, name, new in changes if name in names and not isinstance(new, Absent)
+        ]
         for path in paths:
-            if last_name(path) in names:
-                raise UnsupportedCodeError(
-                    f"The model changes '{path}' for the layers of '{self._path}', which a scan "
-                    "would not see. Pass it to them as an argument, or leave scan_layers out."
-                )
+            raise UnsupportedCodeError(
+                f"The model changes '{path}' for the layers of '{self._path}', which a scan "
+                "would not see. Pass it to them as an argument, or leave scan_layers out."
+            )
+
+
+def _torchs_attributes(part: nn.Module) -> list[str]:
+    is_torchs = any(is_opaque(cls.__module__) for cls in type(part).__mro__[:-2])
+    return list(plain_attributes(part)) if is_torchs else []
+
+
+def _last_name(path: str) -> str:
+    """Returns the attribute or variable that a path ends in, without its subscripts."""
+    return re.sub(r"\[.*?\]", "", path).rpartition(".")[2]
 
 
 @contextlib.contextmanager
 def refusing_stores(layers: Sequence[nn.Module], path: str) -> Iterator[None]:
     """Refuses a first layer that stores a tensor anywhere but in itself."""
-    log = UndoLog()
-    log.cover(_roots(layers[0]))
+    watch = Watch(Walk(_roots(layers[0])).nodes.values())
     yield
-    for change in log.changes():
+    for change in watch.changes():
         is_stored = {*tensor_ids(change.new)} - {*tensor_ids(change.old)}
-        if is_stored and id(change.holder.target) not in _first_layers_own(layers):
+        if is_stored and id(change.node.value) not in _first_layers_own(layers):
             raise UnsupportedCodeError(
                 f"The layers of '{path}' store a tensor in '{change.path}', which a scan cannot "
                 "pass on. Have them return it, or leave scan_layers out."
@@ -92,8 +106,5 @@ def tensor_ids(value: Any) -> list[int]:
 
 
 def _first_layers_own(layers: Sequence[nn.Module]) -> set[int]:
-    first, last = (
-        {id(holder.target) for holder in holders(_roots(layer), follows_code=False)}
-        for layer in (layers[0], layers[-1])
-    )
+    first, last = (set(Walk(_roots(x), follows_code=False).nodes) for x in (layers[0], layers[-1]))
     return first - last | {id(vars(part)) for part in layers[0].modules()}

@@ -17,15 +17,16 @@ from torch import nn
 
 from jaxtorch_prim._compat.torch_modules import forward_hooks
 from jaxtorch_prim._compat.torch_tensors import is_inside_custom_function, write_count
+from jaxtorch_prim.calls.wrapped_code import run_code
 from jaxtorch_prim.errors import DerivativeError, UnsupportedCodeError
 from jaxtorch_prim.frontend import weights
 from jaxtorch_prim.frontend.absent import Absent, outside_layers
-from jaxtorch_prim.frontend.flat_code import WrappedCode
 from jaxtorch_prim.frontend.layer_lists import differences, joined, layer_list, layers_at
 from jaxtorch_prim.frontend.one_layer import argument_name, dtypes_of, in_dtypes, taken_apart
 from jaxtorch_prim.frontend.side_channels import LayerState
-from jaxtorch_prim.interop.objects import Bundle, reachable
 from jaxtorch_prim.interop.skeleton import Path, Skeleton, StaticValue, static_nodes, unflatten
+from jaxtorch_prim.objects.instances import Bundle
+from jaxtorch_prim.objects.walk import reachable
 from jaxtorch_prim.tracing.guard import REENTRANT_CHECKPOINT
 
 _CPU = torch.device("cpu")
@@ -70,7 +71,7 @@ def run_stage(
     """
     stubs = _Stubs(module, stage.value, scanned)
     with stubs.in_place_of(paths), contextlib.suppress(_Reached):
-        result = WrappedCode(function, module, False, {}).run(module, args, kwargs)
+        result = run_code(function, module, args, kwargs)
         stubs.check_finished(result)
     report = Bundle(wirings=stubs.wirings, entry=stubs.entry)
     return report, result if stubs.entry is None else stubs.arguments

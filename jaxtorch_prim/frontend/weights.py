@@ -31,6 +31,20 @@ def is_training(module: nn.Module) -> bool:
     return getattr(module, "training", False)
 
 
+def training_flags(module: nn.Module) -> dict[str, bool]:
+    return {name: is_training(part) for name, part in module.named_modules()}
+
+
+def set_mode(module: nn.Module, mode: dict[str, bool] | bool) -> None:
+    """`mode` has each submodule's `training`, or is the argument for `train`."""
+    if isinstance(mode, bool):
+        module.train(mode)
+        return
+    for name, part in module.named_modules():
+        if name in mode and is_training(part) != mode[name]:
+            part.training = mode[name]
+
+
 def slots(module: nn.Module) -> Iterator[Slot]:
     names: dict[int, str] = {}
     for kind, table_of in ((PARAMETER, parameter_table), (BUFFER, buffer_table)):

@@ -12,9 +12,11 @@ import jax
 import torch
 
 from jaxtorch_prim._compat.exchange import torch_pytree_node
-from jaxtorch_prim.interop import objects, wrapped_tensors
-from jaxtorch_prim.interop.objects import Attribute
+from jaxtorch_prim.interop import wrapped_tensors
 from jaxtorch_prim.interop.skeleton import Build, StaticValue
+from jaxtorch_prim.objects import instances
+from jaxtorch_prim.objects.instances import Attribute
+from jaxtorch_prim.objects.walk import holds
 
 
 class Parts(NamedTuple):
@@ -77,7 +79,7 @@ def split(tree: Any) -> Parts | None:
         items, context = node.flatten_fn(tree)
         static = StaticValue(context, (kind.__name__,))
         return Parts(build_registered, (kind, static), range(len(items)), items)
-    if objects.base_of(kind) in (dict, collections.OrderedDict, list) and _has_attributes(tree):
+    if instances.base_of(kind) in (dict, collections.OrderedDict, list) and _has_attributes(tree):
         return None
     if isinstance(tree, (tuple, list)):
         return Parts(build_sequence, kind, range(len(tree)), tree)
@@ -113,7 +115,7 @@ def _is_namedtuple(tree: Any) -> bool:
 
 
 def _has_attributes(tree: Any) -> bool:
-    return any(type(key) is Attribute for key, _ in objects.contents(tree))
+    return any(type(key) is Attribute for key, _ in instances.contents(tree))
 
 
 def _split_subclass(tensor: Any) -> Parts | None:
@@ -141,14 +143,14 @@ def build_mapping(kind: Any, keys: Sequence[Any], items: Sequence[Any]) -> Any:
 def build_model_output(kind: Any, keys: Sequence[Any], items: Sequence[Any]) -> Any:
     """A dataclass that is also a dict of its fields, as Hugging Face's results are."""
     names = (Attribute(key) for key in keys)
-    return objects.filled(objects.blank(kind), [*keys, *names], [*items, *items])
+    return instances.filled(instances.blank(kind), [*keys, *names], [*items, *items])
 
 
 def build_registered(kind: Any, keys: Sequence[Any], items: Sequence[Any]) -> Any:
     try:
         return torch_pytree_node(kind[0]).unflatten_fn(list(items), kind[1].value)
     except Exception:
-        if objects.holds(list(items), lambda item: isinstance(item, torch.Tensor)):
+        if holds(list(items), lambda item: isinstance(item, torch.Tensor)):
             raise
         return Packed(Parts(build_registered, kind, keys, items))
 

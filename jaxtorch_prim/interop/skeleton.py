@@ -9,8 +9,8 @@ import numpy as np
 import torch
 
 from jaxtorch_prim.errors import InvalidTypeError
-from jaxtorch_prim.interop import objects
-from jaxtorch_prim.interop.objects import Attribute
+from jaxtorch_prim.objects import instances
+from jaxtorch_prim.objects.instances import Attribute
 
 Path = tuple[Hashable, ...]
 Build = Callable[[Any, Sequence[Any], Sequence[Any]], Any]
@@ -78,7 +78,7 @@ class StaticPart(StaticValue):
         try:
             # One with no state may be a marker, which only its identity tells from another.
             return self.value is other.value or (
-                bool(objects.contents(self.value))
+                bool(instances.contents(self.value))
                 and pickle.dumps(self.value) == pickle.dumps(other.value)
             )
         except _UNPICKLABLE:
@@ -129,12 +129,25 @@ def _rebuilt(node: Skeleton, leaves: Iterator[Any], path: Path, made: Any) -> An
         return made[node.path]
     if node.build is None:
         made, path = ({}, ()) if made is None else (made, path)
-        made[path] = objects.blank(node.kind)
+        made[path] = instances.blank(node.kind)
     pairs = zip(node.keys, node.children, strict=True)
     items = [_rebuilt(child, leaves, (*path, key), made) for key, child in pairs]
     if node.build is None:
-        return objects.filled(made[path], node.keys, items)
+        return instances.filled(made[path], node.keys, items)
     return node.build(node.kind, node.keys, items)
+
+
+def with_statics(skeleton: Skeleton, convert: Callable[[Any], Any]) -> Skeleton:
+    """Returns the skeleton with `convert(value)` in place of each static value."""
+    if isinstance(skeleton, Branch):
+        children = tuple(with_statics(child, convert) for child in skeleton.children)
+        return skeleton._replace(children=children)
+    if (
+        not isinstance(skeleton, StaticValue)
+        or (value := convert(skeleton.value)) is skeleton.value
+    ):
+        return skeleton
+    return StaticPart(value) if type(skeleton) is StaticPart else StaticValue(value, ("",))
 
 
 def static_nodes(skeleton: Skeleton, path: Path) -> Iterator[tuple[Path, StaticValue]]:

@@ -19,7 +19,7 @@ import torch
 
 from jaxtorch_prim._compat.torch_modules import buffer_table, parameter_table
 from jaxtorch_prim.errors import InvalidTypeError, InvalidValueError
-from jaxtorch_prim.interop import containers, objects
+from jaxtorch_prim.interop import containers
 from jaxtorch_prim.interop.containers import REGISTERED, Packed, Parts
 from jaxtorch_prim.interop.skeleton import (
     Alias,
@@ -33,6 +33,8 @@ from jaxtorch_prim.interop.skeleton import (
     unflatten,
 )
 from jaxtorch_prim.interop.wrapped_tensors import is_wrapper
+from jaxtorch_prim.objects import instances
+from jaxtorch_prim.objects.walk import holds
 
 MAX_DEPTH = 100
 _MOST_KEPT_ALIVE = 256
@@ -41,7 +43,7 @@ IsLeaf = Callable[[Any], bool]
 
 _registering = threading.Lock()
 # The classes that torch code has returned with tensors in them. An empty one is a cache to fill.
-_fillable: set[type] = {objects.Bundle}
+_fillable: set[type] = {instances.Bundle}
 
 
 class _Memory(NamedTuple):
@@ -137,7 +139,7 @@ class _Flattener:
                 f"{show(path)} is a jax.Ref, and torch code takes only values. Pass ref[...], and "
                 "write the result back."
             )
-        is_part = seen and objects.base_of(type(tree)) and not isinstance(tree, torch.nn.Module)
+        is_part = seen and instances.base_of(type(tree)) and not isinstance(tree, torch.nn.Module)
         return StaticPart(tree) if is_part else StaticValue(tree, path)
 
     def open(self, tree: Any, parts: Parts | None, path: Path, is_leaf: IsLeaf) -> Branch:
@@ -157,7 +159,7 @@ class _Flattener:
                 self._placeholders = memory.leaf_paths
         if parts is None:
             self._seen[id(tree)] = path[self._start :]
-            pairs = objects.contents(tree)
+            pairs = instances.contents(tree)
             parts = Parts(None, type(tree), [key for key, _ in pairs], [x for _, x in pairs])
         if is_object and not dataclasses.is_dataclass(tree):
             is_leaf = self._rules.is_held
@@ -170,7 +172,7 @@ class _Flattener:
 
     def _is_opened(self, tree: Any, path: Path, is_leaf: IsLeaf) -> bool:
         kind, rules = type(tree), self._rules
-        if not objects.base_of(kind):
+        if not instances.base_of(kind):
             return False
         rest = path[self._start :]
         if id(tree) in _memories or any(p[: len(rest)] == rest for p in self._placeholders):
@@ -181,8 +183,8 @@ class _Flattener:
             return True
         if dataclasses.is_dataclass(tree):
             # A settings object keeps its identity, and whatever it holds beside its fields.
-            return kind.__hash__ is not object.__hash__ or objects.holds(tree, is_leaf)
-        return objects.holds(tree, rules.is_held)
+            return kind.__hash__ is not object.__hash__ or holds(tree, is_leaf)
+        return holds(tree, rules.is_held)
 
 
 def _first_weight(module: torch.nn.Module) -> Any:
@@ -203,7 +205,7 @@ def register_objects(tree: Any, is_wanted: IsLeaf) -> bool:
     count = len(REGISTERED)
     # JAX would rebuild a named tuple with its own __new__.
     for leaf in jax.tree.leaves(tree, is_leaf=containers.is_unregistered_namedtuple):
-        if not is_tensor_or_array(leaf) and objects.holds(leaf, is_wanted):
+        if not is_tensor_or_array(leaf) and holds(leaf, is_wanted):
             for branch in _branches(flatten(leaf, _FOR_JAX, ("tree",), {})):
                 _register(branch)
     return len(REGISTERED) > count
@@ -264,8 +266,8 @@ def _register_object(kind: type) -> None:
         (skeleton, paths), items = static, list(items)
         made, packed = unflatten(skeleton, iter(items)), None
         if not all(isinstance(item, (jax.Array, torch.Tensor)) for item in items):
-            if type(made) is Packed and kind is not Packed and objects.base_of(kind):
-                made, packed = objects.blank(kind), made
+            if type(made) is Packed and kind is not Packed and instances.base_of(kind):
+                made, packed = instances.blank(kind), made
             _remember(made, paths, packed)
         return made
 

@@ -1,6 +1,7 @@
 """Makes one wrapped function's primitive, and registers its rules."""
 
 import collections
+import contextlib
 import functools
 import weakref
 from collections.abc import Callable, Hashable
@@ -52,19 +53,18 @@ class Definition:
         # Every program holds the options, so the rules last as long as any jaxpr needs them.
         weakref.finalize(options, forget_rules, primitive).atexit = False
 
-    def compiled(self, program: Program, key: Hashable = None) -> Any:
-        """Returns the jitted call of a program. Another `key` gives another one."""
-        key = key or program
+    def compiled(self, program: Program, *, for_debugging: bool = False) -> Any:
+        """Returns the jitted call of this program, or of an earlier one with the same graph."""
+        key = program.graph_key(), for_debugging
         # Never taken out to be put back: another thread would miss it, and compile again.
-        function = self._compiled.get(key)
-        if function is None:
-            function = self._compiled.setdefault(key, _jit(self.primitive, program))
+        owner, function = self._compiled.get(key, (None, None))
+        if owner is None or (owner is not program and owner.origin.snapshot.change()):
+            function = _jit(self.primitive, program)
+            self._compiled[key] = program, function
             if len(self._compiled) > _COMPILED_LIMIT:
                 self._compiled.popitem(last=False)
-        try:
+        with contextlib.suppress(KeyError):  # Another thread has just evicted it.
             self._compiled.move_to_end(key)
-        except KeyError:  # Another thread has just evicted it.
-            return function
         return function
 
 
@@ -83,8 +83,10 @@ def _run(
     config: Any = jax.config
     is_debugging = config.jax_debug_nans or config.jax_debug_infs
     # On a NaN, `jit` runs the primitive on its own to find the cause, and cannot be entered again.
-    key = (program, "debugging") if is_debugging else None
-    function = definition.compiled(program, key) if definition else _jit(primitive, program)
+    if definition is None:
+        function = _jit(primitive, program)
+    else:
+        function = definition.compiled(program, for_debugging=bool(is_debugging))
     if not (config.jax_disable_jit or is_debugging):
         return function(*operands)
     with jax.disable_jit(False), jax.debug_nans(False), jax.debug_infs(False):

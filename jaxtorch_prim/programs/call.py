@@ -2,7 +2,7 @@
 
 import dataclasses
 import operator
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Protocol
 
 from jaxtorch_prim._compat.torch_tensors import is_write_to_leaf
@@ -13,8 +13,8 @@ from jaxtorch_prim.errors import (
     UnsupportedCodeError,
 )
 from jaxtorch_prim.ir.graph import Graph
-from jaxtorch_prim.ir.kinds import Assume
 from jaxtorch_prim.ir.spec import Spec
+from jaxtorch_prim.passes.comparing import graph_key
 from jaxtorch_prim.passes.mixing import mixing_operator
 from jaxtorch_prim.programs import residuals
 from jaxtorch_prim.programs.axes import Axis, resized
@@ -25,9 +25,10 @@ from jaxtorch_prim.programs.origin import Origin
 from jaxtorch_prim.programs.program import Derived, Indices, Program, Widened
 from jaxtorch_prim.programs.state import Buffer, without_derivative
 from jaxtorch_prim.programs.vmap import Vmap
+from jaxtorch_prim.tracing.facts import NO_FACTS, Facts
 from jaxtorch_prim.tracing.guard import OperatorGuard, Tensors
 from jaxtorch_prim.tracing.recording import record
-from jaxtorch_prim.tracing.trace import NO_FACTS, Facts, Trace
+from jaxtorch_prim.tracing.trace import Assumptions, Trace
 from jaxtorch_prim.tracing.trial import Example, Tried, raises_if_flipped, try_out
 
 # Every error about a result of another shape or structure says this.
@@ -46,8 +47,6 @@ class UserCode(Protocol):
 
     def fingerprint(self) -> str: ...
 
-    def mentions(self, name: str) -> bool: ...
-
     def captured_tensors(self) -> Tensors: ...
 
     def examples(self) -> Sequence[Example]: ...
@@ -55,12 +54,20 @@ class UserCode(Protocol):
     def has_example_arguments(self) -> bool: ...
 
 
+def check_output(what: str, found: Spec, expected: Spec) -> None:
+    if found != expected:
+        raise UnsupportedCodeError(
+            f"{what} is {found}, but {expected} was expected, from out_shapes= or from a trial "
+            f"run. JAX needs {VARYING_RESULT}: pad or mask it to a fixed size. If it has one, give "
+            "example_args=, for positional arguments of this call's shapes, or its true shape as "
+            "out_shapes=."
+        )
+
+
 class Call(DerivedByAutograd):
     """The user's code at one signature."""
 
     is_first_order = True
-    # Its result's shapes and structure come from a trial run.
-    is_guessed = False
 
     def __init__(
         self,
@@ -68,17 +75,22 @@ class Call(DerivedByAutograd):
         code: UserCode,
         inputs: Sequence[Spec],
         outputs: Sequence[Spec] | None,
-        known: Facts = NO_FACTS,
+        like: "Call | None" = None,
     ) -> None:
-        """Finds the outputs' shapes and dtypes if none are given."""
+        """Finds the outputs' shapes and dtypes if none are given.
+
+        `like` is a call of the same code at other shapes, whose facts and assumptions carry over.
+        """
         super().__init__(origin, origin.options.name, inputs, outputs or ())
         options, self.code = origin.options, code
         has_fallback = options.backend.runs_graphs and not options.backend.needs_graph
-        self._known = known | Facts(has_fallback=has_fallback)
+        self._known = like.facts() if like else NO_FACTS
+        self._assumptions = like.assumptions() if like else Assumptions(has_fallback)
         self._first_argument = origin.layout.first_argument
         # The shapes and dtypes of results that have passed the check.
         self._checked_types: Sequence[object] | None = None
         self.copied_inputs = tuple(range(origin.layout.weight_count))
+        self._recorded_key: Hashable = None
         self._joint_traces: dict[Indices, JointTrace] = {}
         self._handovers: dict[Indices, residuals.Handover] = {}
         self._checked_inputs: set[Indices] = set()
@@ -92,8 +104,10 @@ class Call(DerivedByAutograd):
             if trace.graph is None and options.backend.needs_graph:
                 raise self.cannot_trace(trace)
             self.outputs, self._outputs_known = trace.outputs or (), True
-            self.is_guessed = not trace.graph or bool(trace.facts.answers and has_fallback)
-            self.has_guessed_shapes = self.is_guessed and any(spec.shape for spec in self.outputs)
+            is_guessed = not trace.graph or bool(trace.assumptions.answers and has_fallback)
+            self.has_guessed_shapes = is_guessed and any(spec.shape for spec in self.outputs)
+        if not self.is_traced:
+            origin.snapshot.add((), runs_python=True)
         if options.data_parallel and type(self) is Call:
             self.batch = batch_axis(self)
             # What it draws would depend on the shards, which a backward pass may cut otherwise.
@@ -119,10 +133,14 @@ class Call(DerivedByAutograd):
         # Nothing has shown that it leaves the generator alone.
         return self._known | Facts(steers_generator=self.origin.layout.has_key)
 
+    def assumptions(self) -> Assumptions:
+        trace = self.trace() if self.is_traced else None
+        return trace.assumptions if trace and trace.graph else self._assumptions
+
     def _make_trace(self, device_type: str) -> Trace:
         if self.origin.options.has_side_effect:
             return Trace(None, "it has side effects")
-        trace = record(self, self.inputs, device_type, self._known)
+        trace = record(self, self.inputs, device_type, self._known, self._assumptions)
         if trace.graph:
             return trace
         may_assume = trace.wants_answers and self.origin.options.backend.runs_graphs
@@ -138,10 +156,21 @@ class Call(DerivedByAutograd):
             raise
         return self._assuming(tried, device_type) if may_assume else tried.trace
 
-    def has_fallback_for_assumptions(self) -> bool:
-        trace = self.trace() if self.is_traced else None
-        nodes = trace.graph.nodes if trace and trace.graph and trace.facts.may_fall_back else ()
-        return any(isinstance(node.op, Assume) for node in nodes)
+    def records_the_same_graph(self) -> bool:
+        """Records the code again. It is true too for a call that runs the Python every time."""
+        if not self.is_traced or not self.origin.options.backend.runs_graphs:
+            return True
+        then = self.trace()
+        if then.graph is None:
+            return True
+        try:
+            now = record(self, self.inputs, self.origin.device_type, then.facts, then.assumptions)
+        except UnsupportedCodeError:  # As for a result of another shape.
+            return False
+        if now.graph is None or not set(now.changed) <= set(then.changed):
+            return False
+        self._recorded_key = self._recorded_key or graph_key(then.graph)
+        return graph_key(now.graph) == self._recorded_key
 
     def _has_example_arguments(self) -> bool:
         return self.code.has_example_arguments()
@@ -151,13 +180,14 @@ class Call(DerivedByAutograd):
         answers, plain = tried.answers, tried.trace
         if plain.facts.impurity:
             return plain
-        if not plain.facts.has_fallback:
+        if not self._assumptions.has_fallback:
             flags = (site for site, answer in answers.items() if isinstance(answer, bool))
             checks = [
                 s for s in flags if raises_if_flipped(self, self.inputs, device_type, tried, s)
             ]
             answers = {site: answers[site] for site in checks}
-        trace = record(self, self.inputs, device_type, Facts(answers=answers) | plain.facts)
+        assumptions = self._assumptions._replace(answers=answers)
+        trace = record(self, self.inputs, device_type, plain.facts, assumptions)
         if trace.graph is None:
             facts = plain.facts | Facts(leaves_torch=trace.facts.leaves_torch)
             return dataclasses.replace(
@@ -190,13 +220,7 @@ class Call(DerivedByAutograd):
         return results
 
     def _check_output(self, position: int, found: Spec) -> None:
-        if found != self.outputs[position]:
-            raise UnsupportedCodeError(
-                f"{self.describe_output(position)} is {found}, but {self.outputs[position]} was "
-                f"expected, from out_shapes= or from a trial run. JAX needs {VARYING_RESULT}: pad "
-                "or mask it to a fixed size. If it has one, give example_args=, for positional "
-                "arguments of this call's shapes, or its true shape as out_shapes=."
-            )
+        check_output(self.describe_output(position), found, self.outputs[position])
 
     def check_differentiable(self) -> None:
         if self.origin.options.has_side_effect:
@@ -222,8 +246,7 @@ class Call(DerivedByAutograd):
             return
         trace = self.trace()
         runs_graph = trace.graph and self.origin.options.backend.runs_graphs
-        is_eager = not runs_graph or trace.facts.may_fall_back
-        if is_eager and trace.outputs is not None and self.code.mentions("requires_grad"):
+        if not runs_graph and trace.outputs is not None:
             check_ignores_requires_grad(self, self.origin.device_type, wrt)
         self._checked_inputs.add(wrt)
 
@@ -254,7 +277,7 @@ class Call(DerivedByAutograd):
             backend = self.origin.options.backend
             joint = self._joint_trace(wrt) if backend.runs_graphs else None
             if joint and joint.forward.graph:
-                tapes = Tapes() if joint.forward.facts.may_fall_back else None
+                tapes = Tapes() if joint.forward.may_fall_back else None
                 self._handovers.setdefault(wrt, residuals.Handover(wrt, joint, tapes))
             elif not backend.needs_graph:
                 self._handovers.setdefault(wrt, residuals.Handover(wrt, None, Tapes()))
@@ -304,10 +327,10 @@ class ShardCall(_ResizedCall):
         for axis, size in zip(axes, sizes, strict=True):
             inputs = resized(inputs, axis.inputs, size)
             outputs = resized(outputs, axis.outputs, size)
-        super().__init__(whole.origin, whole.code, inputs, outputs, whole.facts())
+        super().__init__(whole.origin, whole.code, inputs, outputs, whole)
         self._whole = whole
         # What the whole batch answered says nothing of one shard.
-        if whole.is_traced and (traced := whole.trace().graph) and not whole.facts().answers:
+        if whole.is_traced and (traced := whole.trace().graph) and not whole.assumptions().answers:
             batched = {i for axis in axes for i, dim in enumerate(axis.inputs) if dim is not None}
             self._check_promise(traced, batched)
 
@@ -349,7 +372,7 @@ class WideCall(_ResizedCall):
             for spec, rows in zip(narrow.inputs, leading, strict=True)
         ]
         outputs = [spec.stacked(size) for spec in narrow.outputs]
-        super().__init__(narrow.origin, narrow.code, inputs, outputs, narrow.facts())
+        super().__init__(narrow.origin, narrow.code, inputs, outputs, narrow)
         mapped = tuple(0 if rows == size else None for rows in leading)
         widened = [i for i, rows in enumerate(leading) if rows is not None]
         self.axes = (

@@ -18,9 +18,10 @@ from jaxtorch_prim.ir.pruning import pruned
 from jaxtorch_prim.ir.spec import Spec
 from jaxtorch_prim.passes.comparing import same_function
 from jaxtorch_prim.programs.program import Child, Derived, Indices, Program, Widened, pick, without
+from jaxtorch_prim.tracing.facts import Facts
 from jaxtorch_prim.tracing.guard import OperatorGuard, Tensors
 from jaxtorch_prim.tracing.recording import record
-from jaxtorch_prim.tracing.trace import Facts, Trace
+from jaxtorch_prim.tracing.trace import Trace
 from jaxtorch_prim.tracing.trial import Values, candidates, run_trial
 
 
@@ -47,7 +48,7 @@ def check_unchanged(call: Program, device_type: str, now: Graph, wrt: Indices) -
     if same_function(then.require_graph(), now):
         return
     # Torch may pick other kernels for tensors that require gradients, so compare like with like.
-    again = record(call, call.inputs, device_type, then.facts).graph
+    again = record(call, call.inputs, device_type, then.facts, then.assumptions).graph
     if again is None or not same_function(then.require_graph(), again):
         raise StaleTraceError(
             f"'{call.label}' computes something else now than when it was first traced, so its "
@@ -61,7 +62,9 @@ def check_unchanged(call: Program, device_type: str, now: Graph, wrt: Indices) -
         with torch.overrides.BaseTorchFunctionMode():
             return call(guard, tensors)
 
-    unfused = record(without_fused_layers, call.inputs, device_type, then.facts).graph
+    unfused = record(
+        without_fused_layers, call.inputs, device_type, then.facts, then.assumptions
+    ).graph
     if unfused is None or not same_function(unfused, now):
         check_ignores_requires_grad(call, device_type, wrt)
 
@@ -119,7 +122,8 @@ class Derivative(Child, DerivedByAutograd):
         def run(recorder: OperatorGuard, tensors: Tensors) -> Tensors:
             return [*self(recorder, tensors), *(recorder.call_results or ())]
 
-        trace, count = record(run, self.inputs, device_type, self.facts()), len(self.outputs)
+        trace = record(run, self.inputs, device_type, self.facts(), root.assumptions)
+        count = len(self.outputs)
         if graph := trace.graph:
             wrt = tuple(i for i in self.wrt if i < len(self.root.inputs))
             check_unchanged(self.root, device_type, pruned(graph, graph.outputs[count:]), wrt)

@@ -46,7 +46,7 @@ def _assumptions(call: Call) -> list[str]:
     if trace.graph is None or not call.origin.options.backend.runs_graphs:
         return []
     claims = [node.op.claim for node in trace.graph.nodes if isinstance(node.op, Assume)]
-    if not trace.facts.may_fall_back:
+    if not trace.may_fall_back:
         return [*dict.fromkeys(claims), "Any other call fails."] if claims else []
     claims = claims or ["no operator raises an error that the code would catch"]
     return [*dict.fromkeys(claims), "Any other call runs the Python."]

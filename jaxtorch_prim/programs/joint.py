@@ -17,10 +17,11 @@ from jaxtorch_prim.ir.pruning import pruned
 from jaxtorch_prim.passes import comparing, cutting
 from jaxtorch_prim.programs.derivatives import Derivative, check_unchanged
 from jaxtorch_prim.programs.program import Indices, Program, pick
+from jaxtorch_prim.tracing.facts import NO_FACTS, Facts, with_discoveries
 from jaxtorch_prim.tracing.guard import Tensors
 from jaxtorch_prim.tracing.recorder import Recorder
 from jaxtorch_prim.tracing.recording import continue_recording
-from jaxtorch_prim.tracing.trace import NO_FACTS, Facts, Trace, with_discoveries
+from jaxtorch_prim.tracing.trace import Trace
 
 
 class _Tape(NamedTuple):
@@ -137,7 +138,7 @@ def _record_forward(call: Program, wrt: Indices) -> _Tape:
                 outputs.extend(call(recorder, primals))
             return [*outputs, *saved]
 
-        recorder = Recorder(torch.device(call.origin.device_type), facts)
+        recorder = Recorder(torch.device(call.origin.device_type), facts, call.assumptions())
         trace = continue_recording(recorder, run, call.inputs)
         return _Tape(trace, recorder, primals, outputs, saved)
 

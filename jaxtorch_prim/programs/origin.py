@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
-from jaxtorch_prim.snapshot.snapshot import Snapshot
+from jaxtorch_prim.programs.tensor_versions import TensorVersions
 
 
 class Backend(Protocol):
@@ -16,6 +16,8 @@ class Backend(Protocol):
     runs_graphs: bool
     # Whether code that does not trace is an error.
     needs_graph: bool
+    # Whether a call outside every transformation runs the Python at once.
+    runs_directly: bool
     # Whether lowering a program again gives the same text, which a cached executable relies on.
     lowers_repeatably: bool
     # Whether it emits plain StableHLO, which XLA can shard as it shards JAX's own code.
@@ -77,5 +79,5 @@ class Origin(NamedTuple):
     layout: CallLayout
     # The device type that shapes are inferred on, since abstract evaluation knows of none.
     device_type: str
-    # The user's objects that the programs read, as they were when they were traced.
-    snapshot: Snapshot
+    # The user's tensors that the programs read in place.
+    snapshot: TensorVersions

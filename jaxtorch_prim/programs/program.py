@@ -7,11 +7,13 @@ from typing import Any, NamedTuple
 from jaxtorch_prim.errors import TracingError
 from jaxtorch_prim.ir.pruning import pruned
 from jaxtorch_prim.ir.spec import Spec
+from jaxtorch_prim.passes.comparing import graph_key
 from jaxtorch_prim.programs.axes import Axis
 from jaxtorch_prim.programs.origin import Origin
+from jaxtorch_prim.tracing.facts import Facts
 from jaxtorch_prim.tracing.guard import OperatorGuard, Tensors
 from jaxtorch_prim.tracing.recording import record
-from jaxtorch_prim.tracing.trace import Facts, Trace
+from jaxtorch_prim.tracing.trace import Assumptions, Trace
 from jaxtorch_prim.tracing.trial import Example
 
 Indices = tuple[int, ...]
@@ -61,6 +63,7 @@ class Program:
         self.label = label
         self.inputs = tuple(inputs)
         self.outputs = tuple(outputs)
+        self._key: Hashable = None
         self._traces: dict[str, Trace] = {}
         self._children: weakref.WeakValueDictionary[Hashable, Any] = weakref.WeakValueDictionary()
 
@@ -94,17 +97,39 @@ class Program:
         """Returns what the traces of the programs that it runs have shown of the user's code."""
         raise NotImplementedError
 
+    def assumptions(self) -> Assumptions:
+        """Returns what the call's own recording took for granted, as every later one may."""
+        return self.root.assumptions()
+
     def trace(self, device_type: str | None = None) -> Trace:
         """Traces it once for each device type. The default is the one that gave the shapes."""
         device_type = device_type or self.origin.device_type
         if device_type not in self._traces:
             trace = self._make_trace(device_type)
-            self.origin.snapshot.add_run(trace.captured, trace.changed)
+            self.origin.snapshot.add(trace.captured, runs_python=self._may_run_python(trace))
             self._traces.setdefault(device_type, trace)
         return self._traces[device_type]
 
+    def _may_run_python(self, trace: Trace) -> bool:
+        has_graph = trace.graph is not None or trace.runs_by_rows
+        return not (has_graph and self.origin.options.backend.runs_graphs) or trace.may_fall_back
+
+    def graph_key(self) -> Hashable:
+        """Returns a key that is equal for programs that compute the same in the same way.
+
+        That is the program itself, if it may run Python.
+        """
+        options = self.origin.options
+        if self._key is None and options.backend.runs_graphs and not options.has_side_effect:
+            trace = self.trace()
+            # Their versions do not show a write through `.data`, so embedded values may be old.
+            embeds_tensors = options.backend.is_inlined and bool(self.origin.snapshot.tensors)
+            if trace.graph and not self._may_run_python(trace) and not embeds_tensors:
+                self._key = self.label, self.origin.layout, graph_key(trace.graph)
+        return self._key or self
+
     def _make_trace(self, device_type: str) -> Trace:
-        return record(self, self.inputs, device_type, self.facts())
+        return record(self, self.inputs, device_type, self.facts(), self.assumptions())
 
     def cannot_trace(self, trace: Trace) -> TracingError:
         """Returns the error of a backend that needs a graph."""

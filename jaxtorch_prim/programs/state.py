@@ -25,7 +25,7 @@ class Buffer(NamedTuple):
 
 def without_derivative(call: Program, joint: JointTrace, buffers: Sequence[Buffer]) -> list[Buffer]:
     """Returns the buffers whose new values autograd does not connect to the joint trace's `wrt`."""
-    if joint.forward.graph and not joint.forward.facts.may_fall_back:
+    if joint.forward.graph and not joint.forward.may_fall_back:
         return [buffer for buffer in buffers if not joint.is_connected[buffer.output]]
     unconnected: list[Buffer] = []
 

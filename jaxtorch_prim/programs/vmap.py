@@ -19,8 +19,9 @@ from jaxtorch_prim.programs.program import (
     positions,
     without,
 )
+from jaxtorch_prim.tracing.facts import Discovery
 from jaxtorch_prim.tracing.guard import OperatorGuard, Tensors
-from jaxtorch_prim.tracing.trace import Discovery, Trace
+from jaxtorch_prim.tracing.trace import Trace
 
 
 def mapped(program: Program, batched: Indices, size: int) -> Program:

@@ -8,8 +8,8 @@ import torch
 
 from jaxtorch_prim.ir.graph import Graph, is_literal
 from jaxtorch_prim.passes.workload import is_small
+from jaxtorch_prim.tracing.facts import Facts
 from jaxtorch_prim.tracing.guard import Tensors
-from jaxtorch_prim.tracing.trace import Facts
 
 
 class Placement(NamedTuple):

@@ -82,15 +82,17 @@ class Runs(dict[int, Run]):
 
     def follow_switch(self) -> None:
         for index, run in self._plain.items():
-            self[index] = _annotated(run) if _open_scopes else run
+            self[index] = annotated(run)
 
 
-def _annotated(run: Run) -> Run:
-    def annotated(*arguments: Any) -> Tensors:
+def annotated(run: Run) -> Run:
+    """Returns a function that shows its operators, if `profile_operators` is on now."""
+
+    def annotating(*arguments: Any) -> Tensors:
         with _Annotator():
             return run(*arguments)
 
-    return annotated
+    return annotating if _open_scopes else run
 
 
 class _Annotator(Observer):

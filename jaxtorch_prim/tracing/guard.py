@@ -27,13 +27,13 @@ from jaxtorch_prim.ir.draws import Draw, draw_device
 from jaxtorch_prim.ir.kinds import Require
 from jaxtorch_prim.ir.operators import operator
 from jaxtorch_prim.ir.trees import leaves
-from jaxtorch_prim.snapshot.undo import UndoLog
 from jaxtorch_prim.tracing import control_flow, global_generators, recurrent
 from jaxtorch_prim.tracing.devices import on_one_gpu
 from jaxtorch_prim.tracing.draws import DrawCounter, missing_key
+from jaxtorch_prim.tracing.facts import Discovery, Facts
 from jaxtorch_prim.tracing.interrupts import deliver_interrupts
-from jaxtorch_prim.tracing.trace import Discovery, Facts
 from jaxtorch_prim.tracing.traced_tensors import TracedTensor
+from jaxtorch_prim.tracing.undo import UndoLog
 
 _ONLY_TRACED = (TracedTensor,)
 _DEVICE_QUERY = torch.ops.prim.device.default
@@ -104,6 +104,12 @@ class OperatorGuard(DispatchMode):
         self.seeds_global_generators = False
         # Only a run ahead of time has one.
         self.undo_log: UndoLog | None = None
+        # Whether the program's `copied_inputs` are still the caller's memory.
+        self.borrows_inputs = False
+        # Whether this is a call outside every transformation, which runs on the user's thread.
+        self.is_direct = False
+        # Whether the weights are compared afterwards, to find writes that go around the operators.
+        self.compares_weights = False
         # Tensors that are older than this run, by id.
         self.captured: dict[int, torch.Tensor] = {}
         # The generators that the code passed to operators, with their states at first sight.
@@ -112,12 +118,20 @@ class OperatorGuard(DispatchMode):
         self.tracked: set[int] = set()
         self._key: torch.Tensor | None = None
         self._own: set[int] = {0}
-        # Kept only for code that leaves torch. Weak, since a new storage may get an old address.
-        self._seen: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
         self._read_only: dict[int, Callable[[], Exception]] = {}
         self._forbidden: dict[int, str] = {}
         self._outer_backward = backward_id()
         self._stop: Exception | None = None
+
+    @functools.cached_property
+    def _seen(self) -> weakref.WeakSet[torch.UntypedStorage]:
+        """Only for code that leaves torch. Weak, since a new storage may get an old address."""
+        return weakref.WeakSet()
+
+    @property
+    def shields_memory(self) -> bool:
+        """Whether large weights are handed over read-only, which spares a copy of them."""
+        return self.is_direct and not self.facts.takes_addresses
 
     # What programs tell the guard.
 
@@ -295,8 +309,6 @@ class OperatorGuard(DispatchMode):
                 raise self.stop(DerivativeError(REENTRANT_CHECKPOINT))
 
     def _draw(self, op: OpOverload, args: Any, kwargs: dict[str, Any], in_backward: bool) -> Any:
-        if op in table.ATTENTION_BACKWARD:  # Its seed has the draw's number in it.
-            return self.execute(Draw(op, 0), (self._key, *args), kwargs)
         if op is CUDNN_RNN:
             raise self.stop(
                 UnsupportedCodeError(

@@ -20,6 +20,7 @@ from jaxtorch_prim.ir import operator_table as table
 from jaxtorch_prim.ir.draws import Draw, SeededDraw
 from jaxtorch_prim.ir.graph import Graph, Node, Value, contents_digest, mark_literal
 from jaxtorch_prim.ir.kinds import Assume, Outside, Require
+from jaxtorch_prim.ir.layouts import restrided
 from jaxtorch_prim.ir.operators import operator
 from jaxtorch_prim.ir.sizes import same_sizes, symbols_in
 from jaxtorch_prim.ir.spec import Spec
@@ -33,9 +34,10 @@ from jaxtorch_prim.tracing import (
     value_reads,
     workspaces,
 )
+from jaxtorch_prim.tracing.facts import Facts
 from jaxtorch_prim.tracing.guard import CAPTURED_WRITE, OperatorGuard, Tensors
 from jaxtorch_prim.tracing.one_hot import OneHotSpotter
-from jaxtorch_prim.tracing.trace import Facts
+from jaxtorch_prim.tracing.trace import NO_ASSUMPTIONS, Assumptions
 from jaxtorch_prim.tracing.traced_tensors import (
     NOT_STRIDED,
     TensorType,
@@ -63,9 +65,17 @@ class Recorder(OperatorGuard):
     follow from them.
     """
 
-    def __init__(self, device: torch.device, facts: Facts, *, is_users_code: bool = True) -> None:
+    def __init__(
+        self,
+        device: torch.device,
+        facts: Facts,
+        assumptions: Assumptions = NO_ASSUMPTIONS,
+        *,
+        is_users_code: bool = True,
+    ) -> None:
         super().__init__(device, facts)
         self._is_users_code = is_users_code
+        self.assumptions, self.is_provisional = assumptions, False
         self.nodes: list[Node] = []
         # Once the code has seeded torch: the real generator's state, and the graph's.
         self._own_seed: tuple[torch.Tensor, torch.Tensor] | None = None
@@ -161,14 +171,14 @@ class Recorder(OperatorGuard):
 
     def require(self, holds: torch.Tensor, message: str) -> None:
         if self._is_users_code and sites.is_inside_try():
-            self.facts |= Facts(is_provisional=True)
+            self.is_provisional = True
         self.check(Require(message), holds)
 
     def check(self, op: Require, tensor: torch.Tensor) -> None:
         self.emit(op, [self.as_fake(tensor)], {}, lambda: None)
 
     def assume(self, op: Assume, tensor: torch.Tensor) -> None:
-        self.facts |= Facts(is_provisional=True)
+        self.is_provisional = True
         self.check(op, tensor)
 
     def fake_of(self, constant: Value) -> torch.Tensor:
@@ -225,7 +235,7 @@ class Recorder(OperatorGuard):
         if base is _LIFT_FRESH:
             return self.execute(aten.clone.default, args, {})
         if self._is_users_code and value_reads.may_be_caught(base):
-            self.facts |= Facts(is_provisional=True)
+            self.is_provisional = True
         if base is READ_SCALAR and self._is_validation(args[0]):
             self.require(args[0], _failed_validation())
             return True
@@ -276,9 +286,7 @@ class Recorder(OperatorGuard):
             raise self.stop(TracingError(f"{op} resizes a tensor that is in use"))
 
     def _read_values(self, op: OpOverload, args: Any, kwargs: Any, error: Exception) -> Any:
-        if self.facts.assumes_nothing:
-            raise self.stop(TracingError("it reads values, and Python state that keeps changing"))
-        is_long = self.facts.has_fallback and len(self.nodes) > value_reads.MOST_NODES
+        is_long = self.assumptions.has_fallback and len(self.nodes) > value_reads.MOST_NODES
         if is_long and backward_id() == self._outer_backward:
             raise self.stop(
                 TracingError(
@@ -315,7 +323,10 @@ class Recorder(OperatorGuard):
                 return known
             self._check_plain(tensor)
             # The code may go on to change a literal. Captured tensors are read at each call.
-            real = tensor.detach().clone() if is_literal else tensor.detach()
+            real = tensor.detach()
+            if is_literal:
+                # `clone` closes gaps between rows, and CUDA's attention needs those of its mask.
+                real = restrided(real.clone(), tensor.stride())
         fake = new_traced(TensorType.of(real, self._local(real.device)))
         if is_literal:
             mark_literal(real)

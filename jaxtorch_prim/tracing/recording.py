@@ -19,23 +19,33 @@ from jaxtorch_prim.ir.draws import GLOBAL_GENERATORS, Draw, finish_queued_work
 from jaxtorch_prim.ir.graph import Graph
 from jaxtorch_prim.ir.pruning import pruned
 from jaxtorch_prim.ir.spec import Spec
-from jaxtorch_prim.snapshot.holders import RandomGenerator
-from jaxtorch_prim.snapshot.undo import UndoLog
-from jaxtorch_prim.tracing import sites
+from jaxtorch_prim.objects import kinds
+from jaxtorch_prim.tracing import global_generators, sites
 from jaxtorch_prim.tracing.draws import missing_key
-from jaxtorch_prim.tracing.global_generators import global_generators_kept
+from jaxtorch_prim.tracing.facts import NO_FACTS, Discovery, Facts, with_discoveries
 from jaxtorch_prim.tracing.guard import OperatorGuard, Tensors
 from jaxtorch_prim.tracing.interrupts import LIBRARIES, held_interrupts
 from jaxtorch_prim.tracing.recorder import Recorder
-from jaxtorch_prim.tracing.trace import NO_FACTS, Discovery, Facts, Trace, with_discoveries
+from jaxtorch_prim.tracing.trace import NO_ASSUMPTIONS, Assumptions, Trace
+from jaxtorch_prim.tracing.undo import UndoLog
 
 Run = Callable[[Any, Tensors], Tensors]
 
 
-def record(run: Run, inputs: Sequence[Spec], device_type: str, facts: Facts = NO_FACTS) -> Trace:
+def record(
+    run: Run,
+    inputs: Sequence[Spec],
+    device_type: str,
+    facts: Facts = NO_FACTS,
+    assumptions: Assumptions = NO_ASSUMPTIONS,
+) -> Trace:
     """Runs `run(recorder, fake_tensors)`. Raises UnsupportedCodeError where no backend would do."""
-    device = torch.device(device_type)
-    return with_discoveries(lambda f: continue_recording(Recorder(device, f), run, inputs), facts)
+
+    def attempt(facts: Facts) -> Trace:
+        recorder = Recorder(torch.device(device_type), facts, assumptions)
+        return continue_recording(recorder, run, inputs)
+
+    return with_discoveries(attempt, facts)
 
 
 def record_internal(run: Run, inputs: Sequence[Spec], device_type: str) -> Graph:
@@ -82,7 +92,13 @@ def continue_recording(recorder: Recorder, run: Run, inputs: Sequence[Spec]) -> 
     facts |= Facts(has_idle_draws=bool(_keyless_draws(recorded)))
     outputs, captured = (*map(Spec.of, graph.outputs),), (*recorder.captured.values(),)
     return Trace(
-        graph, outputs=outputs, facts=facts, captured=captured, changed=changed_paths(recorder)
+        graph,
+        outputs=outputs,
+        facts=facts,
+        assumptions=recorder.assumptions,
+        is_provisional=recorder.is_provisional,
+        captured=captured,
+        changed=changed_paths(recorder),
     )
 
 
@@ -92,13 +108,12 @@ def _keyless_draws(graph: Graph) -> list[Draw]:
 
 def learnt(guard: OperatorGuard, impurities: Sequence[str]) -> Facts:
     impurity = next(iter(impurities), None)
-    known = dataclasses.replace(guard.facts, generator_states=None, borrowed=frozenset())
-    return known | Facts(steers_generator=guard.draws.steered, impurity=impurity)
+    return guard.facts | Facts(steers_generator=guard.draws.steered, impurity=impurity)
 
 
 def changed_paths(guard: OperatorGuard) -> tuple[str, ...]:
     assert guard.undo_log is not None
-    return tuple(dict.fromkeys(change.path for change in guard.undo_log.undone))
+    return tuple(dict.fromkeys(change.path for change in guard.undo_log.changes))
 
 
 def _failed(error: Exception, facts: Facts) -> Trace:
@@ -131,14 +146,14 @@ def leaving_no_mark(guard: OperatorGuard, impurities: list[str]) -> Iterator[Non
         quiet_fake_tensors(),
         uncompiled,
         _unoptimised_torchscript(),
-        global_generators_kept(guard.facts, impurities),
+        global_generators.kept(impurities, log.walks),
     ):
         try:
             log.redo()
             yield
         finally:
             log.undo()
-            drawn = (change for change in log.undone if isinstance(change.holder, RandomGenerator))
+            drawn = (change for change in log.changes if change.node.kind is kinds.GENERATOR)
             impurities += (f"it draws from the generator {change.path}" for change in drawn)
 
 

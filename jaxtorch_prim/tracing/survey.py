@@ -13,7 +13,7 @@ from jaxtorch_prim.ir.draws import Draw
 from jaxtorch_prim.ir.operators import operator
 from jaxtorch_prim.ir.trees import leaves
 from jaxtorch_prim.tracing import sites
-from jaxtorch_prim.tracing.trace import Facts
+from jaxtorch_prim.tracing.facts import Facts
 from jaxtorch_prim.tracing.trial import Trial
 from jaxtorch_prim.tracing.value_reads import READS
 

@@ -1,73 +1,28 @@
 """The result of tracing: a graph or the reason for none, and facts about the code. It is frozen."""
 
 import dataclasses
+import types
 from collections.abc import Callable, Hashable, Mapping
-from typing import TypeVar
+from typing import NamedTuple
 
 import torch
 
 from jaxtorch_prim.errors import TracingError
 from jaxtorch_prim.ir.graph import Graph
 from jaxtorch_prim.ir.spec import Spec
+from jaxtorch_prim.tracing.facts import NO_FACTS, Facts
 
-T = TypeVar("T")
 
+class Assumptions(NamedTuple):
+    """What a recording may take for granted, where the code reads values."""
 
-@dataclasses.dataclass(frozen=True)
-class Facts:
-    """Behaviour of the user's code that its graph does not show."""
-
-    # It saves, restores or seeds torch's generator, as activation checkpointing does.
-    steers_generator: bool = False
-    # It draws random numbers that reach no result, and so needs no key.
-    has_idle_draws: bool = False
-    # It writes to an argument, so autograd must not hand it a leaf.
-    writes_arguments: bool = False
-    # It writes operands into a tensor made from literals, so those cannot be computed ahead.
-    writes_literals: bool = False
-    # The buffers that it writes to in evaluation mode, and was not given as state.
-    writes_buffers: frozenset[str] = frozenset()
-    # `torch.vmap` fails on it.
-    defeats_torch_vmap: bool = False
-    # It takes values out of torch: to NumPy, say, or to a C++ extension.
-    leaves_torch: bool = False
-    # It calls `torch.cond`, or torch's `scan` or `while_loop`.
-    has_control_flow_operators: bool = False
-    # Only a guard that sees every operator can run it safely.
-    needs_watching: bool = False
-    # It calls cuDNN's recurrent layers.
-    has_cudnn_layers: bool = False
-    # It names `.data`, through which a write moves no counter.
-    may_write_unseen: bool = False
-    # Autograd's graph has a custom Function, or misses an input, so it needs a close look.
-    has_unusual_tape: bool = False
     # A call that its graph fails on can run the Python instead.
     has_fallback: bool = False
-    # The Python state around it keeps changing, so a graph with assumptions would not last.
-    assumes_nothing: bool = False
-    # By site, the flags and integers that a trial run read, and that a recording may assume.
-    answers: Mapping[Hashable, int] | None = None
-    # Its graph checks an assumption, or raises an error that the code would catch.
-    is_provisional: bool = False
-    # Why two runs on the same inputs may differ, if they may.
-    impurity: str | None = None
-    # Only between two attempts: the global generators' states before some thread drew from them.
-    generator_states: bytes | None = None
-    # Only between two attempts: the memory from outside torch that a backward pass has used.
-    borrowed: frozenset[torch.UntypedStorage] = frozenset()
-
-    @property
-    def may_fall_back(self) -> bool:
-        """Whether some calls run the Python although there is a graph."""
-        return self.has_fallback and self.is_provisional
-
-    def __or__(self, other: "Facts") -> "Facts":
-        either = {name: own or getattr(other, name) for name, own in vars(self).items()}
-        either["writes_buffers"] = self.writes_buffers | other.writes_buffers
-        return Facts(**either)
+    # By site, the flags and integers that a trial run read. The graph checks each one that it uses.
+    answers: Mapping[Hashable, int] = types.MappingProxyType({})
 
 
-NO_FACTS = Facts()
+NO_ASSUMPTIONS = Assumptions()
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -82,6 +37,9 @@ class Trace:
     # From the graph or from a trial run. None if there was neither.
     outputs: tuple[Spec, ...] | None = None
     facts: Facts = NO_FACTS
+    assumptions: Assumptions = NO_ASSUMPTIONS
+    # Its graph checks an assumption, or raises an error that the code would catch.
+    is_provisional: bool = False
     # The tensors that the code read and was not given.
     captured: tuple[torch.Tensor, ...] = ()
     # The paths of the Python state that the code changed, and that has been put back.
@@ -90,6 +48,11 @@ class Trace:
     wants_answers: bool = False
     # For a mapped program without a graph: the program for one row has one, and can run in a loop.
     runs_by_rows: bool = False
+
+    @property
+    def may_fall_back(self) -> bool:
+        """Whether some calls run the Python although there is a graph."""
+        return self.assumptions.has_fallback and self.is_provisional
 
     def require_graph(self) -> Graph:
         if self.graph is None:
@@ -102,20 +65,3 @@ class Trace:
             return self
         graph = rewrite(self.graph)
         return dataclasses.replace(self, graph=graph, outputs=(*map(Spec.of, graph.outputs),))
-
-
-class Discovery(Exception):
-    """Raised to start a run again, with a fact that it had to know from the start."""
-
-    def __init__(self, facts: Facts) -> None:
-        self.facts = facts
-
-
-def with_discoveries(run: Callable[[Facts], T], facts: Facts) -> T:
-    """Calls `run(facts)`, and calls it again with more facts after each `Discovery`."""
-    try:
-        return run(facts)
-    except Discovery as discovery:
-        more = facts | discovery.facts
-    assert more != facts
-    return with_discoveries(run, more)

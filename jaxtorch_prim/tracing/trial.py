@@ -11,10 +11,11 @@ from jaxtorch_prim.errors import UnsupportedCodeError
 from jaxtorch_prim.ir.kinds import Outside
 from jaxtorch_prim.ir.spec import Spec
 from jaxtorch_prim.tracing import sites
+from jaxtorch_prim.tracing.facts import Facts, with_discoveries
 from jaxtorch_prim.tracing.guard import OperatorGuard, Tensors
 from jaxtorch_prim.tracing.host_checks import checked_on_host
 from jaxtorch_prim.tracing.recording import Run, changed_paths, learnt, leaving_no_mark
-from jaxtorch_prim.tracing.trace import Facts, Trace, with_discoveries
+from jaxtorch_prim.tracing.trace import Trace
 from jaxtorch_prim.tracing.value_reads import READS
 
 # Real values for the first inputs. None stands for one that has to be made up.
@@ -27,7 +28,7 @@ class Trial(OperatorGuard):
     def __init__(self, device: torch.device, facts: Facts, flipped: Hashable = None) -> None:
         """At the site `flipped`, the code gets the opposite of the first flag that it reads."""
         super().__init__(device, facts)
-        self._flipped = flipped
+        self._flipped, self.compares_weights = flipped, True
         # By site, the numbers and flags that the code has read.
         self.reads: dict[Hashable, set[Any]] = {}
 

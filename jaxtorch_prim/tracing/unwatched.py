@@ -6,15 +6,19 @@ from typing import Any, Protocol
 
 import torch
 
-from jaxtorch_prim._compat.torch_draws import start_handling_draws, stop_handling_draws
+from jaxtorch_prim._compat.torch_draws import (
+    can_handle_draws,
+    start_handling_draws,
+    stop_handling_draws,
+)
 from jaxtorch_prim._compat.torch_modes import DispatchMode, call_from_mode
 from jaxtorch_prim._compat.torch_operators import OpOverload
 from jaxtorch_prim._compat.torch_tensors import backward_id
 from jaxtorch_prim.ir.draws import Draw
 from jaxtorch_prim.ir.operators import operator
+from jaxtorch_prim.tracing.facts import Facts
 from jaxtorch_prim.tracing.guard import OperatorGuard, Tensors
 from jaxtorch_prim.tracing.recurrent import PlainCudnn
-from jaxtorch_prim.tracing.trace import Facts
 
 
 class Loan(Protocol):
@@ -31,7 +35,7 @@ class Loan(Protocol):
 
 
 def may_run_unwatched(facts: Facts) -> bool:
-    return not (
+    return can_handle_draws() and not (
         facts.needs_watching
         or facts.steers_generator
         or facts.writes_buffers
@@ -44,7 +48,6 @@ class Unwatched(OperatorGuard):
 
     def __init__(self, device: torch.device, facts: Facts, borrows_inputs: bool) -> None:
         super().__init__(device, facts)
-        # Whether the program's `copied_inputs` are still XLA's memory.
         self.borrows_inputs = borrows_inputs
         # The borrowed weights whose copies must require gradients.
         self.differentiated: frozenset[str] = frozenset()

@@ -16,8 +16,9 @@ from jaxtorch_prim.ir.graph import Node, Value
 from jaxtorch_prim.ir.kinds import Assume
 from jaxtorch_prim.ir.trees import leaves, map_leaves
 from jaxtorch_prim.tracing import sites
+from jaxtorch_prim.tracing.facts import Facts
 from jaxtorch_prim.tracing.known_values import KnownValues
-from jaxtorch_prim.tracing.trace import Facts
+from jaxtorch_prim.tracing.trace import Assumptions
 
 aten = torch.ops.aten
 
@@ -40,6 +41,7 @@ class Recording(Protocol):
     """What this needs of the recorder."""
 
     facts: Facts
+    assumptions: Assumptions
     constants: dict[Value, torch.Tensor]
     nodes: list[Node]
 
@@ -125,7 +127,7 @@ _BROKEN = (
 def _assumed(recorder: Recording, op: OpOverload, args: Any, kwargs: Any) -> Any:
     if op is aten.equal.default and args[0].shape != args[1].shape:
         return False
-    answer = (recorder.facts.answers or {}).get(sites.site())
+    answer = recorder.assumptions.answers.get(sites.site())
     if answer is None:
         return UNANSWERED
     tensor = args[0]

@@ -232,7 +232,10 @@ def scanned(net):
         (lambda x: setattr(x, "gain", 2), r"'gain' is 0.5 in layer 0 and 2 in layer 2"),
         (lambda x: setattr(x, "up", nn.Linear(4, 2)), r"'up.weight' is .*\[8, 4\] in layer 0"),
         (lambda x: setattr(x, "down", nn.Tanh()), r"'down' is .*Linear in layer 0 and .*Tanh"),
-        (lambda x: x.up.register_forward_hook(lambda m, a, y: 2 * y), r"'up._forward_hooks'"),
+        (
+            lambda x: x.up.register_forward_hook(lambda m, a, y: 2 * y),
+            r"'up._forward_hooks\[0\]' is absent",
+        ),
     ],
 )
 def test_layers_that_differ(change, message):

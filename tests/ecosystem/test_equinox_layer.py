@@ -133,7 +133,7 @@ def test_stacked_modules_must_have_the_same_settings(make):
     for net, k in zip(nets, (1, 1, 2), strict=True):
         net.setting = make(k)
     assert TorchModule.stack(nets[:2]).parameters["bias"].shape == (2, 2)
-    with pytest.raises(ValueError, match=r"'setting' is .* in module 0 and .* in module 2"):
+    with pytest.raises(ValueError, match=r"'setting.+' is 1 in module 0 and 2 in module 2"):
         TorchModule.stack(nets)
 
 

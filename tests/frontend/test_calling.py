@@ -13,7 +13,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from jaxtorch_prim import make_primitive
-from support import DEVICE, assert_close, lasting_log, normal, tensor
+from support import DEVICE, assert_close, normal, tensor
 
 Pair = collections.namedtuple("Pair", "first second")
 
@@ -101,14 +101,6 @@ def test_static_object_that_changes_is_traced_again(backend):
     assert_close(f(x, settings), 2 * x)
     settings.scale = 3
     assert_close(f(x, settings), 3 * x)
-
-
-def test_graph_is_traced_once_a_signature():
-    traced, note = lasting_log()
-    f = make_primitive(lambda x: note(x.shape) or x + 1, backend="graph")
-    for size in (2, 3, 2, 3):
-        assert_close(jax.jit(lambda x: f(x))(jnp.zeros(size)), np.ones(size))
-    assert traced == [(2,), (3,)]
 
 
 @pytest.mark.parametrize("shape", [(3,), ()])

@@ -58,7 +58,7 @@ def test_an_object_goes_through_every_transformation(any_backend):
 
 def test_new_tensors_in_an_object_need_no_new_trace():
     runs, note = lasting_log()
-    f = make_primitive(lambda graph: note(None) or graph.read())
+    f = make_primitive(lambda graph: note(None) or graph.read(), backend="graph")
     for seed in range(3):
         assert_close(f(Graph(tensor(normal(3, seed=seed)))), 2 * normal(3, seed=seed))
     assert len(runs) == 1
@@ -84,7 +84,9 @@ def test_static_attributes_are_told_apart_by_type_and_sign(jit):
 
 @pytest.mark.parametrize(("first", "second"), [(1, 2), (1, 1.0), (0.0, -0.0)])
 def test_an_attribute_that_depends_on_values_is_an_error(first, second):
-    f = make_primitive(lambda x: Graph(x, first if x.sum() > 0 else second))
+    direct = make_primitive(lambda x: Graph(x, first if x.sum() > 0 else second))
+    assert repr(direct(-jnp.ones(2)).scale) == repr(second)
+    f = jax.jit(direct)
     assert f(jnp.ones(2)).scale == first
     with pytest.raises(AT_ANY_TIME, match=r"result.scale is .* Make it a tensor"):
         jax.block_until_ready(f(-jnp.ones(2)))

@@ -3,6 +3,7 @@
 import collections
 import functools
 import random
+import sys
 import types
 
 import jax
@@ -37,13 +38,22 @@ class SchedulerModule(nn.Module):
 
 @pytest.mark.parametrize("kind", [Scheduler, WithSlots, SchedulerModule])
 @pytest.mark.parametrize("is_captured", [False, True])
-def test_a_counter_is_refused_and_put_back(kind, is_captured, any_backend, jit):
+def test_a_counter_is_refused_and_put_back(kind, is_captured, any_backend):
     helper = kind()
     f = make_primitive((lambda x: helper(x)) if is_captured else helper, backend=any_backend)
-    for call in (jit(f), functools.partial(jax.eval_shape, f)):
+    for call in (jax.jit(f), functools.partial(jax.eval_shape, f)):
         with pytest.raises(errors.UnsupportedCodeError, match=r"step'.*has_side_effect"):
             call(jnp.ones(2))
         assert helper.step == 0
+
+
+@pytest.mark.parametrize("kind", [Scheduler, WithSlots, SchedulerModule])
+@pytest.mark.parametrize("backend", ["auto", "eager"])
+def test_a_counter_advances_in_direct_calls(kind, backend):
+    helper = kind()
+    f = make_primitive(helper, backend=backend)
+    assert [float(f(jnp.ones(()))) for _ in range(3)] == [0.5, 0.25, 0.125]
+    assert helper.step == 3
 
 
 def test_a_counter_advances_with_has_side_effect():
@@ -106,6 +116,21 @@ def in_a_window(state, x):
     return x * 2 if 0.3 < state.table["time"] < 1 else x
 
 
+def in_a_late_window(state, x):
+    state.table["calls"] += 1
+    return x * 2 if 10 <= state.table["calls"] < 100 else x
+
+
+def from_a_schedule(state, x):
+    state.table["calls"] += 1
+    return x * ([1] * 50 + [2] * 50)[state.table["calls"]]
+
+
+def at_a_milestone(state, x):
+    state.table["calls"] += 1
+    return x * 2 if state.table["calls"] in {30, 60} else x
+
+
 def beside_a_draw(state, x):
     state.table["calls"] += 1
     return x * state.table["calls"] + random.random()
@@ -137,14 +162,37 @@ def new_state():
         (first_position, "mean"),
         (from_the_third_call, "past"),
         (in_a_window, "time"),
+        (in_a_late_window, "calls"),
+        (from_a_schedule, "calls"),
+        (at_a_milestone, "calls"),
         (beside_a_draw, "calls"),
     ],
 )
 def test_state_in_any_container_is_refused_and_put_back(step, path):
     state = new_state()
     with pytest.raises(errors.UnsupportedCodeError, match=path):
-        make_primitive(lambda x: step(state, x))(jnp.ones(2))
+        jax.jit(make_primitive(lambda x: step(state, x)))(jnp.ones(2))
     assert repr(state) == repr(new_state())
+
+
+@pytest.mark.parametrize("step", [history, running_mean, in_numpy, from_queue, running_maximum])
+def test_a_function_keeps_its_state_in_direct_calls_as_in_pytorch(step):
+    state, twin = new_state(), new_state()
+    f = make_primitive(lambda x: step(state, x))
+    for seed in range(4):
+        x = normal(2, seed=seed)
+        assert_close(f(x), step(twin, tensor(x)))
+
+
+@pytest.mark.parametrize("step", [history, running_mean, running_maximum, first_position])
+def test_tensors_that_a_module_keeps_as_state_are_refused_in_direct_calls(step):
+    module = nn.Module()
+    module.state = new_state()
+    f = make_primitive(module, method=lambda module, x: step(module.state, x))
+    for _ in range(2):
+        with pytest.raises(errors.UnsupportedCodeError, match="state"):
+            f(jnp.ones(2))
+    assert repr(module.state) == repr(new_state())
 
 
 HELPERS = """
@@ -173,10 +221,12 @@ def cached(x):
 """
 
 
-@pytest.fixture
-def helpers():
+@pytest.fixture(params=["project/helpers.py", "lib/site-packages/helpers.py"])
+def helpers(request, monkeypatch):
     module = types.ModuleType("helpers")
-    exec(HELPERS, vars(module))
+    module.__file__ = request.param
+    monkeypatch.setitem(sys.modules, "helpers", module)
+    exec(compile(HELPERS, request.param, "exec"), vars(module))
     return module
 
 
@@ -187,8 +237,8 @@ def test_state_in_an_imported_module_is_within_reach(helpers):
         (lambda x: helpers.Steps.counted(x), "Steps.count"),
     ]:
         with pytest.raises(errors.UnsupportedCodeError, match=name):
-            make_primitive(function)(jnp.ones(2))
-    assert make_primitive(lambda x: helpers.cached(x))(jnp.ones(1)) == 2
+            jax.jit(make_primitive(function))(jnp.ones(2))
+    assert jax.jit(make_primitive(lambda x: helpers.cached(x)))(jnp.ones(1)) == 2
     assert (helpers.count, helpers.first, helpers.Steps.count, helpers.cache) == (0, None, 0, {})
 
 
@@ -218,7 +268,7 @@ def test_a_later_signature_that_would_change_an_earlier_one_is_refused():
         state.longest = max(state.longest, len(x))
         return x / state.longest
 
-    f = make_primitive(function)
+    f = jax.jit(make_primitive(function))
     assert f(jnp.ones(2))[0] == 0.5
     with pytest.raises(errors.UnsupportedCodeError, match="longest"):
         f(jnp.ones(8))
@@ -241,6 +291,18 @@ def keeps_its_activation(state, x):
     return state.mean * 2
 
 
+def logs_now_and_then(state, x):
+    state.table["calls"] += 1
+    if state.table["calls"] % 1000 == 0:
+        print(f"call {state.table['calls']:5d}")
+    return x.tanh()
+
+
+def remembers_a_length(state, x):
+    state.table["length"] = len(x)
+    return x * torch.arange(state.table["length"], device=x.device)
+
+
 def counts_and_logs(state, x):
     state.table["calls"] += 1
     state.past.append(x.shape)
@@ -248,7 +310,15 @@ def counts_and_logs(state, x):
 
 
 @pytest.mark.parametrize(
-    "step", [fills_a_cache, keeps_its_activation, counts_and_logs, counts_up_to_a_limit]
+    "step",
+    [
+        fills_a_cache,
+        keeps_its_activation,
+        counts_and_logs,
+        counts_up_to_a_limit,
+        logs_now_and_then,
+        remembers_a_length,
+    ],
 )
 def test_state_that_changes_no_result_is_accepted(step, any_backend, jit):
     state = new_state()
@@ -308,10 +378,10 @@ def test_a_buffer_that_accumulates_in_evaluation_mode_is_state(kind, any_backend
     assert module.scale == 1
 
 
-def test_an_attribute_beside_a_buffer_is_refused(any_backend, jit):
+def test_an_attribute_beside_a_buffer_is_refused(any_backend):
     f = make_primitive(Growing().to(DEVICE), backend=any_backend)
     with pytest.raises(errors.UnsupportedCodeError, match="longest"):
-        jit(f.apply_stateful)({}, f.buffers(), jnp.ones(4))
+        jax.jit(f.apply_stateful)({}, f.buffers(), jnp.ones(4))
 
 
 @pytest.mark.parametrize("kind", [SetAfresh, Overwritten])

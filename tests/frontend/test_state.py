@@ -142,5 +142,5 @@ def test_captured_module_that_reassigns_a_buffer_is_refused(backend):
     module = Average().to(DEVICE)
     f, before = make_primitive(lambda x: module(x), backend=backend), copy.deepcopy(module)
     with pytest.raises(Exception, match="apply_stateful"):
-        f(normal(3)).block_until_ready()
+        jax.jit(f)(normal(3)).block_until_ready()
     assert_unchanged(module, before)

@@ -193,20 +193,22 @@ def through_view(module):
         lambda m: m.layer.forward,
         lambda m: lambda x, layer=m.layer: layer(x),
         through_helper,
-        through_view,
     ],
 )
-def test_stored_closure_never_ignores_the_given_parameters(reach, backend, jit):
+def test_a_stored_closure_gets_the_given_parameters(reach, backend, jit):
     module, x = Indirect(reach), normal(3)
     f, expected = make_primitive(module, backend=backend), module(tensor(x))
     params = {"layer.weight": normal(2, 3), "layer.bias": normal(2)}
-    try:
-        found = np.asarray(jit(f.apply)(params, x))
-    except Exception as error:
-        assert "would ignore the value that was passed" in str(error)
-    else:
-        assert_close(found, params["layer.weight"] @ x + params["layer.bias"])
+    assert_close(jit(f.apply)(params, x), params["layer.weight"] @ x + params["layer.bias"])
     assert_close((f(x), module(tensor(x))), (expected, expected))
+
+
+def test_a_stored_view_of_a_given_parameter_is_refused(backend, jit):
+    module, x = Indirect(through_view), normal(3)
+    f = make_primitive(module, backend=backend)
+    with pytest.raises(Exception, match="would ignore the value that was passed"):
+        jit(f.apply)(f.params(), x).block_until_ready()
+    assert_close(f(x), module(tensor(x)))
 
 
 class Caching(nn.Linear):
@@ -272,9 +274,10 @@ def test_the_order_of_the_names_makes_no_new_program():
     module.register_forward_hook(lambda *_: note(None))
     f, x = make_primitive(module, backend="graph"), normal(4, 3)
     direct = f.apply_stateful(f.params(), f.buffers(), x)
-    traces = len(runs)
+    backwards = [dict(reversed(weights.items())) for weights in (f.params(), f.buffers())]
+    assert_close(f.apply_stateful(*backwards, x), direct)
+    assert len(runs) == 1
     assert_close(jax.jit(f.apply_stateful)(f.params(), f.buffers(), x), direct)
-    assert len(runs) == traces > 0
     assert_close(direct[0], module(tensor(x)))
     assert_close(direct[1], dict(module.named_buffers()))
 

@@ -52,8 +52,10 @@ def test_a_scheduler_that_counts_its_steps_is_refused_by_name(kind):
     scheduler, twin = prepared(kind), prepared(kind)
     with pytest.raises(errors.UnsupportedCodeError, match=r"_step_index|counter|ets|cur_"):
         f = make_primitive(stepper(scheduler))
-        denoised(f, scheduler.timesteps.tolist(), jnp.asarray)
-    close(*(denoised(stepper(s), s.timesteps, tensor) for s in (scheduler, twin)))
+        jax.jit(lambda: denoised(f, scheduler.timesteps.tolist(), jnp.asarray))()
+    # Tracing has left no mark, and direct calls keep the state as PyTorch does.
+    found = denoised(f, scheduler.timesteps.tolist(), jnp.asarray)
+    close(found, denoised(stepper(twin), twin.timesteps, tensor))
 
 
 @pytest.mark.parametrize("kind", STATEFUL)

@@ -17,7 +17,8 @@ from gpu_check import ROOT, failures, plan
 RESULTS = ROOT / "results" / "rehearsal"
 # Wrong values can cause many errors, but none of these.
 NOT_FROM_VALUES = re.compile(
-    r"Its process ended|(Attribute|Compilation|Import|ModuleNotFound|Name|Tracing|Type)Error"
+    "Its process ended|"
+    "(Attribute|Compilation|Import|ModuleNotFound|Name|Tracing|Type|UnsupportedCode)Error"
 )
 
 

@@ -96,7 +96,7 @@ def test_only_the_eager_backend_copies_its_inputs(backend):
 def run_on_a_large_array_then_free_it(f):
     x = jnp.ones(LARGE)
     try:
-        finish(f, x)
+        finish(jax.jit(f), x)
     finally:
         x.delete()
         gc.collect()

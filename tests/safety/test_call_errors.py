@@ -19,9 +19,8 @@ class OutOfCheeseError(Exception):
     pass
 
 
-@both_ways
 @pytest.mark.parametrize("failing_call", [1, 3])
-def test_an_exception_keeps_its_type_message_and_traceback(backend, wrap, failing_call):
+def test_an_exception_in_a_direct_call_comes_out_as_itself(failing_call):
     calls = []
 
     def deep_in_the_model(x):
@@ -30,7 +29,25 @@ def test_an_exception_keeps_its_type_message_and_traceback(backend, wrap, failin
             raise OutOfCheeseError("redo from start")
         return x * 2
 
-    f = wrap(make_primitive(at_call_time(deep_in_the_model), backend=backend, name="hex"))
+    f, x = make_primitive(deep_in_the_model), normal(3)
+    for _ in range(failing_call - 1):
+        assert_close(f(x), 2 * x)
+    with pytest.raises(OutOfCheeseError, match="redo from start"):
+        f(x)
+    assert_close(f(x), 2 * x)
+
+
+@pytest.mark.parametrize("failing_call", [1, 3])
+def test_an_exception_keeps_its_type_message_and_traceback(backend, failing_call):
+    calls = []
+
+    def deep_in_the_model(x):
+        calls.append(None)
+        if len(calls) == failing_call:
+            raise OutOfCheeseError("redo from start")
+        return x * 2
+
+    f = jax.jit(make_primitive(at_call_time(deep_in_the_model), backend=backend, name="hex"))
     x = normal(3)
     for _ in range(failing_call - 1):
         assert_close(f(x), 2 * x)
@@ -81,7 +98,7 @@ def test_awkward_exceptions_are_reported(backend, error, text):
         raise error
 
     with fails(text):
-        finish(make_primitive(at_call_time(raises), backend=backend), normal(3))
+        finish(jax.jit(make_primitive(at_call_time(raises), backend=backend)), normal(3))
 
 
 @pytest.mark.parametrize("change", [lambda x: x[:2].clone(), lambda x: x.half()])

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from jaxtorch_prim import make_primitive, make_torch_function, to_torch
-from jaxtorch_prim.frontend import signatures
+from jaxtorch_prim.calls import traced
 from jaxtorch_prim.ir.draws import Draw
 from jaxtorch_prim.ir.operators import operator
 from support import DEVICE, assert_close, normal, tensor
@@ -45,7 +45,7 @@ def test_the_callers_saved_tensor_hooks_do_not_reach_the_code(backend):
 
 
 def test_shapes_are_found_on_the_cpu_when_another_device_type_fails(backend, monkeypatch):
-    monkeypatch.setattr(signatures, "_likely_device_types", lambda _: ["cuda", "cpu"])
+    monkeypatch.setattr(traced, "_likely_device_types", lambda _: ["cuda", "cpu"])
     weight = torch.eye(2) * 3
     x = jax.device_put(np.ones(2, np.float32), jax.devices("cpu")[0])
     assert make_primitive(lambda x: x @ weight, backend=backend)(x).tolist() == [3, 3]

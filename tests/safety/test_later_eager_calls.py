@@ -14,7 +14,7 @@ from hazards import fails, finish
 from torch import nn
 
 from jaxtorch_prim import make_primitive
-from jaxtorch_prim.frontend.module_pool import RESIDENT_BYTES
+from jaxtorch_prim.modules.private_copy import COPIED_BYTES
 from support import DEVICE, assert_close, lasting_log, normal, tensor
 
 USUAL, RARE = jnp.ones(3), -jnp.ones(3)
@@ -31,13 +31,18 @@ class Branching(nn.Module):
         return self.rare(self, y) if x.sum() < 0 else y
 
 
-def warmed_up(function, *args, **kwargs):
-    for _ in range(3):
-        finish(function, *args, **kwargs)
-    return function
+@pytest.fixture
+def warmed_up(jit):
+    def warm_up(function, *args, **kwargs):
+        function = jit(function)
+        for _ in range(3):
+            finish(function, *args, **kwargs)
+        return function
+
+    return warm_up
 
 
-def test_no_python_runs_for_an_operator_and_the_module_is_not_copied_again():
+def test_no_python_runs_for_an_operator_and_the_module_is_not_copied_again(warmed_up):
     seen, note = lasting_log()
 
     def spy(module, x):
@@ -62,18 +67,20 @@ def test_no_python_runs_for_an_operator_and_the_module_is_not_copied_again():
         lambda module, y: (setattr(module.count, "data", module.count + 1), y)[1],
     ],
 )
-def test_a_write_to_a_weight_on_a_rare_branch_is_refused_and_changes_nothing(write, passes_weights):
+def test_a_write_to_a_weight_on_a_rare_branch_is_refused_and_changes_nothing(
+    write, passes_weights, warmed_up
+):
     module = Branching(write)
     f = make_primitive(module, backend="eager")
     expected, params = module(tensor(USUAL)), f.params() if passes_weights else {}
-    warmed_up(f.apply, params, USUAL)
+    apply = warmed_up(f.apply, params, USUAL)
     with fails("updates the buffer 'count'|writes to the parameter 'layer.bias'"):
-        finish(f.apply, params, RARE)
+        finish(apply, params, RARE)
     assert_close(module(tensor(USUAL)), expected)
-    assert_close(f.apply(params, USUAL), expected)
+    assert_close(apply(params, USUAL), expected)
 
 
-def test_a_write_through_numpy_reaches_neither_the_module_nor_the_next_call():
+def test_a_write_through_numpy_reaches_neither_the_module_nor_the_next_call(warmed_up):
     def write(module, y):
         module.count.cpu().numpy()[...] = 5
         return y
@@ -85,18 +92,18 @@ def test_a_write_through_numpy_reaches_neither_the_module_nor_the_next_call():
     assert_close(f(USUAL), module(tensor(USUAL)))
 
 
-def test_a_write_to_a_large_weight_or_a_captured_tensor_is_reported():
+def test_a_write_to_a_large_weight_or_a_captured_tensor_is_reported(warmed_up):
     module, total = Branching(lambda m, y: y + m.table.add_(1)[0]), torch.zeros(3, device=DEVICE)
-    module.register_buffer("table", torch.zeros(RESIDENT_BYTES, device=DEVICE))
+    module.register_buffer("table", torch.zeros(COPIED_BYTES, device=DEVICE))
     with fails("updates the buffer 'table'"):
         finish(warmed_up(make_primitive(module, backend="eager"), USUAL), RARE)
     for add in lambda x: total.add_(x), lambda x: total.data.add_(x):
-        f = make_primitive(lambda x, add=add: add(x) if x.sum() < 0 else x, backend="eager")
+        f = make_primitive(lambda x, add=add: add(x) if x.sum() < 0 else x + total, backend="eager")
         with fails("writes to a tensor that it captured"):
             finish(warmed_up(f, USUAL), RARE)
 
 
-def test_what_a_rare_branch_leaves_on_the_module_is_gone_in_the_next_call():
+def test_what_a_rare_branch_leaves_on_the_module_is_gone_in_the_next_call(warmed_up):
     def leave_marks(module, y):
         module.layer.register_forward_hook(lambda *_: torch.zeros_like(y))
         module.layer.bias.register_hook(torch.zeros_like)
@@ -111,7 +118,7 @@ def test_what_a_rare_branch_leaves_on_the_module_is_gone_in_the_next_call():
         assert_close(f(USUAL), module(tensor(USUAL)))
 
 
-def test_gradients_that_the_code_accumulates_start_afresh():
+def test_gradients_that_the_code_accumulates_start_afresh(warmed_up):
     def inner_step(module, x):
         module(x).sum().backward()
         return module.weight.grad
@@ -120,16 +127,16 @@ def test_gradients_that_the_code_accumulates_start_afresh():
     assert_close(warmed_up(f, USUAL)(USUAL), np.ones((1, 3)))
 
 
-def test_a_rare_branch_cannot_read_a_weight_that_was_replaced():
+def test_a_rare_branch_cannot_read_a_view_of_a_weight_that_was_replaced(warmed_up):
     module = Branching(None)
-    kept = {"bias": module.layer.bias}
+    kept = {"bias": module.layer.bias.detach()[:]}
     module.rare = lambda _, y: y + kept["bias"]
     f = make_primitive(module, backend="eager")
     with fails("reaches the module's own 'layer.bias'"):
         finish(warmed_up(f.apply, f.params(), USUAL), f.params(), RARE)
 
 
-def test_a_draw_on_a_rare_branch_needs_a_key_and_follows_it():
+def test_a_draw_on_a_rare_branch_needs_a_key_and_follows_it(warmed_up):
     module = Branching(lambda _, y: nn.functional.dropout(y + torch.randn_like(y)))
     state, key = torch.get_rng_state(), jax.random.key(1)
     with fails("needs a key"):
@@ -172,7 +179,7 @@ def test_each_thread_gets_its_own_weights(width):
             assert_close(results, [expected] * 5, atol=1e-5)
 
 
-def test_a_cache_that_plain_pytorch_fills_between_calls_is_refused():
+def test_a_cache_that_plain_pytorch_fills_between_calls_reaches_no_compiled_caller(warmed_up):
     class Caching(nn.Linear):
         doubled = None
 
@@ -185,12 +192,13 @@ def test_a_cache_that_plain_pytorch_fills_between_calls_is_refused():
     f = make_primitive(module, backend="eager")
     step = warmed_up(jax.jit(f.apply), f.params(), USUAL)
     module(tensor(USUAL))
-    for _ in range(2):
-        with fails("computed earlier from the module's own 'weight'"):
-            finish(step, f.params(), USUAL)
+    weight = normal(3, 3)
+    assert_close(step(f.params() | {"weight": weight}, USUAL), USUAL @ weight * 2)
+    with fails("computed earlier from the module's own 'weight'"):
+        finish(f.apply, f.params(), USUAL)
 
 
-def test_a_helper_objects_copy_of_a_replaced_weight_is_refused():
+def test_a_helper_objects_copy_of_a_replaced_weight_is_refused(warmed_up):
     module = Branching(lambda module, y: y + module.helper.doubled)
     module.helper = types.SimpleNamespace(doubled=module.layer.bias * 2)
     f = make_primitive(module, backend="eager")

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from jaxtorch_prim import make_primitive
-from support import DEVICE, assert_close, lasting_log, normal, tensor
+from support import DEVICE, assert_close, normal, tensor
 
 
 class Switched(nn.Linear):
@@ -105,18 +105,18 @@ def test_a_change_to_a_class_attribute_or_to_a_cache(any_backend):
     assert f(x) == 6
 
 
-def test_an_attribute_that_the_code_never_reads_is_soon_ignored():
-    module, (runs, note) = Switched(), lasting_log()
-    module.register_forward_hook(lambda *_: note(None))
-    f = make_primitive(module)
-    for module.global_step in range(10):
-        f(normal(2))
-    assert len(runs) == 2
+def test_an_attribute_that_the_code_never_reads_compiles_nothing_again(compilations):
+    module, x = Switched(), normal(2)
+    f = make_primitive(module, backend="graph")
+    for module.global_step in range(4):
+        compilations.clear()
+        assert_close(f(x), module(tensor(x)))
+        assert len(compilations) == (module.global_step == 0)
 
 
 def test_an_attribute_that_keeps_forcing_a_trace_is_named():
     module = nn.LeakyReLU()
-    f = make_primitive(module)
+    f = make_primitive(module, backend="graph")
     with pytest.warns(UserWarning, match="module.negative_slope keeps changing"):
         for module.negative_slope in range(2, 20):
             assert f(-jnp.ones(())) == -module.negative_slope

@@ -62,9 +62,13 @@ def test_a_change_to_a_module_that_is_not_the_wrapped_one_is_seen(reach, change)
     function, more = REACHES[reach](module)
     f = make_primitive(function)
     compiled = jax.jit(lambda x: f(x, *more))
-    compiled(x).block_until_ready()
+    before = compiled(x).block_until_ready()
     CHANGES[change](module)
     assert_close(f(x, *more), module(tensor(x)))
+    assert_close(jax.jit(lambda x: f(x, *more))(x), module(tensor(x)))
+    if change != "assign":
+        assert_close(compiled(x), before, 0, 0)
+        return
     with pytest.raises(Exception, match=r"f\.apply"):
         compiled(x).block_until_ready()
 
@@ -84,7 +88,7 @@ def test_a_layer_that_the_code_does_not_run_is_free_to_change():
     module["head"] = nn.Linear(3, 5)
     assert_close(compiled(x), module["body"](tensor(x)))
     module["body"] = nn.Identity()
-    with pytest.raises(Exception, match="The layer 'body', a Linear, was replaced"):
+    with pytest.raises(Exception, match=r"A layer was replaced \(module.body\)"):
         compiled(x).block_until_ready()
 
 
@@ -151,13 +155,13 @@ def test_a_fused_step_is_seen_through_an_alias_of_the_weight():
 
 @pytest.mark.parametrize("backend", ["graph", "xla"])
 @pytest.mark.parametrize("derivative", [jax.grad, jax.jacfwd])
-def test_a_derivative_of_another_function_than_the_value_s_is_refused(derivative, backend):
+def test_a_derivative_belongs_to_the_function_that_was_traced(derivative, backend):
     settings, x = types.SimpleNamespace(gain=2.0), jnp.float32(1)
     f = make_primitive(lambda x: x * settings.gain, backend=backend)
-    assert f(x) == 2
+    compiled = jax.jit(f)
+    assert compiled(x) == 2
     settings.gain = 3.0
-    with pytest.raises(RuntimeError, match=r"computes something else now.*make_primitive again"):
-        derivative(f)(x)
+    assert (derivative(compiled)(x), derivative(f)(x)) == (2, 3)
 
 
 # None of these shows on positive inputs below 1, or with a mask of zeros.
@@ -171,11 +175,14 @@ HIDDEN_CHANGES = {
 
 
 @pytest.mark.parametrize("name", HIDDEN_CHANGES)
-def test_a_change_that_only_some_inputs_show_is_refused(name):
-    settings, x, mask = {"level": 1.0}, normal(3), jnp.ones(3, jnp.int32)
-    f = make_primitive(lambda x, mask: HIDDEN_CHANGES[name](x, mask, settings["level"]).sum())
+def test_a_late_derivative_of_a_class_that_has_changed_is_refused(name):
+    class Settings:
+        level = 1.0
+
+    x, mask = normal(3), jnp.ones(3, jnp.int32)
+    f = jax.jit(make_primitive(lambda x, m: HIDDEN_CHANGES[name](x, m, Settings.level).sum()))
     f(x, mask)
-    settings["level"] = 2.0
+    Settings.level = 2.0
     with pytest.raises(RuntimeError, match="computes something else now"):
         jax.grad(f)(x, mask)
 

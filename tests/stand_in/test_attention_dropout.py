@@ -106,3 +106,13 @@ def test_mapped_rows_are_never_folded_into_one_batch(kernel):
 
     pulled = recorded(jax.jit(pull_back_each), heads(), key(), heads(3))
     assert pulled.launches(KERNELS[kernel]) == one_row + 2
+
+
+@pytest.mark.parametrize("dropout", [0.0, 0.3])
+def test_a_constant_mask_keeps_the_padding_that_torch_gives_its_rows(dropout):
+    def attend(x):
+        mask = torch.ones(10, 10, dtype=torch.bool, device=x.device).tril()
+        return nn.functional.scaled_dot_product_attention(x, x, x, mask, dropout)
+
+    f = jax.jit(make_primitive(attend, backend="graph"))
+    assert recorded(f, zeros(2, 4, 10, 16), rng=key()).launches("fmha_cutlassF") == 1

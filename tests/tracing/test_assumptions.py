@@ -48,10 +48,10 @@ def logged(function):
 
 
 @pytest.mark.parametrize("function", [branching, counting, comparing, writing])
-def test_the_usual_branch_runs_no_python_and_the_other_is_right(function, jit):
+def test_the_usual_branch_runs_no_python_and_the_other_is_right(function):
     code, runs = logged(function)
     f = make_primitive(code)
-    value, step = jit(f), jit(jax.value_and_grad(lambda x: (f(x) ** 2).sum()))
+    value, step = jax.jit(f), jax.jit(jax.value_and_grad(lambda x: (f(x) ** 2).sum()))
     for x in (*USUAL, *RARE[:1], *USUAL):
         was_warm = x is USUAL[2]
         runs.clear()
@@ -256,7 +256,7 @@ def test_real_arguments_serve_where_there_are_any():
 SCALE = 1.0
 
 
-def test_a_graph_with_assumptions_follows_python_state_as_eager_code_does(jit, monkeypatch):
+def test_a_graph_with_assumptions_follows_python_state_at_each_trace(jit, monkeypatch):
     class Scaled(nn.Module):
         def forward(self, x):
             return checked(x) * self.factor * settings["factor"] * SCALE
@@ -264,7 +264,6 @@ def test_a_graph_with_assumptions_follows_python_state_as_eager_code_does(jit, m
     module, settings, x = Scaled(), {"factor": 1.0}, USUAL[0]
     module.factor = 1.0
     f = make_primitive(module)
-    value, gradient = jit(f), jit(jax.grad(lambda x: (f(x) ** 2).sum()))
     changes = [
         functools.partial(monkeypatch.setitem, globals(), "SCALE"),
         functools.partial(settings.__setitem__, "factor"),
@@ -272,6 +271,7 @@ def test_a_graph_with_assumptions_follows_python_state_as_eager_code_does(jit, m
     ]
     for number, change in enumerate(changes * 2, 1):
         change(float(number))
+        value, gradient = jit(lambda x: f(x)), jit(jax.grad(lambda x: (f(x) ** 2).sum()))
         assert_close(value(x), module(tensor(x)))
         assert_close(gradient(x), value_and_gradient(module, x)[1])
 

@@ -1,5 +1,6 @@
 """Tracing leaves torch, the generators and other threads as it found them."""
 
+import queue
 import random
 import threading
 import time
@@ -47,22 +48,27 @@ def test_an_interrupt_at_any_moment_leaves_torch_working():
 
 @pytest.mark.parametrize("draw", [random.random, np.random.rand], ids=["python", "numpy"])
 def test_another_threads_draws_are_neither_undone_nor_blamed(draw, any_backend):
-    drawn = []
+    drawn, requests, replies = [], queue.Queue(), queue.Queue()
+
+    def load():
+        while requests.get():
+            drawn.append(draw())
+            replies.put(None)
 
     def pure(x):
-        # The test itself waits, so that the other thread surely draws during each run.
-        loader = threading.Thread(target=lambda: drawn_elsewhere(draw()))
-        loader.start()
-        loader.join()
+        # It waits, so that the other thread surely draws during each run.
+        requests.put(True)
+        replies.get()
         return x.sin().sum()
 
-    drawn_elsewhere, is_done = drawn.append, threading.Event()
-    idle = threading.Thread(target=is_done.wait)
-    idle.start()
+    loader = threading.Thread(target=load)
+    loader.start()
     try:
         gradient = jax.grad(make_primitive(pure, backend=any_backend))(normal(3))
+        gradient.block_until_ready()
     finally:
-        is_done.set()
+        requests.put(False)
+        loader.join()
     assert_close(gradient, jnp.cos(normal(3)))
     drawn.append(draw())
     assert len(set(drawn)) == len(drawn) > 2
@@ -98,7 +104,7 @@ def test_what_another_thread_stores_beside_the_code_stays():
     loader = threading.Thread(target=trainer.load)
     loader.start()
     try:
-        make_primitive(trainer.loss)(normal(3))
+        jax.jit(make_primitive(trainer.loss))(normal(3))
         produced += trainer.batches
     finally:
         trainer.is_done.set()

@@ -21,7 +21,7 @@ class InductorBackend(LibtorchBackend):
         uncompiled = functools.partial(codegen.build, graph)
         placement = Placement() if for_one_row else placement_of(graph, program.residual_inputs)
         # A call that may start again in Python needs its operands whole.
-        if not (for_one_row or trace.facts.may_fall_back):
+        if not (for_one_row or trace.may_fall_back):
             placement = with_aliases(placement, graph, device_type)
         try:
             executable = executable_for(graph, placement, device_type, program.label)

@@ -30,6 +30,7 @@ class StableHloBackend:
 
     name = "xla"
     runs_graphs = needs_graph = is_inlined = True
+    runs_directly = False
     # A node that is left to libtorch gets a new key at each lowering.
     lowers_repeatably = False
     platforms: tuple[str | None, ...] = (None,)

@@ -18,8 +18,8 @@ from jaxtorch_prim.ir.kinds import Function, Pure, targets
 from jaxtorch_prim.ir.spec import Spec
 from jaxtorch_prim.ir.trees import map_leaves
 from jaxtorch_prim.programs.program import Child, Program
+from jaxtorch_prim.programs.tensor_versions import TensorVersions
 from jaxtorch_prim.runtime.custom_call import PLATFORMS
-from jaxtorch_prim.snapshot.snapshot import Snapshot
 from jaxtorch_prim.tracing.guard import OperatorGuard, Tensors
 from jaxtorch_prim.tracing.trace import Trace
 
@@ -35,7 +35,7 @@ class NodeProgram(Child):
         super().__init__(parent, label, [*map(Spec.of, node.operands)], outputs)
         # It reads no weight but through its operands, so has none to watch.
         options = dataclasses.replace(parent.origin.options, data_parallel=False)
-        self.origin = parent.origin._replace(options=options, snapshot=Snapshot())
+        self.origin = parent.origin._replace(options=options, snapshot=TensorVersions())
         self._run = Function(functools.partial(_run_alone, node, self.origin.device_type), node.op)
 
     def __call__(self, guard: OperatorGuard, tensors: Tensors) -> Tensors:

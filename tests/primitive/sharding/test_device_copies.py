@@ -38,7 +38,7 @@ def test_a_copy_goes_when_no_one_holds_it():
 def test_calls_and_their_derivatives_share_one_copy_until_the_wrapper_goes(backend):
     module, x = torch.nn.Linear(3, 3, bias=False), torch.randn(2, 3)
     f = make_primitive(module, backend=backend)
-    call = f._calls.lookup({}, {}, None, (x,), {})[0]
+    call = f._traced.lookup(f._parser.parse({}, {}, None, (x,), {})).program
     backward = call.transpose((0,), (0,)).program.vjp
     forward, pull = (
         eager.build(program, program.facts(), SECOND)

@@ -117,7 +117,9 @@ class _AnySize:
         sizes = dims.Sizes(self._examples, fixed)
         specs = [sizes.spec(x.update(shape=sizes.resolved(x.shape))) for x in self._inputs]
         with symbolic_dispatch():
-            graph = record(self._code, specs, "cpu", self._program.facts()).require_graph()
+            graph = record(
+                self._code, specs, "cpu", self._program.facts(), self._program.assumptions()
+            ).require_graph()
             if self._program.origin.options.backend.is_inlined:
                 graph = without_writes(graph, "cpu")
         sizes.check_free()

@@ -8,22 +8,19 @@ import contextlib
 import dataclasses
 import enum
 import functools
-import itertools
 import sys
 import types
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast
 
 import torch
+
+from jaxtorch_prim.objects.mutable import slots_of
 
 # Their objects are loggers, paths, meshes and the like, which are the same on both sides.
 _OPAQUE_PACKAGES = {"jax", "jaxlib", "numpy", "jaxtorch_prim", *sys.stdlib_module_names}
 _OPAQUE_PACKAGES -= {"argparse", "collections", "types", "abc"}
 _BASES = (collections.OrderedDict, dict, list, types.SimpleNamespace, object)
-_COLLECTIONS = (list, tuple, collections.deque)
-_ATOMS = frozenset({type(None), bool, int, float, str})
-# A search for tensors runs on every call, and what it meets may be a whole vocabulary.
-_MOST_ITEMS, _MOST_OBJECTS = 256, 4096
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -60,10 +57,7 @@ def base_of(kind: type) -> Any:
     return base
 
 
-@_cached
-def _slots(kind: type) -> dict[str, Any]:
-    members = (item for base in kind.__mro__ for item in vars(base).items())
-    return {n: m for n, m in members if type(m) is types.MemberDescriptorType and n[:2] != "__"}
+_slots = _cached(slots_of)
 
 
 def contents(value: Any) -> list[tuple[Any, Any]]:
@@ -93,25 +87,3 @@ def filled(made: Any, keys: Sequence[Any], items: Sequence[Any]) -> Any:
         else:
             object.__getattribute__(made, "__dict__")[str(key)] = item
     return made
-
-
-def holds(value: Any, is_wanted: Callable[[Any], bool]) -> bool:
-    return any(map(is_wanted, reachable(value)))
-
-
-def reachable(value: Any) -> Iterator[Any]:
-    """Yields it, and its attributes and items at any depth, outside modules."""
-    queue, seen = [value], set()
-    for item in itertools.islice(queue, _MOST_OBJECTS):
-        yield item
-        if id(item) in seen or isinstance(item, torch.nn.Module):
-            continue
-        seen.add(id(item))
-        parts: Any = ()
-        if base_of(type(item)):
-            parts = (part for _, part in contents(item))
-        elif isinstance(item, dict):
-            parts = item.values()
-        elif isinstance(item, _COLLECTIONS):
-            parts = item
-        queue += (x for x in itertools.islice(parts, _MOST_ITEMS) if type(x) not in _ATOMS)

@@ -1,0 +1,133 @@
+"""What becomes of the changes that the code makes to Python objects, when it really runs.
+
+Logs reach the user's objects, and in a direct call counters do too. Any other change may be a cache
+of something that depends on the call's weights, so it ends with the call.
+"""
+
+import itertools
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+
+from jaxtorch_prim.errors import StaleTraceError
+from jaxtorch_prim.modules.snapshot import Snapshot
+from jaxtorch_prim.objects import kinds
+from jaxtorch_prim.objects.copying import Copy
+from jaxtorch_prim.objects.parts import ITEMS, MISSING
+from jaxtorch_prim.objects.walk import reachable
+from jaxtorch_prim.objects.watch import Change, Watch
+from jaxtorch_prim.tracing.undo import without_set_up
+
+
+class LeftState(Exception):
+    """A direct call has changed more than counters and logs. Only a trace can tell if it may."""
+
+
+class SideEffects:
+    """Looks after the user's objects around each run of one call's Python.
+
+    A copy shares with the user whatever belongs to a class or to another Python module. A compiled
+    caller cannot keep those values, so it refuses to run its Python once the user has changed one.
+    """
+
+    def __init__(self, snapshot: Snapshot) -> None:
+        self._snapshot, self._shared = snapshot, snapshot.shared_watch
+        self._has_module = snapshot.module is not None
+        # The paths that the code changed in its runs ahead of time, which were then checked.
+        self.harmless: frozenset[str] = frozenset()
+        self._is_vetted = self.has_written_back = False
+
+    def vetted_by(self, traced: "SideEffects") -> None:
+        """Lets direct calls make the changes that a trace of the same call has found harmless."""
+        self.harmless, self._is_vetted = traced.harmless, True
+
+    def begin(self, is_direct: bool) -> Watch:
+        """Returns a watch on the shared objects, for `end`."""
+        # A direct call has just checked its snapshot.
+        if not is_direct and self._shared.changes():
+            self._refuse_new_settings(self._snapshot.shared_watch.changes())
+            self._shared = Watch(node.read_again(node.value) for node in self._snapshot.shared)
+        return self._shared
+
+    def end(self, watch: Watch, copy: Copy, changes: list[Change], is_direct: bool) -> None:
+        """`changes` are those that the code has made to the copy."""
+        shared = watch.changes()
+        if not (changes or shared):
+            return
+        shared = without_set_up(shared)
+        if is_direct and not self._is_vetted and not _are_bookkeeping([*changes, *shared]):
+            _undo(shared)
+            raise LeftState
+        if not is_direct:
+            self._refuse_new_settings(shared)
+        own = [c for c in shared if c.path in self.harmless and c.node.kind is not kinds.GENERATOR]
+        if self._has_module and any(_holds_tensors(change.new) for change in own):
+            _undo(own)
+        if changes and (_are_bookkeeping(changes) if is_direct else self._are_logs(changes)):
+            write_back(copy, changes)
+        self.has_written_back = True
+
+    def _are_logs(self, changes: list[Change]) -> bool:
+        """A compiled call's copy counts from the same number each time, so only logs matter."""
+        is_append = all(change.appended for change in changes)
+        return is_append and (not self._has_module or _are_bookkeeping(changes))
+
+    def _refuse_new_settings(self, changes: Iterable[Change]) -> None:
+        for change in without_set_up(list(changes)):
+            # A new entry, or one that was None, is most likely a library's cache.
+            is_setting = change.old is not MISSING and change.old is not None
+            is_setting = is_setting and not change.appended
+            is_setting = is_setting and not isinstance(change.node.value, set)
+            is_setting = is_setting and change.node.kind is not kinds.GENERATOR
+            if is_setting and change.path not in self.harmless:
+                raise StaleTraceError(
+                    f"'{change.path}' has changed since this call was traced, and the call must "
+                    "now run its Python. That value belongs to a class or to another Python "
+                    "module, so the call could not keep the old one. Trace the caller again after "
+                    "jax.clear_caches(), or pass the value as an argument."
+                )
+
+
+def _are_bookkeeping(changes: Iterable[Change]) -> bool:
+    """Whether each of them moves integers, or appends something that is no tensor to a list."""
+    for change in changes:
+        is_log = bool(change.appended) and not _holds_tensors(change.appended)
+        if not (is_log or _is_count(change)):
+            return False
+    return True
+
+
+def _is_count(change: Change) -> bool:
+    """Whether it changes only integers."""
+    if change.key is not ITEMS:
+        return type(change.new) is int and (change.old is MISSING or type(change.old) is int)
+    pairs = itertools.zip_longest(change.old, change.new)
+    return all(old is new or type(old) is type(new) is int for old, new in pairs)
+
+
+def _undo(changes: Iterable[Change]) -> None:
+    for change in changes:
+        change.assign(change.old)
+
+
+def _holds_tensors(value: Any) -> bool:
+    return any(isinstance(item, torch.Tensor) for item in reachable(value))
+
+
+def write_back(copy: Copy, changes: Sequence[Change]) -> None:
+    """Makes the same changes to the objects that were copied, which may have moved on since."""
+    originals = copy.originals()
+
+    def original(value: Any) -> Any:
+        return originals.get(id(value), value)
+
+    for change in changes:
+        kind, target = change.node.kind, original(change.node.value)
+        new = original(change.new)
+        if change.appended:
+            kind.base.extend(target, map(original, change.appended))  # type: ignore[attr-defined]
+        elif change.key is ITEMS:
+            kind.assign(target, ITEMS, tuple(map(original, new)))
+        else:
+            kind.assign(target, original(change.key), new)

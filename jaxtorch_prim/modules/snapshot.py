@@ -1,0 +1,135 @@
+"""The user's function and module, and all that they reach, as they were at one moment.
+
+Their code never runs on the user's module. It runs on a private copy that is made from a snapshot,
+so a compiled caller keeps what it saw, however much later it needs the Python.
+"""
+
+import operator
+from collections.abc import Collection, Hashable, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from jaxtorch_prim._compat.torch_modules import is_scripted
+from jaxtorch_prim._compat.torch_tensors import gradient_hook_table, storage_id
+from jaxtorch_prim.frontend import weights
+from jaxtorch_prim.objects.copying import Places, private_state, with_referrers
+from jaxtorch_prim.objects.parts import DICT
+from jaxtorch_prim.objects.walk import Node, Walk
+from jaxtorch_prim.objects.watch import Watch
+
+# Each submodule's `training` by its name, or else the argument for `module.train`.
+Mode = dict[str, bool] | bool
+
+_REQUIRES_GRAD = operator.attrgetter("requires_grad")
+
+
+class Snapshot:
+    """What one walk found, and which of those objects a private copy has its own of."""
+
+    def __init__(
+        self,
+        function: Any,
+        module: nn.Module | None,
+        mode: Mode,
+        statics: Mapping[str, Any],
+        *,
+        keeps_state: bool = True,
+    ) -> None:
+        """`statics` are the call's arguments that are no arrays, by their paths.
+
+        Without `keeps_state`, a copy shares all that does not lead to the module with the user.
+        """
+        self.function, self.module, self.mode = function, module, mode
+        self._statics, self._keeps_state = statics, keeps_state
+        self.slots = [] if module is None else list(weights.slots(module))
+        self.weights = {slot.name: slot for slot in self.slots}
+        self._tensors = [slot.tensor for slot in self.weights.values()]
+        hooks = [table for table in map(gradient_hook_table, self._tensors) if table is not None]
+        roots = {"module": module, "function": function, **statics, "gradient hooks": hooks}
+        self.walk = Walk(roots, names=[function] if isinstance(function, str) else [])
+        nodes = self.walk.nodes
+        parts = {} if module is None else dict(module.named_modules())
+        self.parts = [*parts.values()]
+        # TorchScript keeps a module's attributes in C++, where the walk cannot go.
+        self.scripted = [part for part in self.parts if is_scripted(part)]
+        self._scripted_slots = [slot for slot in self.slots if not isinstance(slot.table, dict)]
+        own = [nodes[id(part)] for part in self.parts if id(part) in nodes]
+        weight_nodes = [nodes[id(tensor)] for tensor in self._tensors if id(tensor) in nodes]
+        seeds = [*own, *(nodes[id(node.children[DICT])] for node in own)]
+        seeds += (referrer for node in weight_nodes for referrer in node.referrers)
+        if keeps_state:
+            seeds += private_state(self.walk)
+        self.copied = with_referrers(self.walk, seeds)
+        self.places = Places(self.copied, weight_nodes)
+        copied = set(self.copied)
+        self.shared = [node for node in nodes.values() if node not in copied]
+        self.shared_watch = Watch(self.shared)
+        self._watch = Watch(self.copied)
+        self._weight_state = self._read_weights()
+        self._shared_parts = {
+            name: nodes[id(part)]
+            for name, part in parts.items()
+            if id(part) in nodes and nodes[id(part)] not in copied
+        }
+        # The private copies that wait for another call. `modules/pool.py` fills this.
+        self.pools: dict[Hashable, Any] = {}
+
+    def _read_weights(self) -> list[Any]:
+        """Returns what a user can change about the weights, apart from their values."""
+        tensors = self._tensors
+        state = [*map(storage_id, tensors), *map(_REQUIRES_GRAD, tensors)]
+        state += map(id, map(gradient_hook_table, tensors))
+        state += (id(slot.table[slot.attribute]) for slot in self._scripted_slots)
+        return state
+
+    def change(self) -> str | None:
+        """Returns the path of something that the user has changed since, or None."""
+        for change in self._watch.changes() or self.shared_watch.changes():
+            return change.path
+        return "a weight" if self._read_weights() != self._weight_state else None
+
+    def refreshed(self) -> "Snapshot":
+        """Returns a snapshot of the same objects as they are now, which may be this one."""
+        if self.change() is None:
+            return self
+        roots = self.function, self.module, self.mode, self._statics
+        return Snapshot(*roots, keeps_state=self._keeps_state)
+
+    def captured_tensors(self) -> list[torch.Tensor]:
+        """Returns the tensors within reach, apart from the module's weights."""
+        own = set(map(id, self._tensors))
+        return [tensor for tensor in self.walk.values(torch.Tensor) if id(tensor) not in own]
+
+    def unredirected_tensors(self) -> list[torch.Tensor]:
+        """Returns the tensors that a copy may still reach once it has other weights."""
+        nodes = (self.walk.nodes.get(id(tensor)) for tensor in self._tensors)
+        held = [node.value for node in nodes if node and node.shared_by]
+        return [*held, *self.captured_tensors()]
+
+    def shared_route(self, given: Collection[str]) -> str | None:
+        """Returns a route to a part of the user's module that this call would have to change.
+
+        A part is not copied if a class or another Python module leads to it, since those would go
+        on leading to the original. `given` names the weights that the call replaces.
+        """
+        for name, node in self._shared_parts.items():
+            wanted = self.mode if isinstance(self.mode, bool) else self.mode.get(name)
+            tables = {id(table) for table in vars(node.value).values()}
+            is_given = any(slot.name in given for slot in self.slots if id(slot.table) in tables)
+            if is_given or wanted not in (None, weights.is_training(node.value)):
+                return _route(node)
+        return None
+
+
+def _route(node: Node) -> str:
+    """Returns the path of the variable or class attribute from which it is shared."""
+    steps = []
+    while node.shared_by is not None and node not in steps:
+        steps.append(node)
+        parent, key = node.shared_by
+        if not isinstance(parent.value, (dict, list, tuple, nn.Module)):
+            return parent.path_to(key)
+        node = parent
+    return node.path

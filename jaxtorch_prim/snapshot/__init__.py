@@ -1,1 +1,0 @@
-"""Finds the user's objects that the code can reach, and says which of them has changed."""
