@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import torch
 from torch import nn
 
@@ -13,6 +15,15 @@ def mlp() -> nn.Module:
     layers = nn.Linear(32, 64), nn.ReLU(), nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 32)
     # Frozen, so that no contender pays for an autograd graph that it does not use.
     return nn.Sequential(*layers).to(DEVICE).eval().requires_grad_(False)
+
+
+def mlp_in_numpy(x: jax.Array, *weights: jax.Array) -> jax.Array:
+    """The same function as `mlp`, in jax.numpy."""
+    *hidden, (weight, bias) = zip(weights[::2], weights[1::2], strict=True)
+    with jax.default_matmul_precision("highest"):  # Which is PyTorch's default.
+        for w, b in hidden:
+            x = jnp.maximum(x @ w.T + b, 0)
+        return x @ weight.T + bias
 
 
 def transformer(depth: int, width: int) -> nn.Module:

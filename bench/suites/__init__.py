@@ -74,6 +74,9 @@ SUITES = {
         "ResNet-50's throughput", throughput.resnet_cases, needs_package="transformers"
     ),
     "branch": Suite("The MLP with one branch", branching.branch_cases),
+    "minilm-branch": Suite(
+        "MiniLM with one", branching.minilm_branch_cases, needs_package="transformers"
+    ),
     "eager": Suite("Gradients on the eager backend", branching.eager_cases),
     "gcn": _library(scientific.gcn, "PyG's GCN", "torch_geometric"),
     "pairs": _library(partial(scientific.pair_potential, 6), "a small pair potential", None),

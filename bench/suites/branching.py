@@ -49,6 +49,24 @@ def branch_cases(quick: bool) -> Iterator[Case]:
         yield Case(name, contenders, calls, targets=(Target(NO_BRANCH, 1 / 1.5),))
 
 
+def minilm_branch_cases(quick: bool) -> Iterator[Case]:
+    """So few tokens that any cost of checking the model's Python objects would show."""
+    model, ids = models.minilm(quick), as_array(torch.arange(1, 17)[None])
+
+    def checked(model: nn.Module, ids: torch.Tensor) -> torch.Tensor:
+        return model(ids.clamp(min=0) if (ids < 0).any() else ids)
+
+    def call(method: Callable[..., Any] | None) -> Run:
+        f = make_primitive(model, method=method)
+        return compiled(f.apply, f.params(), ids)
+
+    yield Case(
+        "MiniLM with one branch, 16 tokens",
+        {NO_BRANCH: partial(call, None), OURS: partial(call, checked)},
+        targets=(Target(NO_BRANCH, 1 / 1.05),),
+    )
+
+
 def eager_cases(quick: bool) -> Iterator[Case | Check]:
     for width, depth, batch, tokens in (
         [(16, 1, 2, 4)] if quick else [(64, 2, 8, 32), (256, 4, 8, 128)]

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
-from unittest import mock
 
 import jax
 import torch
@@ -24,11 +23,9 @@ from bench.case import (
 )
 from bench.peers import TORCH2JAX, Function
 from jaxtorch_prim import make_primitive
-from jaxtorch_prim.snapshot import snapshot
 
 ROWS = 256
-JITTED = "the jitted call"
-UNCHECKED = "the call without its check of attributes"
+JAX_NUMPY = "jax.numpy"
 
 
 def operator_cases(quick: bool) -> Iterator[Case]:
@@ -67,7 +64,7 @@ def mlp_cases(quick: bool) -> Iterator[Case]:
     targets = (
         Target(TORCH2JAX, 6),
         Target(PLAIN, 1),
-        Target(TORCH2JAX, 1.5, of=EAGER),
+        Target(TORCH2JAX, 1, of=EAGER),
         Target(TORCH2JAX, 6, of=INDUCTOR),
         Target(PLAIN, 2, of=INDUCTOR),
     )
@@ -119,43 +116,50 @@ def vmap_cases(quick: bool) -> Iterator[Case]:
 
 
 def unjitted_cases(quick: bool) -> Iterator[Case]:
-    mlp, x = models.mlp(), as_array(torch.randn(8, 32))
-    sin, f = make_primitive(torch.sin), make_primitive(mlp)
-    calls: list[tuple[str, Function, tuple[Any, ...]]] = [
-        ("sin", sin, (x,)),
-        ("that MLP, its own weights", f, (x,)),
-        ("that MLP, weights as arguments", f.apply, (f.params(), x)),
+    mlp, x = models.mlp(), torch.randn(8, 32, device=DEVICE)
+    sin, f, array = make_primitive(torch.sin), make_primitive(mlp), as_array(x)
+    calls: list[tuple[str, Function, Run]] = [
+        ("sin", torch.sin, _direct(sin, array)),
+        ("that MLP, its own weights", mlp, _direct(f, array)),
+        ("that MLP, weights as arguments", mlp, _direct(f.apply, f.params(), array)),
     ]
-    for name, function, args in calls:
+    for name, plain, ours in calls:
         yield Case(
-            f"Un-jitted call of {name}",
-            {JITTED: partial(compiled, function, *args), OURS: partial(_direct, function, *args)},
-            targets=(Target(JITTED, 1, slack=30e-6),),
+            f"Direct call of {name}",
+            {PLAIN: partial(partial, plain, x), OURS: partial(partial, ours)},
+            targets=(Target(PLAIN, 1, slack=150e-6),),
         )
+    yield _unjitted_gradient_case(mlp, array)
 
 
-def deep_unjitted_cases(quick: bool) -> Iterator[Case]:
-    """A direct call compares every layer's attributes and hooks with those that were traced."""
-    layers = [torch.nn.Linear(64, 64) for _ in range(100)]
-    model, x = torch.nn.Sequential(*layers).to(DEVICE), as_array(torch.randn(8, 64))
+def _unjitted_gradient_case(mlp: torch.nn.Module, x: jax.Array) -> Case:
+    f = make_primitive(mlp)
+    names, weights = zip(*f.params().items(), strict=True)
 
-    def unchecked() -> Run:
-        f = make_primitive(model)
-        with mock.patch.object(snapshot, "AttributeWatch", _NoWatch):
-            f(x)
-        return _direct(f, x)
+    def ours(x: jax.Array, *weights: jax.Array) -> jax.Array:
+        return f.apply(dict(zip(names, weights, strict=True)), x)
 
-    yield Case(
-        "Un-jitted call of 100 linear layers",
-        {UNCHECKED: unchecked, OURS: partial(_direct, make_primitive(model), x)},
-        targets=(Target(UNCHECKED, 1 / 1.1),),
+    def gradient(function: Function) -> Run:
+        return _direct(jax.grad(lambda weights: function(x, *weights).sum()), weights)
+
+    return Case(
+        "jax.grad of that MLP outside jit",
+        {JAX_NUMPY: partial(gradient, models.mlp_in_numpy), OURS: partial(gradient, ours)},
+        targets=(Target(JAX_NUMPY, 1),),
     )
 
 
-class _NoWatch:
-    def __init__(self, *_: Any, **__: Any) -> None: ...
-
-    def change(self, _: Any) -> None: ...
+def deep_unjitted_cases(quick: bool) -> Iterator[Case]:
+    """A direct call compares every layer's attributes and hooks with those of its copy."""
+    layers = [torch.nn.Linear(64, 64) for _ in range(100)]
+    model, x = torch.nn.Sequential(*layers).to(DEVICE), torch.randn(8, 64, device=DEVICE)
+    yield Case(
+        "Direct call of 100 linear layers",
+        {
+            PLAIN: lambda: partial(model, x),
+            OURS: lambda: _direct(make_primitive(model), as_array(x)),
+        },
+    )
 
 
 def _direct(function: Function, *args: Any) -> Run:

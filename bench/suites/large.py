@@ -9,6 +9,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import timeit
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -36,6 +37,7 @@ def cases(quick: bool) -> Iterator[Check]:
         name = "Host memory of loading a checkpoint, beyond the arrays, over the largest tensor"
         yield check(name, 2, "loading_memory", "whole", "sharded", "stacked")
         yield check("Time to the first step, 32 scanned layers over 4", 1.5, "first_steps", "xla")
+        yield check("Time of a step, 32 scanned layers over 4", 10, "later_steps", "auto")
 
 
 def _apart(call: str) -> float:
@@ -110,3 +112,14 @@ def first_steps(backend: str) -> float:
 
     seconds(2)  # Imports what tracing needs.
     return statistics.median(seconds(32) / seconds(4) for _ in range(3))
+
+
+def later_steps(backend: str) -> float:
+    def seconds(depth: int) -> float:
+        f = make_primitive(_llama(depth, "cpu"), scan_layers=LAYERS, backend=backend)
+        params, ids = f.params(), jnp.arange(TOKENS)[None]
+        step = jax.jit(jax.grad(lambda params: f.apply(params, ids, labels=ids).loss))
+        times = timeit.repeat(lambda: jax.block_until_ready(step(params)), number=1, repeat=8)
+        return statistics.median(times[1:])
+
+    return seconds(32) / seconds(4)

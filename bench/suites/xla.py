@@ -58,14 +58,6 @@ def _step(name: str, model: nn.Module, *shape: int) -> Case:
     return Case(f"XLA or libtorch: gradient step, {name}", contenders)  # type: ignore[arg-type]
 
 
-def _mlp_in_numpy(x: jax.Array, *weights: jax.Array) -> jax.Array:
-    *hidden, (weight, bias) = zip(weights[::2], weights[1::2], strict=True)
-    with jax.default_matmul_precision("highest"):  # Which is PyTorch's default.
-        for w, b in hidden:
-            x = jnp.maximum(x @ w.T + b, 0)
-        return x @ weight.T + bias
-
-
 def _torchax(module: nn.Module) -> Function:
     try:
         import torchax  # type: ignore[import-not-found, unused-ignore]
@@ -99,7 +91,7 @@ def _small_mlp(quick: bool, *, with_torchax: bool) -> Case:
             PLAIN: lambda: plain,
             OURS: lambda: looped(steps.wrapped(mlp)),
             XLA: lambda: looped(steps.wrapped(mlp, "xla")),
-            NUMPY: lambda: looped(_mlp_in_numpy),
+            NUMPY: lambda: looped(models.mlp_in_numpy),
             TORCH2JAX: lambda: looped(peers.torch2jax(functional, x, *weights)),
             **({TORCHAX: lambda: looped(_torchax(mlp))} if with_torchax else {}),
         },
