@@ -54,7 +54,7 @@ class Runner:
         layout: CallLayout,
         captured: Tensors | None,
     ) -> None:
-        """No call may write to the `captured` tensors. None stands for those the first call reads."""
+        """No call may write to the `captured` tensors. None means those of the first call."""
         self._facts, self._device, self._captured = facts, device, captured
         self._seeds = layout.has_key and facts.impurity == global_generators.IMPURITY
         self.stays_watched = self._seeds
