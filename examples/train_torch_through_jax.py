@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import torch
 
-from jaxtorch_prim.interop.torch_function import make_torch_function
+from jaxtorch_prim.jax_in_torch.torch_function import make_torch_function
 
 STEPS = 20
 

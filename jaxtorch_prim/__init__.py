@@ -11,12 +11,12 @@ if importlib.util.find_spec("jaxtorch_prim._native") is None:
     )
 
 from jaxtorch_prim import errors
-from jaxtorch_prim.api import format_1 as _format_1  # noqa: F401
+from jaxtorch_prim.api import stored_names as _stored_names  # noqa: F401
 from jaxtorch_prim.api.make_primitive import make_primitive
-from jaxtorch_prim.api.torch_module import make_torch_module
 from jaxtorch_prim.api.wrapper import TorchPrimitive
-from jaxtorch_prim.interop.exchange import to_jax, to_torch
-from jaxtorch_prim.interop.torch_function import make_torch_function
+from jaxtorch_prim.exchange.arrays import to_jax, to_torch
+from jaxtorch_prim.jax_in_torch.torch_function import make_torch_function
+from jaxtorch_prim.jax_in_torch.torch_module import make_torch_module
 from jaxtorch_prim.runtime.profiling import profile_operators
 
 __version__ = "0.1.0"

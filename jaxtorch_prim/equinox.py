@@ -15,7 +15,7 @@ from jaxtorch_prim.errors import (
     InvalidValueError,
     MissingKeyError,
 )
-from jaxtorch_prim.frontend.weights import BUFFER, PARAMETER
+from jaxtorch_prim.modules.weights import BUFFER, PARAMETER
 
 try:
     import equinox as eqx

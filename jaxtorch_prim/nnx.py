@@ -9,7 +9,7 @@ from torch import nn
 from jaxtorch_prim.api.layer import MIXED, Layer
 from jaxtorch_prim.api.stacking import Stack
 from jaxtorch_prim.errors import InvalidTypeError, MissingKeyError
-from jaxtorch_prim.frontend.weights import BUFFER, PARAMETER
+from jaxtorch_prim.modules.weights import BUFFER, PARAMETER
 
 try:
     from flax import nnx

@@ -17,16 +17,22 @@ LAYERS = [
     "_native",
     "kernels",
     "objects",
-    "interop",
     "ir",
+    "pytrees",
+    "guard",
+    "exchange",
     "tracing",
+    "jax_in_torch",
     "passes",
     "autograd",
     "programs",
     "runtime",
     "backends",
     "primitive",
-    "frontend",
+    "modules",
+    "checkpoints",
+    "calls",
+    "scan_layers",
     "api",
     "__init__",
     "nnx",
@@ -34,6 +40,8 @@ LAYERS = [
     "diagnostics",
     "__main__",
 ]
+WITHOUT_JAX = "objects", "ir", "guard", "tracing", "passes", "autograd", "programs"
+WITH_BOTH = "pytrees", "exchange", "jax_in_torch"
 
 
 def sources(layer):
@@ -123,10 +131,7 @@ def test_only_backends_know_which_backend_they_have():
 @pytest.mark.parametrize(
     ("layer", "own", "other"),
     [
-        *(
-            (name, "torch", "jax")
-            for name in LAYERS[LAYERS.index("snapshot") : LAYERS.index("runtime")]
-        ),
+        *((name, "torch", "jax") for name in WITHOUT_JAX),
         ("primitive", "jax", "torch"),
     ],
 )
@@ -134,7 +139,9 @@ def test_programs_know_no_jax_and_the_primitive_knows_no_torch(layer, own, other
     def crosses(name):
         if name[:2] == ["jaxtorch_prim", "_compat"]:
             return not name[2].startswith((own, "versions"))
-        return name[0] in (other, f"{other}lib") or name[:2] == ["jaxtorch_prim", "interop"]
+        return name[0] in (other, f"{other}lib") or (
+            name[0] == "jaxtorch_prim" and name[1] in WITH_BOTH
+        )
 
     assert any(name[0] == own for name, _ in references(layer))
     assert not [where for name, where in references(layer) if crosses(name)]

@@ -17,13 +17,13 @@ from jaxtorch_prim.api.make_primitive import make_primitive
 from jaxtorch_prim.api.stacking import Stack
 from jaxtorch_prim.api.wrapper import TorchPrimitive, Weights
 from jaxtorch_prim.errors import InvalidTypeError, InvalidValueError
-from jaxtorch_prim.frontend import weights
-from jaxtorch_prim.frontend.operands import copy_to_host
-from jaxtorch_prim.frontend.weights import BUFFER, PARAMETER, training_flags
+from jaxtorch_prim.exchange.operands import copy_to_host
 from jaxtorch_prim.ir import operator_table as table
 from jaxtorch_prim.ir.graph import Graph
+from jaxtorch_prim.modules import weights
 from jaxtorch_prim.modules.private_copy import Binding, PrivateCopy
 from jaxtorch_prim.modules.snapshot import Snapshot
+from jaxtorch_prim.modules.weights import BUFFER, PARAMETER, training_flags
 from jaxtorch_prim.objects.comparing import first_difference
 from jaxtorch_prim.objects.watch import Watch
 from jaxtorch_prim.programs.call import Call

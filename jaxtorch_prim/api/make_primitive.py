@@ -12,9 +12,9 @@ from jaxtorch_prim.api.wrapper import TorchPrimitive
 from jaxtorch_prim.backends.registry import BACKENDS
 from jaxtorch_prim.calls.wrapped_code import WrappedCode
 from jaxtorch_prim.errors import InvalidTypeError, InvalidValueError, UnsupportedCodeError
-from jaxtorch_prim.frontend.layer_lists import checked_paths
-from jaxtorch_prim.frontend.weights import training_flags
+from jaxtorch_prim.modules.weights import training_flags
 from jaxtorch_prim.programs.origin import Options
+from jaxtorch_prim.scan_layers.layer_lists import checked_paths
 
 VmapMethod = Literal["auto", "sequential", "expand_dims", "broadcast_all"]
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from torch import nn
 
 from jaxtorch_prim.errors import InvalidTypeError, InvalidValueError
-from jaxtorch_prim.frontend import weights
+from jaxtorch_prim.modules import weights
 from jaxtorch_prim.modules.alike import Outline
 from jaxtorch_prim.objects.comparing import first_difference
 

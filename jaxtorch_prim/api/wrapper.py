@@ -16,25 +16,25 @@ from jax.extend.core import Primitive
 from jax.sharding import Sharding
 from torch import nn
 
-from jaxtorch_prim.api.scan import ScannedModel
 from jaxtorch_prim.backends.registry import BACKENDS
+from jaxtorch_prim.calls.any_size import call_at_any_size
 from jaxtorch_prim.calls.direct import DirectCalls
+from jaxtorch_prim.calls.results import ResultLayout
 from jaxtorch_prim.calls.signatures import CallParser, Invocation
 from jaxtorch_prim.calls.traced import TracedCalls
 from jaxtorch_prim.calls.wrapped_code import Snapshots, WrappedCode
+from jaxtorch_prim.checkpoints.loading import read_weights, write_weights
 from jaxtorch_prim.errors import InvalidTypeError, UnsupportedCodeError
-from jaxtorch_prim.frontend import weights
-from jaxtorch_prim.frontend.any_size import call_at_any_size
-from jaxtorch_prim.frontend.loading import read_weights, write_weights
-from jaxtorch_prim.frontend.operands import SymbolicShape
-from jaxtorch_prim.frontend.results import ResultLayout
-from jaxtorch_prim.frontend.weights import BUFFER, PARAMETER
+from jaxtorch_prim.exchange.operands import SymbolicShape
+from jaxtorch_prim.modules import weights
+from jaxtorch_prim.modules.weights import BUFFER, PARAMETER
 from jaxtorch_prim.primitive.binding import bind
 from jaxtorch_prim.primitive.definition import Definition
 from jaxtorch_prim.programs.call import Call
 from jaxtorch_prim.programs.findings import findings
 from jaxtorch_prim.programs.origin import CallLayout, Options
 from jaxtorch_prim.programs.tensor_versions import take_outdated_embeddings
+from jaxtorch_prim.scan_layers.scan import ScannedModel
 
 Weights = Mapping[str, Any]
 Placement = Sharding | Callable[[str, jax.ShapeDtypeStruct], Sharding] | None

@@ -15,9 +15,9 @@ import torch
 from jaxtorch_prim._compat.torch_operators import OpOverload, decomposition
 from jaxtorch_prim._compat.torch_tensors import saved_by
 from jaxtorch_prim.errors import DerivativeError
+from jaxtorch_prim.guard.operator_guard import OperatorGuard
+from jaxtorch_prim.guard.recurrent import CELLS
 from jaxtorch_prim.ir.operators import operator
-from jaxtorch_prim.tracing.guard import OperatorGuard
-from jaxtorch_prim.tracing.recurrent import CELLS
 
 aten = torch.ops.aten
 

@@ -4,7 +4,7 @@ from typing import Literal
 
 import torch
 
-from jaxtorch_prim.tracing.guard import OperatorGuard, Tensors
+from jaxtorch_prim.guard.operator_guard import OperatorGuard, Tensors
 
 
 def probes(like: Tensors, size: Literal["tiny", "plain", "huge"]) -> list[torch.Tensor]:

@@ -8,10 +8,10 @@ import torch
 from jaxtorch_prim._compat.torch_tensors import is_custom_node, storage_id
 from jaxtorch_prim.autograd.fused_kernels import make_twice_differentiable
 from jaxtorch_prim.errors import DerivativeError
-from jaxtorch_prim.tracing.facts import NO_FACTS, Discovery, Facts, storages_of_earlier_attempts
-from jaxtorch_prim.tracing.guard import REENTRANT_CHECKPOINT, OperatorGuard, Tensors
+from jaxtorch_prim.guard.facts import NO_FACTS, Discovery, Facts, storages_of_earlier_attempts
+from jaxtorch_prim.guard.operator_guard import REENTRANT_CHECKPOINT, OperatorGuard, Tensors
+from jaxtorch_prim.guard.unwatched import Unwatched
 from jaxtorch_prim.tracing.recorder import Recorder
-from jaxtorch_prim.tracing.unwatched import Unwatched
 
 _NO_DERIVATIVE = "torch::autograd::NotImplemented"
 _NEEDS_OPERATORS = (

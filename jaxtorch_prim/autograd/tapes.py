@@ -14,8 +14,8 @@ import torch
 
 from jaxtorch_prim._compat.torch_tensors import saved_tensors, storage_id
 from jaxtorch_prim.autograd.pullback import autograd_nodes
-from jaxtorch_prim.tracing.guard import Tensors
-from jaxtorch_prim.tracing.unwatched import Loan
+from jaxtorch_prim.guard.operator_guard import Tensors
+from jaxtorch_prim.guard.unwatched import Loan
 
 # For all waiting tapes together, apart from the newest.
 MOST_BYTES = 1 << 30

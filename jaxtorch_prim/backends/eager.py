@@ -16,16 +16,16 @@ from jaxtorch_prim._compat.torch_tensors import (
     state_reader,
     storage_id,
 )
+from jaxtorch_prim.guard import global_generators
+from jaxtorch_prim.guard.facts import Discovery, Facts, with_discoveries
+from jaxtorch_prim.guard.operator_guard import OperatorGuard, Tensors
+from jaxtorch_prim.guard.unwatched import Unwatched, may_run_unwatched
 from jaxtorch_prim.ir.draws import finish_queued_work
 from jaxtorch_prim.programs.call import Call
 from jaxtorch_prim.programs.origin import CallLayout
 from jaxtorch_prim.programs.program import Program
 from jaxtorch_prim.runtime.plan import Plan
-from jaxtorch_prim.tracing import global_generators
-from jaxtorch_prim.tracing.facts import Discovery, Facts, with_discoveries
-from jaxtorch_prim.tracing.guard import OperatorGuard, Tensors
 from jaxtorch_prim.tracing.recording import Run
-from jaxtorch_prim.tracing.unwatched import Unwatched, may_run_unwatched
 
 _MOST_COMPARED, _MOST_COMPARED_BYTES = 16, 1 << 20
 

@@ -6,9 +6,9 @@ from collections.abc import Callable
 import torch
 
 from jaxtorch_prim.backends import eager
+from jaxtorch_prim.guard.operator_guard import Tensors
 from jaxtorch_prim.programs.program import Program
 from jaxtorch_prim.runtime.plan import Placement, Plan
-from jaxtorch_prim.tracing.guard import Tensors
 
 # After each further failure in a row, twice as many calls skip the graph, up to this many.
 _MOST_SKIPPED = 255

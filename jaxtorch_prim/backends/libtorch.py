@@ -8,14 +8,14 @@ import torch
 from jaxtorch_prim.backends import eager
 from jaxtorch_prim.backends.fallback import with_fallback
 from jaxtorch_prim.backends.outside import lower_in_pieces
+from jaxtorch_prim.guard.facts import NO_FACTS
+from jaxtorch_prim.guard.operator_guard import Tensors
 from jaxtorch_prim.ir.kinds import is_outside
 from jaxtorch_prim.programs.program import Program
 from jaxtorch_prim.programs.vmap import Vmap
 from jaxtorch_prim.runtime import cuda_graphs
 from jaxtorch_prim.runtime.custom_call import PLATFORMS, emit_custom_call
 from jaxtorch_prim.runtime.plan import Plan
-from jaxtorch_prim.tracing.facts import NO_FACTS
-from jaxtorch_prim.tracing.guard import Tensors
 from jaxtorch_prim.tracing.trace import Trace
 
 

@@ -14,13 +14,16 @@ import jax
 
 from jaxtorch_prim._compat.jax_internals import CallsJax
 from jaxtorch_prim.backends.eager import Runner
+from jaxtorch_prim.calls.flat_code import FlatCode, runs_as_it_is
+from jaxtorch_prim.calls.results import ResultLayout
 from jaxtorch_prim.calls.signatures import Invocation, Signature, with_entry
 from jaxtorch_prim.calls.traced import TracedCalls
 from jaxtorch_prim.calls.wrapped_code import Snapshots, WrappedCode
 from jaxtorch_prim.errors import BufferUpdateError, MissingKeyError
-from jaxtorch_prim.frontend.flat_code import FlatCode, runs_as_it_is
-from jaxtorch_prim.frontend.results import ResultLayout
-from jaxtorch_prim.interop.one_device import OneDevice
+from jaxtorch_prim.exchange.one_device import OneDevice
+from jaxtorch_prim.guard import global_generators
+from jaxtorch_prim.guard.facts import NO_FACTS, Facts
+from jaxtorch_prim.guard.operator_guard import OperatorGuard, Tensors
 from jaxtorch_prim.ir.spec import Spec
 from jaxtorch_prim.modules.side_effects import LeftState
 from jaxtorch_prim.modules.snapshot import Snapshot
@@ -30,9 +33,6 @@ from jaxtorch_prim.objects.watch import Watch
 from jaxtorch_prim.programs.call import check_output
 from jaxtorch_prim.programs.origin import Options
 from jaxtorch_prim.runtime import cuda, profiling
-from jaxtorch_prim.tracing import global_generators
-from jaxtorch_prim.tracing.facts import NO_FACTS, Facts
-from jaxtorch_prim.tracing.guard import OperatorGuard, Tensors
 
 
 class _OwnGenerator(Exception):

@@ -12,13 +12,13 @@ from jaxtorch_prim._compat.jax_internals import (
     is_transforming,
     raise_if_jax_is_forbidden,
 )
+from jaxtorch_prim.calls.arguments import flatten
 from jaxtorch_prim.errors import InvalidValueError
-from jaxtorch_prim.frontend.arguments import flatten
-from jaxtorch_prim.frontend.operands import key_words, operand
-from jaxtorch_prim.interop.skeleton import Path, Skeleton, show, static_nodes
+from jaxtorch_prim.exchange.operands import key_words, operand
 from jaxtorch_prim.ir.spec import Spec
 from jaxtorch_prim.objects.kinds import kind_of
 from jaxtorch_prim.programs.origin import CallLayout, Options
+from jaxtorch_prim.pytrees.skeleton import Path, Skeleton, show, static_nodes
 
 MAX_LEAVES = 100_000
 # How many signatures a wrapper remembers.

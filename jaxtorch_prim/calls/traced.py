@@ -7,18 +7,18 @@ from typing import Any, NamedTuple
 import jax
 import torch
 
+from jaxtorch_prim.calls.arguments import flatten
+from jaxtorch_prim.calls.examples import Examples
+from jaxtorch_prim.calls.flat_code import FlatCode
+from jaxtorch_prim.calls.python_state import Traced, check_python_state
 from jaxtorch_prim.calls.signatures import MOST_SIGNATURES, Invocation, Signature, with_entry
 from jaxtorch_prim.calls.wrapped_code import Snapshots, WrappedCode
 from jaxtorch_prim.errors import UnsupportedCodeError
-from jaxtorch_prim.frontend.arguments import flatten
-from jaxtorch_prim.frontend.examples import Examples
-from jaxtorch_prim.frontend.flat_code import FlatCode
-from jaxtorch_prim.frontend.python_state import Traced, check_python_state
-from jaxtorch_prim.interop.skeleton import Path
+from jaxtorch_prim.guard import global_generators
 from jaxtorch_prim.programs.call import Call
 from jaxtorch_prim.programs.origin import Options, Origin
 from jaxtorch_prim.programs.tensor_versions import TensorVersions
-from jaxtorch_prim.tracing import global_generators
+from jaxtorch_prim.pytrees.skeleton import Path
 
 # So many graphs that differ in one Python value are a loop variable, not a set of modes.
 _CHURN_LIMIT = 16

@@ -7,7 +7,7 @@ from torch import nn
 
 from jaxtorch_prim._compat.torch_modules import MODULE_TABLES
 from jaxtorch_prim._compat.torch_tensors import gradient_hooks
-from jaxtorch_prim.frontend import weights
+from jaxtorch_prim.modules import weights
 from jaxtorch_prim.objects.comparing import Difference, first_difference
 from jaxtorch_prim.objects.parts import MISSING
 

@@ -22,13 +22,13 @@ from jaxtorch_prim._compat.torch_tensors import (
     unbatched,
     with_counted_data,
 )
-from jaxtorch_prim.frontend.absent import Absent
-from jaxtorch_prim.frontend.weights import PARAMETER, Slot
+from jaxtorch_prim.guard.unwatched import Unwatched
 from jaxtorch_prim.ir.layouts import in_format_of
+from jaxtorch_prim.modules.absent import Absent
 from jaxtorch_prim.modules.private_copy import COPIED_BYTES, Binding, Named, PrivateCopy
 from jaxtorch_prim.modules.snapshot import Snapshot
+from jaxtorch_prim.modules.weights import PARAMETER, Slot
 from jaxtorch_prim.objects.watch import Change, Watch
-from jaxtorch_prim.tracing.unwatched import Unwatched
 
 # A gradient through a long `scan` borrows a copy for each step. They then wait for the next one.
 _MOST_IDLE_BYTES = 256 << 20

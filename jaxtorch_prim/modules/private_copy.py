@@ -22,18 +22,17 @@ from jaxtorch_prim._compat.torch_tensors import (
     unbatched,
 )
 from jaxtorch_prim.errors import UnsupportedCodeError
-from jaxtorch_prim.frontend import weights
-from jaxtorch_prim.frontend.absent import stand_ins
-from jaxtorch_prim.frontend.weights import PARAMETER, Slot, is_training
-from jaxtorch_prim.interop.wrapped_tensors import is_wrapper
+from jaxtorch_prim.guard.facts import Discovery, Facts
+from jaxtorch_prim.guard.operator_guard import OperatorGuard
 from jaxtorch_prim.ir.layouts import in_format_of
-from jaxtorch_prim.modules import weight_rules
+from jaxtorch_prim.modules import weight_rules, weights
+from jaxtorch_prim.modules.absent import stand_ins
 from jaxtorch_prim.modules.snapshot import Snapshot
+from jaxtorch_prim.modules.weights import PARAMETER, Slot, is_training
 from jaxtorch_prim.objects.copying import Copy
 from jaxtorch_prim.programs.origin import Options
+from jaxtorch_prim.pytrees.wrapped_tensors import is_wrapper
 from jaxtorch_prim.runtime.device_copies import on_device
-from jaxtorch_prim.tracing.facts import Discovery, Facts
-from jaxtorch_prim.tracing.guard import OperatorGuard
 
 Named = dict[str, torch.Tensor]
 

@@ -11,13 +11,13 @@ from typing import Any
 import torch
 
 from jaxtorch_prim.errors import StaleTraceError
+from jaxtorch_prim.guard.undo import without_set_up
 from jaxtorch_prim.modules.snapshot import Snapshot
 from jaxtorch_prim.objects import kinds
 from jaxtorch_prim.objects.copying import Copy
 from jaxtorch_prim.objects.parts import ITEMS, MISSING
 from jaxtorch_prim.objects.walk import reachable
 from jaxtorch_prim.objects.watch import Change, Watch
-from jaxtorch_prim.tracing.undo import without_set_up
 
 
 class LeftState(Exception):

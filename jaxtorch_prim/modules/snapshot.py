@@ -13,7 +13,7 @@ from torch import nn
 
 from jaxtorch_prim._compat.torch_modules import is_scripted
 from jaxtorch_prim._compat.torch_tensors import gradient_hook_table, storage_id
-from jaxtorch_prim.frontend import weights
+from jaxtorch_prim.modules import weights
 from jaxtorch_prim.objects.copying import Places, private_state, with_referrers
 from jaxtorch_prim.objects.parts import DICT
 from jaxtorch_prim.objects.walk import Node, Walk

@@ -9,10 +9,10 @@ import torch
 from jaxtorch_prim._compat.torch_tensors import storage_id
 from jaxtorch_prim.autograd.pullback import autograd_nodes
 from jaxtorch_prim.errors import BufferUpdateError, UnsupportedCodeError
-from jaxtorch_prim.frontend.weights import PARAMETER, Slot
+from jaxtorch_prim.guard.operator_guard import OperatorGuard
 from jaxtorch_prim.ir.layouts import overlap
 from jaxtorch_prim.modules.snapshot import Snapshot
-from jaxtorch_prim.tracing.guard import OperatorGuard
+from jaxtorch_prim.modules.weights import PARAMETER, Slot
 
 
 def restrict(

@@ -93,7 +93,7 @@ def kind_of(value: Any) -> Kind | None:
     if kind is _ARRAY:
         return kind if 0 < value.size <= MOST_ITEMS and not value.dtype.hasobject else None
     if kind is GENERATOR:
-        # Other threads draw from those too, so `tracing/global_generators.py` looks after them.
+        # Other threads draw from those too, so `guard/global_generators.py` looks after them.
         return None if value in GLOBAL_GENERATOR_OBJECTS else kind
     if kind is FUNCTION:
         # Such a function runs JAX, and its closure holds what it has compiled.

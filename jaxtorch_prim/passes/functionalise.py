@@ -16,6 +16,7 @@ from jaxtorch_prim._compat.torch_operators import (
     schema,
 )
 from jaxtorch_prim.errors import UnsupportedCodeError
+from jaxtorch_prim.guard.operator_guard import Tensors
 from jaxtorch_prim.ir import operator_table as table
 from jaxtorch_prim.ir.graph import Graph, Node, Value, paired
 from jaxtorch_prim.ir.interpreter import Interpreter
@@ -26,7 +27,6 @@ from jaxtorch_prim.ir.sizes import same_sizes
 from jaxtorch_prim.ir.spec import Spec
 from jaxtorch_prim.ir.trees import leaves, with_leaves
 from jaxtorch_prim.ir.verify import graph_pass
-from jaxtorch_prim.tracing.guard import Tensors
 from jaxtorch_prim.tracing.recorder import Recorder
 from jaxtorch_prim.tracing.recording import record_internal
 

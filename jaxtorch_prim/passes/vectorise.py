@@ -12,6 +12,7 @@ import torch
 
 from jaxtorch_prim._compat.torch_operators import OpOverload, has_batching_rule
 from jaxtorch_prim.errors import TracingError
+from jaxtorch_prim.guard.operator_guard import Tensors
 from jaxtorch_prim.ir import operator_table as table
 from jaxtorch_prim.ir.graph import Graph, Node, Value, paired
 from jaxtorch_prim.ir.interpreter import Interpreter
@@ -26,7 +27,6 @@ from jaxtorch_prim.ir.spec import Spec
 from jaxtorch_prim.ir.trees import map_leaves, with_leaves
 from jaxtorch_prim.ir.verify import graph_pass
 from jaxtorch_prim.passes import batch_rules
-from jaxtorch_prim.tracing.guard import Tensors
 from jaxtorch_prim.tracing.recorder import Recorder
 from jaxtorch_prim.tracing.recording import record_internal
 

@@ -12,6 +12,8 @@ from jaxtorch_prim.errors import (
     InvalidTypeError,
     UnsupportedCodeError,
 )
+from jaxtorch_prim.guard.facts import NO_FACTS, Facts
+from jaxtorch_prim.guard.operator_guard import OperatorGuard, Tensors
 from jaxtorch_prim.ir.graph import Graph
 from jaxtorch_prim.ir.spec import Spec
 from jaxtorch_prim.passes.comparing import graph_key
@@ -25,8 +27,6 @@ from jaxtorch_prim.programs.origin import Origin
 from jaxtorch_prim.programs.program import Derived, Indices, Program, Widened
 from jaxtorch_prim.programs.state import Buffer, without_derivative
 from jaxtorch_prim.programs.vmap import Vmap
-from jaxtorch_prim.tracing.facts import NO_FACTS, Facts
-from jaxtorch_prim.tracing.guard import OperatorGuard, Tensors
 from jaxtorch_prim.tracing.recording import record
 from jaxtorch_prim.tracing.trace import Assumptions, Trace
 from jaxtorch_prim.tracing.trial import Example, Tried, raises_if_flipped, try_out

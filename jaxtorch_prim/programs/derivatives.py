@@ -13,13 +13,13 @@ from jaxtorch_prim.autograd import pullback
 from jaxtorch_prim.autograd.linearity import probes, require_adjoint
 from jaxtorch_prim.autograd.pullback import pull_back, tracked
 from jaxtorch_prim.errors import DerivativeError, StaleTraceError
+from jaxtorch_prim.guard.facts import Facts
+from jaxtorch_prim.guard.operator_guard import OperatorGuard, Tensors
 from jaxtorch_prim.ir.graph import Graph
 from jaxtorch_prim.ir.pruning import pruned
 from jaxtorch_prim.ir.spec import Spec
 from jaxtorch_prim.passes.comparing import same_function
 from jaxtorch_prim.programs.program import Child, Derived, Indices, Program, Widened, pick, without
-from jaxtorch_prim.tracing.facts import Facts
-from jaxtorch_prim.tracing.guard import OperatorGuard, Tensors
 from jaxtorch_prim.tracing.recording import record
 from jaxtorch_prim.tracing.trace import Trace
 from jaxtorch_prim.tracing.trial import Values, candidates, run_trial

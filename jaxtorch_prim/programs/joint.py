@@ -12,13 +12,13 @@ import torch
 
 from jaxtorch_prim._compat.torch_tensors import write_count
 from jaxtorch_prim.autograd.pullback import tracked
+from jaxtorch_prim.guard.facts import NO_FACTS, Facts, with_discoveries
+from jaxtorch_prim.guard.operator_guard import Tensors
 from jaxtorch_prim.ir.graph import Graph, Value
 from jaxtorch_prim.ir.pruning import pruned
 from jaxtorch_prim.passes import comparing, cutting
 from jaxtorch_prim.programs.derivatives import Derivative, check_unchanged
 from jaxtorch_prim.programs.program import Indices, Program, pick
-from jaxtorch_prim.tracing.facts import NO_FACTS, Facts, with_discoveries
-from jaxtorch_prim.tracing.guard import Tensors
 from jaxtorch_prim.tracing.recorder import Recorder
 from jaxtorch_prim.tracing.recording import continue_recording
 from jaxtorch_prim.tracing.trace import Trace

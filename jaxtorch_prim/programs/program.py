@@ -5,13 +5,13 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 from jaxtorch_prim.errors import TracingError
+from jaxtorch_prim.guard.facts import Facts
+from jaxtorch_prim.guard.operator_guard import OperatorGuard, Tensors
 from jaxtorch_prim.ir.pruning import pruned
 from jaxtorch_prim.ir.spec import Spec
 from jaxtorch_prim.passes.comparing import graph_key
 from jaxtorch_prim.programs.axes import Axis
 from jaxtorch_prim.programs.origin import Origin
-from jaxtorch_prim.tracing.facts import Facts
-from jaxtorch_prim.tracing.guard import OperatorGuard, Tensors
 from jaxtorch_prim.tracing.recording import record
 from jaxtorch_prim.tracing.trace import Assumptions, Trace
 from jaxtorch_prim.tracing.trial import Example

@@ -13,6 +13,8 @@ import torch
 
 from jaxtorch_prim.autograd.pullback import tracked
 from jaxtorch_prim.autograd.tapes import Tape, Tapes
+from jaxtorch_prim.guard.operator_guard import OperatorGuard, Tensors
+from jaxtorch_prim.guard.unwatched import Unwatched, may_run_unwatched
 from jaxtorch_prim.ir.graph import Graph, Node
 from jaxtorch_prim.ir.kinds import Assume
 from jaxtorch_prim.ir.spec import Spec
@@ -23,10 +25,8 @@ from jaxtorch_prim.passes.vectorise import dependent_storages
 from jaxtorch_prim.programs.derivatives import Jvp, Vjp
 from jaxtorch_prim.programs.joint import JointTrace
 from jaxtorch_prim.programs.program import Child, Derived, Indices, Program, pick
-from jaxtorch_prim.tracing.guard import OperatorGuard, Tensors
 from jaxtorch_prim.tracing.recorder import Recorder
 from jaxtorch_prim.tracing.trace import Trace
-from jaxtorch_prim.tracing.unwatched import Unwatched, may_run_unwatched
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

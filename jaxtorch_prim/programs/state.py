@@ -9,10 +9,10 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from jaxtorch_prim.autograd.pullback import tracked
+from jaxtorch_prim.guard.operator_guard import OperatorGuard, Tensors
 from jaxtorch_prim.programs.derivatives import Vjp
 from jaxtorch_prim.programs.joint import JointTrace
 from jaxtorch_prim.programs.program import Program
-from jaxtorch_prim.tracing.guard import OperatorGuard, Tensors
 from jaxtorch_prim.tracing.trial import try_out
 
 

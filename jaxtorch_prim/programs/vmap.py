@@ -7,6 +7,8 @@ from collections.abc import Callable
 import torch
 
 from jaxtorch_prim.errors import TracingError, UnsupportedCodeError
+from jaxtorch_prim.guard.facts import Discovery
+from jaxtorch_prim.guard.operator_guard import OperatorGuard, Tensors
 from jaxtorch_prim.passes.vectorise import torch_vmap_is_right, vectorised
 from jaxtorch_prim.programs.axes import Axis
 from jaxtorch_prim.programs.origin import Options
@@ -19,8 +21,6 @@ from jaxtorch_prim.programs.program import (
     positions,
     without,
 )
-from jaxtorch_prim.tracing.facts import Discovery
-from jaxtorch_prim.tracing.guard import OperatorGuard, Tensors
 from jaxtorch_prim.tracing.trace import Trace
 
 

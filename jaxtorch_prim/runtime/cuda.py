@@ -8,8 +8,8 @@ from collections.abc import Callable
 
 import torch
 
+from jaxtorch_prim.guard.operator_guard import Tensors
 from jaxtorch_prim.runtime.handler import address_in, native
-from jaxtorch_prim.tracing.guard import Tensors
 
 SHIM_FUNCTIONS = (
     "aoti_torch_get_current_cuda_stream",

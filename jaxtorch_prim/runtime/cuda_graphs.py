@@ -12,6 +12,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 
+from jaxtorch_prim.guard.operator_guard import Tensors
 from jaxtorch_prim.ir import operator_table as table
 from jaxtorch_prim.ir.graph import Graph, Node, is_literal
 from jaxtorch_prim.kernels.copy import dense_copies
@@ -21,7 +22,6 @@ from jaxtorch_prim.programs.program import Program
 from jaxtorch_prim.runtime import capturing
 from jaxtorch_prim.runtime.handler import native
 from jaxtorch_prim.runtime.plan import Plan
-from jaxtorch_prim.tracing.guard import Tensors
 
 # Returns what has changed since the trace, or None.
 Change = Callable[[], str | None]

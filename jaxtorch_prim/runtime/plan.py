@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import torch
 
+from jaxtorch_prim.guard.facts import Facts
+from jaxtorch_prim.guard.operator_guard import Tensors
 from jaxtorch_prim.ir.graph import Graph, is_literal
 from jaxtorch_prim.passes.workload import is_small
-from jaxtorch_prim.tracing.facts import Facts
-from jaxtorch_prim.tracing.guard import Tensors
 
 
 class Placement(NamedTuple):

@@ -11,10 +11,10 @@ import torch
 from jax.extend.mlir import ir
 
 from jaxtorch_prim._compat.torch_modes import Observer, call_from_mode
+from jaxtorch_prim.guard.operator_guard import Tensors
 from jaxtorch_prim.ir.trees import leaves
 from jaxtorch_prim.programs.program import Program
 from jaxtorch_prim.runtime.handler import native
-from jaxtorch_prim.tracing.guard import Tensors
 
 Run = Callable[..., Tensors]
 

@@ -12,13 +12,13 @@ from collections.abc import Callable
 import torch
 
 from jaxtorch_prim.errors import UnsupportedCodeError
+from jaxtorch_prim.guard.operator_guard import Tensors
 from jaxtorch_prim.ir.graph import is_literal
 from jaxtorch_prim.ir.spec import Spec
 from jaxtorch_prim.kernels.copy import copy_into
 from jaxtorch_prim.programs.program import Program, pick
 from jaxtorch_prim.runtime import cuda, cuda_graphs, handler, profiling
 from jaxtorch_prim.runtime.plan import Plan
-from jaxtorch_prim.tracing.guard import Tensors
 
 _keys: weakref.WeakKeyDictionary[Program, dict[str, str]] = weakref.WeakKeyDictionary()
 _uses: collections.Counter[str] = collections.Counter()

@@ -1,1 +1,1 @@
-"""Runs the user's code with each operator checked, and records it as a `Trace`."""
+"""Runs the user's code ahead of time: the recorder, and the trial run."""

@@ -16,6 +16,8 @@ from jaxtorch_prim._compat.torch_modes import no_dispatch_modes
 from jaxtorch_prim._compat.torch_operators import IS_ALL_TRUE, READ_SCALAR, OpOverload
 from jaxtorch_prim._compat.torch_tensors import DATA_DEPENDENT_ERRORS, backward_id
 from jaxtorch_prim.errors import TracingError, UnsupportedCodeError
+from jaxtorch_prim.guard.facts import Facts
+from jaxtorch_prim.guard.operator_guard import CAPTURED_WRITE, OperatorGuard, Tensors
 from jaxtorch_prim.ir import operator_table as table
 from jaxtorch_prim.ir.draws import Draw, SeededDraw
 from jaxtorch_prim.ir.graph import Graph, Node, Value, contents_digest, mark_literal
@@ -26,17 +28,9 @@ from jaxtorch_prim.ir.sizes import same_sizes, symbols_in
 from jaxtorch_prim.ir.spec import Spec
 from jaxtorch_prim.ir.trees import leaves, map_leaves
 from jaxtorch_prim.ir.verify import graph_pass
-from jaxtorch_prim.tracing import (
-    relayouts,
-    result_types,
-    sites,
-    subscripts,
-    value_reads,
-    workspaces,
-)
-from jaxtorch_prim.tracing.facts import Facts
-from jaxtorch_prim.tracing.guard import CAPTURED_WRITE, OperatorGuard, Tensors
-from jaxtorch_prim.tracing.one_hot import OneHotSpotter
+from jaxtorch_prim.tracing import result_types, sites, value_reads
+from jaxtorch_prim.tracing.quirks import relayouts, subscripts, workspaces
+from jaxtorch_prim.tracing.quirks.one_hot import OneHotSpotter
 from jaxtorch_prim.tracing.trace import NO_ASSUMPTIONS, Assumptions
 from jaxtorch_prim.tracing.traced_tensors import (
     NOT_STRIDED,

@@ -15,19 +15,20 @@ from jaxtorch_prim._compat.torch_tensors import (
     quiet_fake_tensors,
 )
 from jaxtorch_prim.errors import TracingError, UnsupportedCodeError
+from jaxtorch_prim.guard import global_generators
+from jaxtorch_prim.guard.draws import missing_key
+from jaxtorch_prim.guard.facts import NO_FACTS, Discovery, Facts, with_discoveries
+from jaxtorch_prim.guard.interrupts import LIBRARIES, held_interrupts
+from jaxtorch_prim.guard.operator_guard import OperatorGuard, Tensors
+from jaxtorch_prim.guard.undo import UndoLog
 from jaxtorch_prim.ir.draws import GLOBAL_GENERATORS, Draw, finish_queued_work
 from jaxtorch_prim.ir.graph import Graph
 from jaxtorch_prim.ir.pruning import pruned
 from jaxtorch_prim.ir.spec import Spec
 from jaxtorch_prim.objects import kinds
-from jaxtorch_prim.tracing import global_generators, sites
-from jaxtorch_prim.tracing.draws import missing_key
-from jaxtorch_prim.tracing.facts import NO_FACTS, Discovery, Facts, with_discoveries
-from jaxtorch_prim.tracing.guard import OperatorGuard, Tensors
-from jaxtorch_prim.tracing.interrupts import LIBRARIES, held_interrupts
+from jaxtorch_prim.tracing import sites
 from jaxtorch_prim.tracing.recorder import Recorder
 from jaxtorch_prim.tracing.trace import NO_ASSUMPTIONS, Assumptions, Trace
-from jaxtorch_prim.tracing.undo import UndoLog
 
 Run = Callable[[Any, Tensors], Tensors]
 

@@ -19,7 +19,7 @@ from jaxtorch_prim.ir.draws import borrowed_generators
 from jaxtorch_prim.ir.operators import operator
 from jaxtorch_prim.ir.sizes import symbols_in
 from jaxtorch_prim.ir.trees import leaves, with_leaves
-from jaxtorch_prim.tracing import probing, workspaces
+from jaxtorch_prim.tracing.quirks import probing, workspaces
 from jaxtorch_prim.tracing.traced_tensors import (
     Outcome,
     TracedTensor,

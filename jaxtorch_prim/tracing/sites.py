@@ -8,7 +8,7 @@ import types
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
-from jaxtorch_prim.tracing.interrupts import LIBRARIES
+from jaxtorch_prim.guard.interrupts import LIBRARIES
 
 _PACKAGE = LIBRARIES[1]
 _BARE_EXCEPT = "PUSH_EXC_INFO", "POP_TOP"

@@ -9,11 +9,11 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from jaxtorch_prim._compat.torch_tensors import storage_id
+from jaxtorch_prim.guard.facts import Facts
 from jaxtorch_prim.ir.draws import Draw
 from jaxtorch_prim.ir.operators import operator
 from jaxtorch_prim.ir.trees import leaves
 from jaxtorch_prim.tracing import sites
-from jaxtorch_prim.tracing.facts import Facts
 from jaxtorch_prim.tracing.trial import Trial
 from jaxtorch_prim.tracing.value_reads import READS
 

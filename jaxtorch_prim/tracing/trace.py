@@ -8,9 +8,9 @@ from typing import NamedTuple
 import torch
 
 from jaxtorch_prim.errors import TracingError
+from jaxtorch_prim.guard.facts import NO_FACTS, Facts
 from jaxtorch_prim.ir.graph import Graph
 from jaxtorch_prim.ir.spec import Spec
-from jaxtorch_prim.tracing.facts import NO_FACTS, Facts
 
 
 class Assumptions(NamedTuple):

@@ -18,7 +18,7 @@ from jaxtorch_prim.errors import TracingError
 from jaxtorch_prim.ir.graph import Value
 from jaxtorch_prim.ir.sizes import contiguous_strides, same_sizes, span, symbols_in
 from jaxtorch_prim.ir.trees import leaves, map_leaves, with_leaves
-from jaxtorch_prim.tracing import probing
+from jaxtorch_prim.tracing.quirks import probing
 
 NOT_STRIDED = "it uses a sparse, nested or quantized tensor"
 

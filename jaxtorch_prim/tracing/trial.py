@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 import torch
 
 from jaxtorch_prim.errors import UnsupportedCodeError
+from jaxtorch_prim.guard.facts import Facts, with_discoveries
+from jaxtorch_prim.guard.operator_guard import OperatorGuard, Tensors
 from jaxtorch_prim.ir.kinds import Outside
 from jaxtorch_prim.ir.spec import Spec
 from jaxtorch_prim.tracing import sites
-from jaxtorch_prim.tracing.facts import Facts, with_discoveries
-from jaxtorch_prim.tracing.guard import OperatorGuard, Tensors
 from jaxtorch_prim.tracing.host_checks import checked_on_host
 from jaxtorch_prim.tracing.recording import Run, changed_paths, learnt, leaving_no_mark
 from jaxtorch_prim.tracing.trace import Trace

@@ -11,12 +11,12 @@ import torch
 
 from jaxtorch_prim._compat.torch_modes import call_from_mode, no_dispatch_modes
 from jaxtorch_prim._compat.torch_operators import READ_SCALAR, OpOverload
+from jaxtorch_prim.guard.facts import Facts
 from jaxtorch_prim.ir import operator_table as table
 from jaxtorch_prim.ir.graph import Node, Value
 from jaxtorch_prim.ir.kinds import Assume
 from jaxtorch_prim.ir.trees import leaves, map_leaves
 from jaxtorch_prim.tracing import sites
-from jaxtorch_prim.tracing.facts import Facts
 from jaxtorch_prim.tracing.known_values import KnownValues
 from jaxtorch_prim.tracing.trace import Assumptions
 

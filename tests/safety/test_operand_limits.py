@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from jaxtorch_prim import make_primitive
-from jaxtorch_prim.interop.dtypes import SHARED_DTYPES
+from jaxtorch_prim.exchange.dtypes import SHARED_DTYPES
 from support import DEVICE, assert_close, normal
 
 both_ways = pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["direct", "jit"])

@@ -14,7 +14,7 @@ from jaxtorch_prim.ir import operator_table as table
 from jaxtorch_prim.ir.graph import Node
 from jaxtorch_prim.ir.layouts import overlaps_itself
 from jaxtorch_prim.ir.operators import operator
-from jaxtorch_prim.tracing.probing import lacks_fake
+from jaxtorch_prim.tracing.quirks.probing import lacks_fake
 
 AddCheck = Callable[[torch.Tensor], None]
 

@@ -16,13 +16,13 @@ from jaxtorch_prim.backends.inductor.compiler import CompilationFailed
 from jaxtorch_prim.backends.inductor.layouts import as_laid_out, in_memory_order
 from jaxtorch_prim.backends.inductor.recipe import prepare
 from jaxtorch_prim.errors import UnsupportedCodeError
+from jaxtorch_prim.guard.operator_guard import Tensors
 from jaxtorch_prim.ir.graph import Graph
 from jaxtorch_prim.ir.spec import Spec
 from jaxtorch_prim.passes.sharing import without_repeats
 from jaxtorch_prim.passes.workload import is_small
 from jaxtorch_prim.runtime.device_copies import on_device
 from jaxtorch_prim.runtime.plan import Placement
-from jaxtorch_prim.tracing.guard import Tensors
 
 Run = Callable[..., Tensors]
 

@@ -14,6 +14,7 @@ from jaxtorch_prim._compat.torch_modes import clean_thread_state
 from jaxtorch_prim._compat.torch_operators import OpOverload
 from jaxtorch_prim._compat.torch_tensors import can_revoke_storage, revoke_if_shared
 from jaxtorch_prim.backends.replay.bindings import fastest
+from jaxtorch_prim.guard.operator_guard import Tensors
 from jaxtorch_prim.ir import operator_table as table
 from jaxtorch_prim.ir.arguments import frozen
 from jaxtorch_prim.ir.draws import Draw
@@ -23,7 +24,6 @@ from jaxtorch_prim.ir.kinds import Function
 from jaxtorch_prim.ir.layouts import restrided
 from jaxtorch_prim.ir.verify import graph_pass
 from jaxtorch_prim.runtime.device_copies import on_device
-from jaxtorch_prim.tracing.guard import Tensors
 
 aten = torch.ops.aten
 

@@ -13,6 +13,7 @@ from jax.interpreters import mlir
 
 from jaxtorch_prim.backends.replay.backend import ReplayBackend
 from jaxtorch_prim.backends.stablehlo.arrays import Array
+from jaxtorch_prim.guard.operator_guard import OperatorGuard, Tensors
 from jaxtorch_prim.ir.graph import Graph, Node, Value
 from jaxtorch_prim.ir.kinds import Function, Pure, targets
 from jaxtorch_prim.ir.spec import Spec
@@ -20,7 +21,6 @@ from jaxtorch_prim.ir.trees import map_leaves
 from jaxtorch_prim.programs.program import Child, Program
 from jaxtorch_prim.programs.tensor_versions import TensorVersions
 from jaxtorch_prim.runtime.custom_call import PLATFORMS
-from jaxtorch_prim.tracing.guard import OperatorGuard, Tensors
 from jaxtorch_prim.tracing.trace import Trace
 
 _FLAG = Spec((), "bool")

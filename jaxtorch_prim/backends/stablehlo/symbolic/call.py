@@ -34,10 +34,10 @@ from jaxtorch_prim.backends.stablehlo.translator import (
     without_writes,
 )
 from jaxtorch_prim.errors import InvalidTypeError, LoweringError, TracingError, UnsupportedCodeError
+from jaxtorch_prim.guard.operator_guard import OperatorGuard, Tensors
 from jaxtorch_prim.ir.graph import Graph
 from jaxtorch_prim.programs.derivatives import Vjp
 from jaxtorch_prim.programs.program import Program, pick
-from jaxtorch_prim.tracing.guard import OperatorGuard, Tensors
 from jaxtorch_prim.tracing.recording import Run, record
 
 _MOST_RECORDINGS = 32

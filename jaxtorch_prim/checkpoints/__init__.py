@@ -1,0 +1,1 @@
+"""Weights between files, a module and JAX."""

@@ -1,0 +1,1 @@
+"""Arrays to tensors and back, and the dtypes that both have."""

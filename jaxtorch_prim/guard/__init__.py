@@ -1,0 +1,1 @@
+"""What watches the operators that the user's code runs."""

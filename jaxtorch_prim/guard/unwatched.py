@@ -1,0 +1,104 @@
+"""The guard for code that has run under watch once, and now runs at PyTorch's own speed."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import torch
+
+from jaxtorch_prim._compat.torch_draws import (
+    can_handle_draws,
+    start_handling_draws,
+    stop_handling_draws,
+)
+from jaxtorch_prim._compat.torch_modes import DispatchMode, call_from_mode
+from jaxtorch_prim._compat.torch_operators import OpOverload
+from jaxtorch_prim._compat.torch_tensors import backward_id
+from jaxtorch_prim.guard.facts import Facts
+from jaxtorch_prim.guard.operator_guard import OperatorGuard, Tensors
+from jaxtorch_prim.guard.recurrent import PlainCudnn
+from jaxtorch_prim.ir.draws import Draw
+from jaxtorch_prim.ir.operators import operator
+
+
+class Loan(Protocol):
+    """A private copy of the module, which serves one call at a time."""
+
+    # The memory that it keeps, and that a later call will overwrite or read.
+    storages: set[int]
+    # About how many bytes it keeps between calls.
+    size: int
+    # Its copies of the guard's `differentiated` weights.
+    leaves: dict[str, torch.Tensor]
+
+    def give_back(self) -> None: ...
+
+
+def may_run_unwatched(facts: Facts) -> bool:
+    return can_handle_draws() and not (
+        facts.needs_watching
+        or facts.steers_generator
+        or facts.writes_buffers
+        or facts.has_control_flow_operators
+    )
+
+
+class Unwatched(OperatorGuard):
+    """Sees random operators alone. Whoever finds that it has missed something calls `give_up`."""
+
+    def __init__(self, device: torch.device, facts: Facts, borrows_inputs: bool) -> None:
+        super().__init__(device, facts)
+        self.borrows_inputs = borrows_inputs
+        # The borrowed weights whose copies must require gradients.
+        self.differentiated: frozenset[str] = frozenset()
+        self.loan: Loan | None = None
+
+    def begin_call(self, key: torch.Tensor | None) -> None:
+        if self.loan is not None:
+            self.end_loan()
+        self._key = key
+        self.draws.restart()
+
+    def protect(self, tensor: torch.Tensor, error: Callable[[], Exception]) -> None:
+        """The copy of the module looks for writes when the call ends."""
+
+    def end_loan(self) -> None:
+        loan, self.loan = self.loan, None
+        if loan is not None:
+            loan.give_back()
+
+    def give_up(self) -> Exception:
+        """Returns the error to raise so that the call starts again, watched."""
+        return self.discover(needs_watching=True)
+
+    def run(self, program: Callable[[OperatorGuard, Tensors], Tensors], inputs: Tensors) -> Tensors:
+        start_handling_draws(self._maybe_draw)
+        try:
+            if self.facts.has_cudnn_layers:
+                with PlainCudnn():
+                    return program(self, inputs)
+            return program(self, inputs)
+        finally:
+            stop_handling_draws()
+            stop, self._stop = self._stop, None
+            if stop is not None:
+                raise stop
+
+    def _maybe_draw(self, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
+        if not operator(op).draws(args, kwargs):
+            return op(*args, **kwargs)
+        draw = functools.partial(self._draw, in_backward=backward_id() != self._outer_backward)
+        if not Draw(op, 0).is_on_device(self._key, *args, **kwargs):
+            return draw(op, args, kwargs)
+        # Our own kernel takes the place of torch's, so autograd has to see the call first.
+        with _BelowAutograd(op, draw):
+            return op(*args, **kwargs)
+
+
+class _BelowAutograd(DispatchMode):
+    def __init__(self, op: OpOverload, run: Callable[..., Any]) -> None:
+        super().__init__()
+        self._op, self._run = op, run
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return (self._run if op is self._op else call_from_mode)(op, args, kwargs or {})

@@ -1,1 +1,0 @@
-"""Moves arrays and functions between JAX and torch."""

@@ -1,0 +1,1 @@
+"""JAX functions and models inside torch code."""

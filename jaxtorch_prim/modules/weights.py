@@ -1,0 +1,130 @@
+"""A module's parameters and buffers, by torch's names."""
+
+import difflib
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from jaxtorch_prim._compat.jax_internals import CONCRETE_TYPES
+from jaxtorch_prim._compat.torch_modules import buffer_table, parameter_table
+from jaxtorch_prim.errors import InvalidTypeError, InvalidValueError
+from jaxtorch_prim.exchange.operands import is_array
+from jaxtorch_prim.pytrees.wrapped_tensors import is_wrapper
+
+PARAMETER, BUFFER = "parameter", "buffer"
+
+
+class Slot(NamedTuple):
+    """One place where a module holds a tensor. A tied weight has several, under one name."""
+
+    kind: str
+    name: str
+    table: Any
+    attribute: str
+    tensor: torch.Tensor
+
+
+def is_training(module: nn.Module) -> bool:
+    """A frozen TorchScript module has lost its flag."""
+    return getattr(module, "training", False)
+
+
+def training_flags(module: nn.Module) -> dict[str, bool]:
+    return {name: is_training(part) for name, part in module.named_modules()}
+
+
+def set_mode(module: nn.Module, mode: dict[str, bool] | bool) -> None:
+    """`mode` has each submodule's `training`, or is the argument for `train`."""
+    if isinstance(mode, bool):
+        module.train(mode)
+        return
+    for name, part in module.named_modules():
+        if name in mode and is_training(part) != mode[name]:
+            part.training = mode[name]
+
+
+def slots(module: nn.Module) -> Iterator[Slot]:
+    names: dict[int, str] = {}
+    for kind, table_of in ((PARAMETER, parameter_table), (BUFFER, buffer_table)):
+        for prefix, owner in module.named_modules():
+            table = table_of(owner)
+            for attribute, tensor in table.items():
+                if tensor is not None:
+                    name = names.setdefault(id(tensor), f"{prefix}.{attribute}".removeprefix("."))
+                    yield Slot(kind, name, table, attribute, tensor)
+
+
+def named(module: nn.Module, kind: str) -> dict[str, torch.Tensor]:
+    """The weights that can be arrays. A tensor subclass stays in its module, frozen."""
+    found = {s.name: s.tensor for s in slots(module) if s.kind == kind and not is_wrapper(s.tensor)}
+    for name, tensor in found.items():
+        if nn.parameter.is_lazy(tensor):
+            raise InvalidValueError(
+                f"The {kind} '{name}' has no values yet. Call a lazy module once in torch before "
+                "wrapping it."
+            )
+    return found
+
+
+def is_left_alone(value: Any) -> bool:
+    return is_wrapper(value) or getattr(value, "is_meta", False)
+
+
+def check_mapping(values: Any, kind: str, function: str) -> None:
+    if type(values) is dict and CONCRETE_TYPES.issuperset(map(type, values.values())):
+        return
+    if not isinstance(values, Mapping):
+        source = "f.params()" if kind == PARAMETER else "f.buffers()"
+        raise InvalidTypeError(
+            f"'{function}' takes its {kind}s as a dict from names to arrays, like {source}, and "
+            f"got a {type(values).__name__}."
+        )
+    # One value stands for each type, since this runs on every call.
+    samples = dict(zip(map(type, values.values()), values.items(), strict=True))
+    for name, value in samples.values():
+        if not is_array(value):
+            raise InvalidTypeError(
+                f"'{function}': the {kind} {name!r} is a {type(value).__name__}, not an array. "
+                "The dict is flat, and a name that is left out keeps the module's value."
+            )
+
+
+def check_against(
+    module: nn.Module,
+    kind: str,
+    values: Mapping[str, Any],
+    function: str,
+    stacks: Mapping[str, Sequence[str]] | None = None,
+) -> None:
+    """`values` are anything with a shape and a dtype. `stacks` has the rows of stacked names."""
+    own = named(module, kind)
+    for name, rows in (stacks or {}).items():
+        if (row := own.get(rows[0])) is not None:
+            own[name] = torch.empty(len(rows), *row.shape, dtype=row.dtype, device="meta")
+    for name, value in values.items():
+        if name not in own:
+            close = difflib.get_close_matches(str(name), own, n=1)
+            raise InvalidValueError(
+                f"'{function}' has no {kind} named {name!r}."
+                + (f" Did you mean {close[0]!r}?" if close else "")
+                + " The names are those of f.params() and f.buffers(). A tied weight has only one, "
+                "and a tensor subclass has none."
+            )
+        tensor = own[name]
+        if tuple(value.shape) != tuple(tensor.shape):
+            raise InvalidValueError(
+                f"'{function}': the {kind} {name!r} has shape {tuple(value.shape)}, but the "
+                f"module's has shape {tuple(tensor.shape)}. To map over weights, use jax.vmap."
+            )
+        is_inexact = tensor.is_floating_point() or tensor.is_complex()
+        is_complex = "complex" in str(value.dtype)
+        if (is_complex or "float" in str(value.dtype), is_complex) != (
+            is_inexact,
+            tensor.is_complex(),
+        ):
+            raise InvalidTypeError(
+                f"'{function}': the {kind} {name!r} has dtype {value.dtype}, but the module's has "
+                f"{tensor.dtype}. Convert it with .astype()."
+            )

@@ -1,0 +1,1 @@
+"""Takes containers and objects apart into arrays, and puts them together again."""

@@ -1,0 +1,129 @@
+"""The body of a scan over layers: the first layer's code, on any layer's weights."""
+
+import contextlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from jaxtorch_prim._compat.torch_tensors import write_count
+from jaxtorch_prim.errors import UnsupportedCodeError
+from jaxtorch_prim.objects.instances import Bundle
+from jaxtorch_prim.pytrees import structure
+from jaxtorch_prim.pytrees.skeleton import Path, Skeleton, StaticValue, show, unflatten
+from jaxtorch_prim.scan_layers.layer_lists import Difference, layers_at
+from jaxtorch_prim.scan_layers.side_channels import plain_attributes, refusing_stores, tensor_ids
+
+_RULES = structure.Rules(structure.is_tensor_or_array)
+
+
+def taken_apart(tree: Any) -> tuple[Skeleton, dict[Path, Any]]:
+    leaves: dict[Path, Any] = {}
+    return structure.flatten(tree, _RULES, ("",), leaves), leaves
+
+
+def dtypes_of(leaves: Mapping[Path, torch.Tensor]) -> tuple[torch.dtype, ...]:
+    """With x64 off, JAX forgets whether an integer had 32 or 64 bits."""
+    return tuple(tensor.dtype for tensor in leaves.values())
+
+
+def in_dtypes(tensors: Iterable[torch.Tensor], dtypes: Iterable[torch.dtype]) -> list[torch.Tensor]:
+    converted = []
+    for tensor, dtype in zip(tensors, dtypes, strict=True):
+        if tensor.dtype != dtype and (dtype.is_floating_point or dtype.is_complex):
+            raise UnsupportedCodeError(
+                f"The scanned layers take or return {dtype}, which JAX would round. Call "
+                "jax.config.update('jax_enable_x64', True)."
+            )
+        converted.append(tensor.to(dtype))
+    return converted
+
+
+class LayerCall(NamedTuple):
+    """How the model calls its layers, without the tensors."""
+
+    path: str
+    arguments: Skeleton
+    dtypes: tuple[torch.dtype, ...]
+    # The tensors that have gained a leading axis of size 1, which says that all shards share them.
+    shared: tuple[int, ...]
+    # The device types that autocast is on for, with their dtypes.
+    autocast: tuple[tuple[str, torch.dtype], ...]
+    differences: tuple[Difference, ...]
+    # Each part's `training`, which the model may have set just before the call.
+    flags: tuple[bool, ...]
+
+
+def run_layer(module: nn.Module, call_box: StaticValue, *given: torch.Tensor) -> tuple[Any, Any]:
+    """Returns a report and the result. The layer's own hooks have run with the model's code."""
+    call: LayerCall = call_box.value
+    layers = layers_at(module, call.path)
+    layer = layers[0]
+    tensors = in_dtypes((t[0] if i in call.shared else t for i, t in enumerate(given)), call.dtypes)
+    args, kwargs = arguments = unflatten(call.arguments, iter(tensors))
+    writes, before = [*map(write_count, tensors)], _attributes(layer)
+    with contextlib.ExitStack() as stack:
+        for part, flag in zip(layer.modules(), call.flags, strict=True):
+            stack.callback(vars(part).update, training=part.training)
+            part.training = flag
+        for device_type, dtype in call.autocast:
+            stack.enter_context(torch.autocast(device_type, dtype))
+        stack.enter_context(refusing_stores(layers, call.path))
+        stack.enter_context(_refusing_reads(layer, call.differences))
+        result = layer.forward(*args, **kwargs)
+    if [*map(id, taken_apart(arguments)[1].values())] != [*map(id, tensors)]:
+        raise UnsupportedCodeError(
+            f"The layers of '{call.path}' store tensors in one of their arguments, which a scan "
+            "cannot pass on. If that is a cache, pass use_cache=False. Otherwise return them."
+        )
+    report = Bundle(
+        dtypes=dtypes_of(taken_apart(result)[1]),
+        written=tuple(i for i, t in enumerate(tensors) if write_count(t) != writes[i]),
+        kept=tuple(key for key, ids in _attributes(layer).items() if before.get(key) != ids),
+    )
+    return report, Bundle(result=result)
+
+
+def _attributes(layer: nn.Module) -> dict[tuple[str, str], list[int]]:
+    """The tensors in each plain attribute, by id."""
+    found = {
+        (path, name): tensor_ids(value)
+        for path, part in layer.named_modules()
+        for name, value in plain_attributes(part).items()
+    }
+    return {key: ids for key, ids in found.items() if ids}
+
+
+@contextlib.contextmanager
+def _refusing_reads(layer: nn.Module, differences: Sequence[Difference]) -> Iterator[None]:
+    """Makes it an error to read an attribute whose value is right for the first layer alone."""
+    classes = {}
+    for path in {difference.part for difference in differences}:
+        part = layer.get_submodule(path)
+        classes[part] = type(part)
+        part.__class__ = _watching(part, [d for d in differences if d.part == path])
+    try:
+        yield
+    finally:
+        for part, kind in classes.items():
+            part.__class__ = kind
+
+
+def _watching(part: nn.Module, differences: Sequence[Difference]) -> type:
+    kind, state = type(part), vars(part)
+    watched = {d.attribute: (d.message, state.get(d.attribute)) for d in differences}
+
+    def read(self: nn.Module, name: str) -> Any:
+        if name in watched and state.get(name) is watched[name][1]:
+            raise UnsupportedCodeError(
+                f"{watched[name][0]}, and that code reads it. If it does so only for a cache, pass "
+                "use_cache=False. Otherwise make it equal, or keep it in a buffer."
+            )
+        return kind.__getattribute__(self, name)
+
+    return type(kind.__name__, (kind,), {"__getattribute__": read, "__module__": kind.__module__})
+
+
+def argument_name(path: Path) -> str:
+    return show((("args", "kwargs")[bool(path[1])], *path[2:]))

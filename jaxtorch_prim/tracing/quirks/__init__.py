@@ -1,0 +1,1 @@
+"""Corrects what torch's fake kernels get wrong or leave out."""
