@@ -167,8 +167,9 @@ class _LayerPrimitive(TorchPrimitive):
         for kind, values in (PARAMETER, params), (BUFFER, buffers):
             weights.check_mapping(values, kind, self.__name__)
         result, new, program = self._call(params, buffers, rng, args, kwargs)
-        if program is None:
-            return result, new
+        if program is None:  # A direct call has no graph to tell by, but it has the values.
+            with jax.transfer_guard("allow"):
+                return result, {n: x for n, x in new.items() if not np.array_equal(x, buffers[n])}
         if program not in self._constant:
             # Python that runs on every call may do what no trace shows.
             is_graph = self._options.backend.runs_graphs and not program.trace().may_fall_back

@@ -273,7 +273,7 @@ class TorchPrimitive:
             # Where binding would end up, after a microsecond for each operand.
             arrays = self._definition.compiled(program)(*call.operands)
         else:
-            program.origin.snapshot.is_embedded = self._options.backend.is_inlined
+            program.origin.versions.is_embedded = self._options.backend.is_inlined
             arrays = bind(self.primitive, program, call.operands)
         return _outcome(code.results, layout, arrays, program)
 

@@ -76,7 +76,7 @@ class TracedCalls:
     def _still_holds(self, traced: Traced, is_direct: bool) -> bool:
         if self._options.has_side_effect:  # It reads everything afresh when it runs.
             return True
-        if traced.code.snapshot.change() or traced.program.origin.snapshot.change():
+        if traced.code.snapshot.change() or traced.program.origin.versions.change():
             return False
         # A direct call that comes here has asked for compiled code, as a jitted function has.
         return is_direct or traced.program.records_the_same_graph()
@@ -113,7 +113,7 @@ class TracedCalls:
         # A call at one signature may also leave something that alters a call at another.
         entries = (entry.traced for entry in self._cache.values())
         known = [t for t in entries if t.code.snapshot is new.code.snapshot and _has_run_ahead(t)]
-        known = [t for t in known if not t.program.origin.snapshot.change()]
+        known = [t for t in known if not t.program.origin.versions.change()]
         changing = [t for t in known if t.program.trace().changed]
         pairs = [(new, earlier) for earlier in changing[-1:]]
         if trace.changed:

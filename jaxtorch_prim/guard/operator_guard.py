@@ -33,9 +33,7 @@ from jaxtorch_prim.ir.draws import Draw, draw_device
 from jaxtorch_prim.ir.kinds import Require
 from jaxtorch_prim.ir.operators import operator
 from jaxtorch_prim.ir.trees import leaves
-from jaxtorch_prim.tracing.traced_tensors import TracedTensor
 
-_ONLY_TRACED = (TracedTensor,)
 _DEVICE_QUERY = torch.ops.prim.device.default
 _LIFT_FRESH = torch.ops.aten.lift_fresh.default
 
@@ -87,6 +85,11 @@ class BackwardReport:
 def _epsilon(dtype: torch.dtype) -> float:
     """Returns 0 for a dtype that does not round."""
     return torch.finfo(dtype).eps if dtype.is_floating_point or dtype.is_complex else 0.0
+
+
+@functools.lru_cache(maxsize=64)
+def _has_wrapper_subclass(types: tuple[type, ...]) -> bool:
+    return any(hasattr(kind, "__tensor_flatten__") for kind in types)
 
 
 class OperatorGuard(DispatchMode):
@@ -222,7 +225,7 @@ class OperatorGuard(DispatchMode):
             if control_flow.in_python(op) and not self._is_prepared_for_control_flow():
                 raise self.discover(has_control_flow_operators=True)
             return self.execute(op, args, kwargs)
-        if types != _ONLY_TRACED and any(hasattr(kind, "__tensor_flatten__") for kind in types):
+        if _has_wrapper_subclass(types):
             return NotImplemented  # The subclass's own operators on its inner tensors come here.
         if recurrent.starts_cudnn_layer(op, args) and not self._is_prepared_for_cudnn():
             raise self.discover(has_cudnn_layers=True)

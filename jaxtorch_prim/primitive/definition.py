@@ -58,7 +58,7 @@ class Definition:
         key = program.graph_key(), for_debugging
         # Never taken out to be put back: another thread would miss it, and compile again.
         owner, function = self._compiled.get(key, (None, None))
-        if owner is None or (owner is not program and owner.origin.snapshot.change()):
+        if owner is None or (owner is not program and owner.origin.versions.change()):
             function = _jit(self.primitive, program)
             self._compiled[key] = program, function
             if len(self._compiled) > _COMPILED_LIMIT:

@@ -107,7 +107,7 @@ class Call(DerivedByAutograd):
             is_guessed = not trace.graph or bool(trace.assumptions.answers and has_fallback)
             self.has_guessed_shapes = is_guessed and any(spec.shape for spec in self.outputs)
         if not self.is_traced:
-            origin.snapshot.add((), runs_python=True)
+            origin.versions.add((), runs_python=True)
         if options.data_parallel and type(self) is Call:
             self.batch = batch_axis(self)
             # What it draws would depend on the shards, which a backward pass may cut otherwise.

@@ -41,8 +41,8 @@ def check_unchanged(call: Program, device_type: str, now: Graph, wrt: Indices) -
     A derivative runs the Python again. If a global or a helper object has changed meanwhile, it
     would be the derivative of something other than what the value's graph computes.
     """
-    # A change to the snapshot has an error of its own.
-    if not call.origin.options.backend.runs_graphs or call.origin.snapshot.change():
+    # A change to a tensor has an error of its own.
+    if not call.origin.options.backend.runs_graphs or call.origin.versions.change():
         return
     then = call.trace(device_type)
     if same_function(then.require_graph(), now):

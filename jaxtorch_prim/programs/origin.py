@@ -73,11 +73,11 @@ class CallLayout(NamedTuple):
 
 
 class Origin(NamedTuple):
-    """The options, layout and snapshot that a call shares with the programs derived from it."""
+    """The options, layout and tensors that a call shares with the programs derived from it."""
 
     options: Options
     layout: CallLayout
     # The device type that shapes are inferred on, since abstract evaluation knows of none.
     device_type: str
     # The user's tensors that the programs read in place.
-    snapshot: TensorVersions
+    versions: TensorVersions

@@ -106,7 +106,7 @@ class Program:
         device_type = device_type or self.origin.device_type
         if device_type not in self._traces:
             trace = self._make_trace(device_type)
-            self.origin.snapshot.add(trace.captured, runs_python=self._may_run_python(trace))
+            self.origin.versions.add(trace.captured, runs_python=self._may_run_python(trace))
             self._traces.setdefault(device_type, trace)
         return self._traces[device_type]
 
@@ -123,7 +123,7 @@ class Program:
         if self._key is None and options.backend.runs_graphs and not options.has_side_effect:
             trace = self.trace()
             # Their versions do not show a write through `.data`, so embedded values may be old.
-            embeds_tensors = options.backend.is_inlined and bool(self.origin.snapshot.tensors)
+            embeds_tensors = options.backend.is_inlined and bool(self.origin.versions.tensors)
             if trace.graph and not self._may_run_python(trace) and not embeds_tensors:
                 self._key = self.label, self.origin.layout, graph_key(trace.graph)
         return self._key or self

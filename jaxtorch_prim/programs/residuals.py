@@ -103,7 +103,7 @@ class Forward(Child):
         leaves, loan, guard.loan = {i: primals[i] for i in wrt}, guard.loan, None
         if loan is not None and guard.borrows_inputs:
             leaves |= {i: loan.leaves[name] for i, name in self._weights.items()}
-        return Tape(leaves, outputs, loan, guard.device, self.origin.snapshot.tensors)
+        return Tape(leaves, outputs, loan, guard.device, self.origin.versions.tensors)
 
     def select(self, keep: Indices) -> Program:
         if self._handover.tapes and max(keep, default=0) < len(self.parent.outputs):

@@ -40,7 +40,7 @@ def describe(program: Program, plan: Plan) -> str:
     if why := obstacle(program, plan):
         return f"CUDA graph: none, because {why}."
     constants = plan.graph.constants.values() if plan.graph else ()
-    if program.origin.snapshot.tensors or not all(map(is_literal, constants)):
+    if program.origin.versions.tensors or not all(map(is_literal, constants)):
         return "CUDA graph: replayed without the GIL, once Python has checked the weights."
     return "CUDA graph: replayed without the GIL."
 

@@ -42,7 +42,7 @@ def publish(
     build = functools.partial(_build, program, device_type, plan, weights)
     runs, write, origin = profiling.Runs(build), _writer(program), program.origin
     placed = tuple(range(len(program.outputs))) if is_captured else plan.placement.results
-    change = origin.snapshot.change if origin.snapshot.tensors else None
+    change = origin.versions.change if origin.versions.tensors else None
     is_ordered = bool(change) or plan.may_read_torch_memory or origin.options.sync_default_stream
     may_replay = weights.checked_after(change) if weights else change
     on_one_thread = device_type == "cpu" and plan.is_small
@@ -89,9 +89,9 @@ def _build(
     # The user's own code may use a GPU wherever the arrays are.
     if is_cuda or not plan.runs_only_aten:
         run = cuda.explaining_memory(run)
-    if not origin.snapshot.tensors or origin.options.has_side_effect:
+    if not origin.versions.tensors or origin.options.has_side_effect:
         return run
-    check = origin.snapshot.check
+    check = origin.versions.check
 
     def run_on_unchanged_weights(*operands: torch.Tensor) -> Tensors:
         check()

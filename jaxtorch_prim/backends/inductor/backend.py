@@ -36,7 +36,7 @@ class InductorBackend(LibtorchBackend):
             how = (
                 "it runs without the GIL, once Python has started it, and updates operands in place"
             )
-        elif origin.snapshot.tensors:
+        elif origin.versions.tensors:
             how = "it runs without the GIL, once Python has checked that no weight has changed"
         elif device_type == "cuda" and (graph.constants or origin.options.sync_default_stream):
             how = "it runs without the GIL, once Python has chosen its stream and constants"

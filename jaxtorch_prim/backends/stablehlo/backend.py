@@ -40,7 +40,7 @@ class StableHloBackend:
         without_libtorch = [name for name in platforms if name not in PLATFORMS]
         without_libtorch += ["jax.export"] if is_exporting(context) else []
         # The weights become constants now, and must be the ones that the call was traced with.
-        program.origin.snapshot.check()
+        program.origin.versions.check()
 
         def function(*arrays: Array) -> list[Array]:
             inliner = _Inliner(program, platforms, can_raise=not without_libtorch)

@@ -35,7 +35,7 @@ class NodeProgram(Child):
         super().__init__(parent, label, [*map(Spec.of, node.operands)], outputs)
         # It reads no weight but through its operands, so has none to watch.
         options = dataclasses.replace(parent.origin.options, data_parallel=False)
-        self.origin = parent.origin._replace(options=options, snapshot=TensorVersions())
+        self.origin = parent.origin._replace(options=options, versions=TensorVersions())
         self._run = Function(functools.partial(_run_alone, node, self.origin.device_type), node.op)
 
     def __call__(self, guard: OperatorGuard, tensors: Tensors) -> Tensors:

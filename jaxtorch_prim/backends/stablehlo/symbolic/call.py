@@ -151,7 +151,7 @@ class _AnySize:
     def lowered(self, platforms: Sequence[str], *arrays: Array) -> list[Array]:
         if not self._recordings:
             raise fixed_sizes_only(self._program)
-        self._program.origin.snapshot.check()
+        self._program.origin.versions.check()
         embed = _SharedConstants()
         branches: list[Callable[[], Any]] = [
             functools.partial(self._run, platforms, embed, arrays, *recording)
