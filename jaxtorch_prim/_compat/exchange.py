@@ -22,6 +22,8 @@ _mode_stack = required("torch.utils._python_dispatch:_get_current_dispatch_mode_
 _TORCH_PYTREE_NODES = required("torch.utils._pytree:SUPPORTED_NODES")
 _ArrayImpl = optional("jax._src.array:ArrayImpl")
 _array_to_capsule = optional("jax._src.lib:_jax.buffer_to_dlpack_managed_tensor")
+_put = optional("jax._src.lib:_jax.batched_device_put")
+_aval = functools.lru_cache(maxsize=256)(jax.core.ShapedArray)
 _capsule_to_array = optional("jax._src.lib:_jax.dlpack_managed_tensor_to_buffer")
 
 
@@ -30,21 +32,44 @@ def torch_pytree_node(kind: type) -> Any:
     return _TORCH_PYTREE_NODES.get(kind)
 
 
-def import_host_capsule(capsule: Any, device: Any = None) -> jax.Array:
-    """Shares a dense, aligned CPU tensor with JAX, on one of its CPU devices."""
+def import_host_capsule(capsule: Any) -> jax.Array:
+    """Shares a dense, aligned CPU tensor with JAX."""
     if _imports_directly():
-        return _import_directly(capsule, device)
-    return jax.device_put(jax.dlpack.from_dlpack(_HostCapsule(capsule), copy=False), device)
+        return _import_directly(capsule)
+    return jax.dlpack.from_dlpack(_HostCapsule(capsule), copy=False)
 
 
-def _import_directly(capsule: Any, device: Any = None) -> jax.Array:
+def _import_directly(capsule: Any) -> jax.Array:
     """`jax.dlpack.from_dlpack` takes several times as long."""
-    return _capsule_to_array(capsule, device or jax.local_devices(backend="cpu")[0], None, False)
+    return _capsule_to_array(capsule, jax.local_devices(backend="cpu")[0], None, False)
 
 
 def export_host_capsule(array: jax.Array) -> Any:
     """Waits for a CPU array, and shares its memory. `__dlpack__` takes three times as long."""
     return _array_to_capsule(array) if _array_to_capsule else array.__dlpack__()
+
+
+def host_putter(device: Any, is_committed: bool) -> Callable[[np.ndarray], jax.Array]:
+    """Returns a function that copies a NumPy array to one of JAX's CPU devices at once."""
+
+    def put_publicly(array: np.ndarray) -> jax.Array:
+        with jax.default_device(device):
+            return jax.device_put(array.copy(), device if is_committed else None)
+
+    def quick_putter() -> Callable[[np.ndarray], jax.Array] | None:
+        """`jax.device_put` takes ten times as long."""
+        sharding, devices = put_publicly(np.zeros((), np.int8)).sharding, [device]
+        options = {"committed": is_committed, "force_copy": True, "enable_x64": True}
+
+        def put(array: np.ndarray) -> jax.Array:
+            return _put(_aval(array.shape, array.dtype), sharding, [array], devices, **options)
+
+        source = np.arange(1024, dtype=np.int32)
+        result = put(source)
+        source[:] = 0
+        return put if result.tolist()[1:3] == [1, 2] else None
+
+    return works("quick copies to JAX", quick_putter) or put_publicly
 
 
 def uncommitted(array: jax.Array) -> jax.Array:

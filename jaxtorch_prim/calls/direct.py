@@ -68,6 +68,7 @@ class DirectCalls:
         self._empty = Snapshot(None, None, {}, {}) if code.module is None else None
         # They outlast a signature, so that a call at a new shape is not watched.
         self._runners: dict[Hashable, Runner] = {}
+        self._latest: FlatCode | None = None
 
     def __call__(self, call: Invocation) -> tuple[ResultLayout, list[jax.Array]] | None:
         """Returns the result's structure and all outputs, or None if XLA has to run the call."""
@@ -93,15 +94,16 @@ class DirectCalls:
         else:
             snapshot = self._snapshots.current(statics)
         if entry is None or entry.code.snapshot is not snapshot:
-            self._watch_again_after_a_change(entry)
             code = FlatCode(self._code, signature, self._options, snapshot)
+            self._watch_again_after_a_change(code)
             entry = _Entry(code, self._out_shapes)
             self._entries = with_entry(self._entries, signature, entry)
         return entry
 
-    def _watch_again_after_a_change(self, old: _Entry | None) -> None:
+    def _watch_again_after_a_change(self, code: FlatCode) -> None:
         """The user may have turned on code that needs watching. A counter of its own has not."""
-        if old is not None and not old.code.side_effects.has_written_back:
+        old, self._latest = self._latest, code
+        if old and old.snapshot is not code.snapshot and not old.side_effects.has_changed_state:
             self._runners = {}
 
     def _ask_a_trace(self, entry: _Entry, call: Invocation) -> None:

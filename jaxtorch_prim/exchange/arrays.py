@@ -241,17 +241,12 @@ def _dense_copies(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     return copies
 
 
-def host_array(tensor: torch.Tensor, device: Any = None) -> jax.Array:
-    """Shares a dense, aligned CPU tensor with JAX."""
-    return import_host_capsule(native.guard_deleter(torch.utils.dlpack.to_dlpack(tensor)), device)
-
-
 def _share_with_jax(tensor: torch.Tensor) -> jax.Array:
     if tensor.numel() == 0:
         # An empty view can carry any address, strides and bits.
         tensor = torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
     if not tensor.is_cuda:
-        return host_array(tensor)
+        return import_host_capsule(native.guard_deleter(torch.utils.dlpack.to_dlpack(tensor)))
     index = tensor.get_device()
     try:
         fences = lifetimes.fences_on_jax_device("cuda", index)

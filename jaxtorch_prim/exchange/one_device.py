@@ -1,14 +1,16 @@
 """Moves a direct call's arrays to torch, and its results back to where JAX would have put them."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 import torch
 
-from jaxtorch_prim._compat.exchange import export_host_capsule, uncommitted
-from jaxtorch_prim.exchange.arrays import arrays_to_torch, host_array, tensors_to_jax
+from jaxtorch_prim._compat.exchange import export_host_capsule, host_putter, uncommitted
+from jaxtorch_prim.exchange.arrays import arrays_to_torch, tensors_to_jax
+from jaxtorch_prim.exchange.operands import copy_to_host
 
 _CPU = torch.device("cpu")
 
@@ -22,6 +24,8 @@ class OneDevice(NamedTuple):
     is_committed: bool
     # Whether JAX has only the CPU, where the operands that are not committed must then be.
     is_all_cpu: bool
+    # None on a GPU.
+    put_on_cpu: Callable[[np.ndarray], jax.Array] | None
 
     @staticmethod
     def of(operands: Sequence[Any]) -> "OneDevice | None":
@@ -48,16 +52,18 @@ class OneDevice(NamedTuple):
 
     def arrays(self, results: Sequence[torch.Tensor]) -> list[jax.Array]:
         """Copies the tensors, since the code may have kept them."""
-        if self.device == _CPU:
-            arrays = [host_array(_row_major_copy(t), self.jax_device) for t in results]
-        else:
-            moved = [tensor.to(self.device) for tensor in results]
-            arrays = tensors_to_jax(moved, ["A result"] * len(moved), copy=True)
+        if self.put_on_cpu:
+            return [self.put_on_cpu(_as_numpy(tensor)) for tensor in results]
+        moved = [tensor.to(self.device) for tensor in results]
+        arrays = tensors_to_jax(moved, ["A result"] * len(moved), copy=True)
         return arrays if self.is_committed else [*map(uncommitted, arrays)]
 
 
-def _row_major_copy(tensor: torch.Tensor) -> torch.Tensor:
-    return torch.empty(tensor.shape, dtype=tensor.dtype, device=_CPU).copy_(tensor.detach())
+def _as_numpy(tensor: torch.Tensor) -> np.ndarray:
+    try:
+        return tensor.numpy()
+    except (TypeError, RuntimeError):  # As for bfloat16, a read-only weight or another device.
+        return copy_to_host(tensor, "A result")
 
 
 @functools.lru_cache(maxsize=256)
@@ -78,9 +84,15 @@ def _default(setting: Any) -> OneDevice | None:
 
 def _on(device: Any, *, is_committed: bool) -> OneDevice | None:
     if device.platform == "cpu":
-        return OneDevice(device, _CPU, is_committed, jax.default_backend() == "cpu")
+        return OneDevice(
+            device,
+            _CPU,
+            is_committed,
+            jax.default_backend() == "cpu",
+            host_putter(device, is_committed),
+        )
     if device.platform == "gpu" and torch.cuda.is_available():
         return OneDevice(
-            device, torch.device("cuda", device.local_hardware_id), is_committed, False
+            device, torch.device("cuda", device.local_hardware_id), is_committed, False, None
         )
     return None

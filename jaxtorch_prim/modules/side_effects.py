@@ -36,7 +36,7 @@ class SideEffects:
         self._has_module = snapshot.module is not None
         # The paths that the code changed in its runs ahead of time, which were then checked.
         self.harmless: frozenset[str] = frozenset()
-        self._is_vetted = self.has_written_back = False
+        self._is_vetted = self.has_changed_state = False
 
     def vetted_by(self, traced: "SideEffects") -> None:
         """Lets direct calls make the changes that a trace of the same call has found harmless."""
@@ -66,7 +66,7 @@ class SideEffects:
             _undo(own)
         if changes and (_are_bookkeeping(changes) if is_direct else self._are_logs(changes)):
             write_back(copy, changes)
-        self.has_written_back = True
+        self.has_changed_state = True
 
     def _are_logs(self, changes: list[Change]) -> bool:
         """A compiled call's copy counts from the same number each time, so only logs matter."""

@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from jaxtorch_prim import make_primitive, to_jax
-from jaxtorch_prim._compat import jax_partitioning, lookup
-from support import run_python
+from jaxtorch_prim._compat import exchange, jax_partitioning, lookup
+from support import DEVICE, run_python
 
 # Run first in a new process. Names that `is_hidden` picks then seem to be missing.
 HIDING = """
@@ -29,7 +29,7 @@ TOUR = """
 import jax, jax.numpy as jnp, numpy as np, torch
 jax.config.update("jax_num_cpu_devices", 4)
 from jaxtorch_prim import make_primitive, to_jax
-from jaxtorch_prim._compat import lookup
+from jaxtorch_prim._compat import exchange, lookup
 
 def check(actual, expected):
     jax.tree.map(lambda a, e: np.testing.assert_allclose(a, e, 1e-4, 1e-5), actual, expected)
@@ -52,16 +52,24 @@ jax.jit(log)(rows)
 jax.effects_barrier()
 assert seen == [x.shape], seen
 
+assert not exchange.uncommitted(jax.device_put(w, jax.devices()[0])).committed
 tensor = torch.arange(64.0)
 assert to_jax(tensor).unsafe_buffer_pointer() == tensor.data_ptr()
 print(*lookup.UNAVAILABLE, sep="\\n")
 """
-FEATURES = {"linearization rules", "partitioning callbacks", "direct DLPack import"}
+FEATURES = {
+    "linearization rules",
+    "partitioning callbacks",
+    "direct DLPack import",
+    "quick copies to JAX",
+    "uncommitted results",
+}
 
 
 def test_a_supported_version_needs_no_fallback():
     to_jax(make_primitive(torch.sin)(torch.ones(1)))
     to_jax(torch.ones(1))
+    assert not exchange.uncommitted(to_jax(torch.ones(1, device=DEVICE))).committed
     assert jax_partitioning.can_partition()
     assert not lookup.UNAVAILABLE
 

@@ -72,7 +72,6 @@ def test_a_static_cache_is_updated_in_place():
     cache = f(IDS, past_key_values=cache).past_key_values
     step = jax.jit(lambda c: f(IDS[:, :1], past_key_values=c).past_key_values, donate_argnums=0)
     assert not re.search(r"f32\[1,1,37,8\]\S* copy\(", step.lower(cache).compile().as_text())
-    cache = step(cache)  # XLA reuses only memory of its own, and a direct call's is torch's.
     address = cache.layers[1].keys.unsafe_buffer_pointer()
     assert step(cache).layers[1].keys.unsafe_buffer_pointer() == address
 
