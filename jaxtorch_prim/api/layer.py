@@ -139,7 +139,9 @@ class Layer:
         if evaluates == MIXED:
             return self._flags
         snapshot = Snapshot(None, self._modules[0], not evaluates, {})
-        copy = PrivateCopy(snapshot, Binding(self._wrapper._options, frozenset(), frozenset(), {}))
+        copy = PrivateCopy(
+            snapshot, Binding(self._wrapper._options, frozenset(), False, frozenset(), {})
+        )
         shared = Watch(snapshot.shared)
         copy.set_mode()
         flags = training_flags(copy.module)

@@ -163,11 +163,17 @@ class TorchPrimitive:
         return result, {name: state[name] for name in buffers}
 
     def params(
-        self, *, checkpoint: str | os.PathLike[str] | None = None, sharding: Placement = None
+        self,
+        *,
+        trainable: bool = False,
+        checkpoint: str | os.PathLike[str] | None = None,
+        sharding: Placement = None,
     ) -> dict[str, jax.Array]:
         """Returns copies of the parameters, under torch's names. A tied weight appears once.
 
         Args:
+            trainable: Leaves out the parameters whose `requires_grad` is off, so that they stay
+                frozen.
             checkpoint: A safetensors file, a shard index, or a folder as `save_pretrained` writes
                 it, to read in place of the module's values. Floats are cast to the module's dtype.
             sharding: A `Sharding`, or `(name, ShapeDtypeStruct) -> Sharding`. Without it, the
@@ -177,7 +183,8 @@ class TorchPrimitive:
             InvalidValueError: The checkpoint is damaged, or has other names or shapes.
             InvalidTypeError: A weight is float64, and JAX's x64 mode is off.
         """
-        return read_weights(self._module("params"), PARAMETER, self._stacks, checkpoint, sharding)
+        module = self._module("params")
+        return read_weights(module, PARAMETER, self._stacks, checkpoint, sharding, trainable)
 
     def buffers(
         self, *, checkpoint: str | os.PathLike[str] | None = None, sharding: Placement = None

@@ -1,5 +1,6 @@
 """`torch.autograd.grad`, with an error wherever it would silently lose part of a derivative."""
 
+import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -186,4 +187,16 @@ def check_connected(
             "The result is not connected to the inputs: the code leaves torch, for NumPy or an "
             "extension. Give that part a torch.autograd.Function, or use jax.lax.stop_gradient "
             "if zero is meant."
+        )
+    if guard.has_read_number:
+        raise DerivativeError(
+            "The result is not connected to the inputs: the code turns a tensor into a Python "
+            "number, as .item() does. Keep it a tensor, or use jax.lax.stop_gradient if zero is "
+            "meant."
+        )
+    if guard.has_used_no_grad:
+        warnings.warn(
+            "The derivative is zero, because the torch code computes its result under no_grad. If "
+            "that is meant, put jax.lax.stop_gradient on its inputs.",
+            stacklevel=1,
         )

@@ -67,7 +67,10 @@ class FlatCode:
         # The buffers that the code sets afresh in each call, and that so hold no state.
         self.scratch_buffers: frozenset[str] = frozenset()
         self.side_effects = SideEffects(snapshot)
-        self._binding = Binding(options, frozenset(layout.buffer_names), code.withheld, {})
+        state_names = frozenset(layout.buffer_names)
+        self._binding = Binding(
+            options, state_names, bool(layout.parameter_names), code.withheld, {}
+        )
         key = layout, *given.values()
         if key not in snapshot.pools:
             snapshot.pools[key] = Pool(snapshot, self._binding)

@@ -23,9 +23,11 @@ Stacks = Mapping[str, Sequence[str]]
 
 
 def read_weights(
-    module: nn.Module, kind: str, stacks: Stacks, path: Any, sharding: Any
+    module: nn.Module, kind: str, stacks: Stacks, path: Any, sharding: Any, trainable: bool = False
 ) -> dict[str, jax.Array]:
     own = weights.named(module, kind)
+    if trainable:
+        own = _trainable(own, stacks)
     checkpoint = None if path is None else Checkpoint(path, module, kind, stacks)
     stacked_as = {row: name for name, rows in stacks.items() for row in rows}
 
@@ -59,6 +61,16 @@ def read_weights(
     with jax.ensure_compile_time_eval(), jax.transfer_guard("allow"):
         arrays = {name: jax.block_until_ready(_array(*plans[name])) for name in order}
     return {name: arrays[name] for name in plans}
+
+
+def _trainable(own: dict[str, torch.Tensor], stacks: Stacks) -> dict[str, torch.Tensor]:
+    for name, rows in stacks.items():
+        if len({own[row].requires_grad for row in rows if row in own}) > 1:
+            raise InvalidValueError(
+                f"'{name}' is frozen in some layers and not in others, but is one array for all of "
+                "them. Take f.params(), and mask its gradient."
+            )
+    return {name: tensor for name, tensor in own.items() if tensor.requires_grad}
 
 
 def _array(part: Callable[[Any], np.ndarray], shape: tuple[int, ...], sharding: Any) -> jax.Array:
@@ -108,7 +120,7 @@ def write_weights(
             rows = zip(stacks[name], tensor, strict=True) if name in stacks else [(name, tensor)]
             updates += [(own[row], part) for row, part in rows]
     wait_for_pending_calls()
-    made = {}
+    made, written = {}, {id(tensor) for tensor, _ in updates}
     with torch.no_grad():
         while updates:
             tensor, value = updates.pop(0)
@@ -119,9 +131,10 @@ def write_weights(
     for slot in list(weights.slots(module)):
         if id(slot.tensor) in made:
             slot.table[slot.attribute] = made[id(slot.tensor)]
-    # Changes no value, but runs the hooks in which a module clears what it has cached.
+    # Changes no value, but runs the hooks in which a module clears what it has cached. It counts as
+    # a write, so it leaves out the other weights, which compiled callers may still be reading.
     state = module.state_dict(keep_vars=True)
-    for name in [name for name, value in state.items() if weights.is_left_alone(value)]:
+    for name in [name for name, value in state.items() if id(value) not in written]:
         del state[name]
     module.load_state_dict(state, strict=False)
 

@@ -119,6 +119,8 @@ class OperatorGuard(DispatchMode):
         self.generators: dict[torch.Generator, torch.Tensor] = {}
         # Storages of the tensors that derivatives are being taken for.
         self.tracked: set[int] = set()
+        # The ways in which the code has left autograd's graph, with a value that was on it.
+        self.has_read_number = self.has_used_no_grad = False
         self._key: torch.Tensor | None = None
         self._own: set[int] = {0}
         self._read_only: dict[int, Callable[[], Exception]] = {}
@@ -245,8 +247,8 @@ class OperatorGuard(DispatchMode):
             self._note_borrowed(tensors, in_backward)
         if in_backward:
             self._note_backward(op, tensors)
-        elif not torch.is_grad_enabled() and not self.tracked.isdisjoint(storages):
-            self._check_not_checkpointed()
+        elif self.tracked and (op is READ_SCALAR or not torch.is_grad_enabled()):
+            self._note_leaving_autograd(tensors, storages)
         if info.draws(args, kwargs):
             result = self._draw(op, args, kwargs, in_backward)
         else:
@@ -304,6 +306,15 @@ class OperatorGuard(DispatchMode):
             if epsilon := _epsilon(tensor.dtype):
                 report.epsilon = max(report.epsilon, epsilon)
                 report.imported_values |= op is _LIFT_FRESH
+
+    def _note_leaving_autograd(self, tensors: Tensors, storages: list[int]) -> None:
+        is_on_graph = any(tensor.requires_grad for tensor in tensors)
+        if torch.is_grad_enabled():
+            self.has_read_number |= is_on_graph
+            return
+        self.has_used_no_grad |= is_on_graph
+        if not self.tracked.isdisjoint(storages):
+            self._check_not_checkpointed()
 
     def _check_not_checkpointed(self) -> None:
         frame: Any = sys._getframe()

@@ -9,7 +9,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from jaxtorch_prim._compat.torch_tensors import FakeTensor
+from jaxtorch_prim._compat.torch_fakes import has_null_storage
+from jaxtorch_prim._compat.torch_modes import no_dispatch_modes
+from jaxtorch_prim._compat.torch_tensors import FakeTensor, holds_own_memory
 from jaxtorch_prim.objects import kinds
 from jaxtorch_prim.objects.parts import MISSING
 from jaxtorch_prim.objects.walk import Node, Walk, reachable
@@ -27,16 +29,29 @@ class UndoLog:
         self._watches: list[Watch] = []
         self.walks: list[Walk] = []
         self._undone: list[Change] = []
+        # Each tensor within reach, and a second one on its memory.
+        self._memory: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
         # What the code has changed, in those objects and in private copies.
         self.changes: list[Change] = []
 
     def cover(self, walk: Walk, nodes: Sequence[Node]) -> None:
         """Notes the present state of these nodes of the walk, unless they are covered already."""
         self.walks.append(walk)
+        with no_dispatch_modes():
+            for tensor in walk.values(torch.Tensor):
+                if id(tensor) not in self._memory and _has_plain_memory(tensor):
+                    self._memory[id(tensor)] = tensor, tensor.data
         new = {id(node.value): node for node in nodes if id(node.value) not in self._nodes}
         if new:
             self._nodes |= new
             self._watches.append(Watch(node.read_again(node.value) for node in new.values()))
+
+    def give_memory_back(self) -> bool:
+        """Undoes `tensor.data = traced`, which leaves a tensor with none. Says if there was one."""
+        emptied = [pair for pair in self._memory.values() if has_null_storage(pair[0])]
+        for tensor, data in emptied:
+            tensor.data = data
+        return bool(emptied)
 
     def undo(self) -> None:
         changes = [change for watch in self._watches for change in watch.changes()]
@@ -78,6 +93,11 @@ def _is_set_up(change: Change) -> bool:
     return change.new is True or not (
         isinstance(change.new, _DATA) or _has_fake_tensors(change.new)
     )
+
+
+def _has_plain_memory(tensor: torch.Tensor) -> bool:
+    is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter)
+    return is_plain and holds_own_memory(tensor) and not has_null_storage(tensor)
 
 
 def _has_fake_tensors(value: Any) -> bool:

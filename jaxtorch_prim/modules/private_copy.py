@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from jaxtorch_prim._compat import torch_modules
-from jaxtorch_prim._compat.torch_modes import new_leaf
+from jaxtorch_prim._compat.torch_modes import clean_thread_state, new_leaf
 from jaxtorch_prim._compat.torch_tensors import (
     gradient_hooks,
     is_batched,
@@ -25,7 +25,7 @@ from jaxtorch_prim.errors import UnsupportedCodeError
 from jaxtorch_prim.guard.facts import Discovery, Facts
 from jaxtorch_prim.guard.operator_guard import OperatorGuard
 from jaxtorch_prim.ir.layouts import in_format_of
-from jaxtorch_prim.modules import weight_rules, weights
+from jaxtorch_prim.modules import caches, weight_rules, weights
 from jaxtorch_prim.modules.absent import stand_ins
 from jaxtorch_prim.modules.snapshot import Snapshot
 from jaxtorch_prim.modules.weights import PARAMETER, Slot, is_training
@@ -46,6 +46,8 @@ class Binding(NamedTuple):
     options: Options
     # The buffers that were passed to `apply_stateful`, and that the code may update.
     state_names: frozenset[str]
+    # Whether any parameter is given in place of the module's own.
+    gives_parameters: bool
     # The weights that a scan has the values of, so that this code may not use them.
     withheld: frozenset[str]
     # The module's own weights on other devices, held so that the next run finds them.
@@ -70,6 +72,9 @@ class PrivateCopy:
         for part, original in zip(self.parts, snapshot.parts, strict=True):
             if part is not original:
                 torch_modules.stop_flattening(part)
+        if binding.gives_parameters and caches.may_have_caches(snapshot):
+            with clean_thread_state():
+                caches.clear_caches(snapshot, self.objects)
         if snapshot.scripted:
             self._slots = list(weights.slots(self.module))
         else:

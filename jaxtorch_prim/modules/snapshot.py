@@ -73,6 +73,7 @@ class Snapshot:
             for name, part in parts.items()
             if id(part) in nodes and nodes[id(part)] not in copied
         }
+        self.has_shared_parts = bool(self._shared_parts or self.scripted)
         # The private copies that wait for another call. `modules/pool.py` fills this.
         self.pools: dict[Hashable, Any] = {}
 

@@ -32,6 +32,10 @@ def restrict(
         guard.forbid(originals[name].tensor, _reaches_original(name))
     if not replaced:
         return
+    trained = [name for name in replaced if storage_id(bound[name]) in guard.tracked]
+    for name, other in _overlapping(originals, trained):
+        if originals[name].kind == originals[other].kind == PARAMETER:
+            raise UnsupportedCodeError(_tied_by_memory(name, other))
     kept = {storage_id(slot.tensor) for name, slot in originals.items() if name not in replaced}
     for name in replaced:
         if storage_id(originals[name].tensor) not in kept:
@@ -95,6 +99,14 @@ def _shares_memory(name: str, other: str) -> str:
     return (
         f"The torch code writes to the buffer '{name}', which shares memory with '{other}'. In JAX "
         "they are two arrays. Register one buffer, and take views of it inside forward."
+    )
+
+
+def _tied_by_memory(name: str, other: str) -> str:
+    return (
+        f"The parameters '{name}' and '{other}' share memory, but in JAX they are two arrays, "
+        "which would train apart. Register one Parameter under both names, or keep one and take "
+        "its view inside forward."
     )
 
 

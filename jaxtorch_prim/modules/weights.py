@@ -68,10 +68,6 @@ def named(module: nn.Module, kind: str) -> dict[str, torch.Tensor]:
     return found
 
 
-def is_left_alone(value: Any) -> bool:
-    return is_wrapper(value) or getattr(value, "is_meta", False)
-
-
 def check_mapping(values: Any, kind: str, function: str) -> None:
     if type(values) is dict and CONCRETE_TYPES.issuperset(map(type, values.values())):
         return

@@ -27,6 +27,8 @@ class KnownValues:
         self._sources: dict[object, frozenset[Value]] = {}
         # By a constant's storage. Weights are many and large, and are trained.
         self._unusable: set[object] = set()
+        # The storages of constants, which are the user's own memory.
+        self._captured: set[object] = set()
         self._node_count = self._constant_count = self._bytes = 0
 
     def note_constant(self, value: Value, original: torch.Tensor) -> None:
@@ -36,6 +38,7 @@ class KnownValues:
     def catch_up(self, constants: Mapping[Value, torch.Tensor], nodes: Sequence[Node]) -> None:
         with no_dispatch_modes(), torch.no_grad():
             for value, tensor in list(constants.items())[self._constant_count :]:
+                self._captured.add(value.storage)
                 if value.storage not in self._unusable and _bytes(value) <= MOST_BYTES:
                     self._tensors[value] = tensor
                     self._sources[value.storage] = frozenset(() if is_literal(tensor) else [value])
@@ -60,6 +63,8 @@ class KnownValues:
         if not isinstance(op, OpOverload) or node.is_foreign or op in table.UNINITIALISED:
             return False
         if not all(value in self for value in operands) or symbols_in((node.args, node.kwargs)):
+            return False
+        if not self._captured.isdisjoint(node.writes):
             return False
         sizes = [*map(_bytes, node.allocations)]
         is_small = max(sizes, default=0) <= MOST_BYTES

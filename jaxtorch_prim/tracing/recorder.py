@@ -134,6 +134,9 @@ class Recorder(OperatorGuard):
             clobbered = [pair for pair in self._stand_ins.values() if has_null_storage(pair[0])]
             for tensor, fake in clobbered:
                 tensor.data = self.constants[self.value(fake)]
+            was_never_read = self.undo_log is not None and self.undo_log.give_memory_back()
+        if was_never_read:
+            raise UnsupportedCodeError(CAPTURED_WRITE)
         if clobbered:
             raise TracingError(_UNKNOWN_TENSOR)
 

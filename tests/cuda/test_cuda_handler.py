@@ -213,7 +213,7 @@ def test_torchs_out_of_memory_error_gains_a_note_on_jaxs_settings():
     fail = raising(torch.OutOfMemoryError("CUDA out of memory."))
     f = make_primitive(fail, backend="eager", out_shapes=lambda x: x)
     with pytest.raises(Exception, match=r"(?s)CUDA out of memory.*XLA_PYTHON_CLIENT_PREALLOCATE"):
-        f(jax.numpy.ones(2)).block_until_ready()
+        jax.jit(f)(jax.numpy.ones(2)).block_until_ready()
 
 
 @pytest.mark.parametrize("request_name", ["stream", "device"])

@@ -316,3 +316,32 @@ def test_passed_weights_take_the_module_s_memory_format(backend, name):
         assert_close(pull(result)[0], dict(zip(params, gradients, strict=True)), 1e-4, 1e-5)
     stacked = jax.tree.map(lambda w: jnp.stack([-w, w]), params)
     assert_close(jax.vmap(f.apply, (0, None))(stacked, x)[1], expected, 1e-4, 1e-5)
+
+
+def test_frozen_parameters_are_left_out_of_the_trainable_ones(backend, jit):
+    module, x = nn.Sequential(nn.Linear(3, 3), nn.Linear(3, 1)).to(DEVICE), normal(3)
+    module[0].requires_grad_(False)
+    f = make_primitive(module, backend=backend)
+    module(tensor(x)).backward()
+    gradients = jit(jax.grad(lambda params: f.apply(params, x)[0]))(f.params(trainable=True))
+    assert_close(gradients, {"1.weight": module[1].weight.grad, "1.bias": module[1].bias.grad})
+
+
+def test_a_compiled_step_goes_on_after_the_trained_weights_are_loaded(backend):
+    module, x = nn.Sequential(nn.Linear(3, 3), nn.Linear(3, 1)).to(DEVICE), normal(3)
+    module[0].requires_grad_(False)
+    f = make_primitive(module, backend=backend)
+    step, trained = jax.jit(f.apply), jax.tree.map(jnp.sin, f.params(trainable=True))
+    step(trained, x)
+    f.load(trained)
+    assert_close(step(trained, x), module(tensor(x)))
+
+
+@pytest.mark.parametrize("tie", [lambda w: w.t(), lambda w: w.data], ids=["transposed", "data"])
+def test_parameters_that_share_memory_never_train_apart(tie, any_backend, jit):
+    module, x = nn.Sequential(nn.Linear(3, 3), nn.Linear(3, 3)).to(DEVICE), normal(3)
+    module[1].weight = nn.Parameter(tie(module[0].weight))
+    f = make_primitive(module, backend=any_backend)
+    assert_close(jit(f.apply)(f.params(), x), module(tensor(x)))
+    with pytest.raises(Exception, match=r"parameters '\d.weight' and '\d.weight' share memory"):
+        jax.block_until_ready(jit(jax.grad(lambda params: f.apply(params, x).sum()))(f.params()))

@@ -40,7 +40,7 @@ def test_a_small_call_has_one_thread_and_gives_the_rest_back(teams):
 def test_a_failed_call_gives_them_back_too(teams):
     f = make_primitive(lambda x, i: x[i])
     with pytest.raises(Exception, match="out of bounds"):
-        f(normal(3), jnp.int32(5)).block_until_ready()
+        jax.jit(f)(normal(3), jnp.int32(5)).block_until_ready()
     assert (teams, torch.get_num_threads()) == ([1], 3)
 
 

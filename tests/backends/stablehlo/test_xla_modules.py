@@ -28,7 +28,7 @@ def test_derivatives_are_autograds():
     assert_close(jax.grad(inlined(fn))(x), -3 * jnp.exp(x))
 
 
-def test_own_weights_are_constants_that_a_direct_call_keeps_up_with():
+def test_every_caller_keeps_up_with_loaded_weights():
     module, x = nn.Linear(3, 2).to(DEVICE), normal(4, 3)
     f = inlined(module)
     compiled, before = jax.jit(lambda x: f(x)), f(x)
@@ -36,7 +36,7 @@ def test_own_weights_are_constants_that_a_direct_call_keeps_up_with():
     _, pull_back = jax.vjp(f, x)
     f.load({"weight": normal(2, 3)})
     assert_close(f(x), module(tensor(x)))
-    assert_close(compiled(x), before)
+    assert_close(compiled(x), module(tensor(x)))
     with pytest.raises(RuntimeError, match=r"f\.apply"):
         pull_back(before)
 
