@@ -3,6 +3,7 @@
 Neither library is imported here: whoever has such a model has imported it already.
 """
 
+import functools
 import inspect
 import sys
 from collections.abc import Sequence
@@ -13,9 +14,13 @@ import jax.numpy as jnp
 
 from jaxtorch_prim.errors import InvalidTypeError, UnsupportedCodeError
 
+Path = tuple[str, ...]
+# Whether the part at each path is in training mode, outermost first. Others keep their own mode.
+Modes = Sequence[tuple[Path, bool]]
+
 
 class Leaf(NamedTuple):
-    path: tuple[str, ...]
+    path: Path
     array: jax.Array
     is_parameter: bool
 
@@ -27,13 +32,15 @@ class NnxModel:
         self._definition, self._structure = definition, structure
 
     def run(
-        self, arrays: Sequence[Any], training: bool | None, args: Any, kwargs: Any
+        self, arrays: Sequence[Any], modes: Modes, args: Any, kwargs: Any
     ) -> tuple[Any, list[Any]]:
-        """Returns the result and the arrays afterwards. None keeps the model's own modes."""
+        """Returns the result and the arrays afterwards."""
         nnx = sys.modules["flax.nnx"]
         model = nnx.merge(self._definition, self._structure.unflatten(arrays))
-        if training is not None:
-            model.train() if training else model.eval()
+        for prefix, training in modes:
+            for path, part in nnx.iter_modules(model):
+                if tuple(map(str, path[: len(prefix)])) == prefix:
+                    part.train() if training else part.eval()
         definition, before = nnx.split(model)
         paths = [path for path, _ in jax.tree.leaves_with_path(before)]
         result = model(*args, **kwargs)
@@ -55,13 +62,13 @@ class EquinoxModel:
         self.takes_key, self._names_state = "key" in parameters, "state" in parameters
 
     def run(
-        self, arrays: Sequence[Any], training: bool | None, args: Any, kwargs: Any
+        self, arrays: Sequence[Any], modes: Modes, args: Any, kwargs: Any
     ) -> tuple[Any, list[Any]]:
         eqx = sys.modules["equinox"]
         dynamic, state = jax.tree.unflatten(jax.tree.structure(self._dynamic), arrays)
         model = eqx.combine(dynamic, self._static)
-        if training is not None:
-            model = eqx.nn.inference_mode(model, not training)
+        for prefix, training in modes:
+            model = jax.tree.map_with_path(functools.partial(_in_mode, prefix, training), model)
         if state is None:
             return model(*args, **kwargs), list(arrays)
         if self._names_state:
@@ -72,6 +79,11 @@ class EquinoxModel:
             raise UnsupportedCodeError("A model that has a state must return (result, state).")
         result = pair[0] if len(pair) == 2 else pair[:-1]
         return result, jax.tree.leaves((dynamic, pair[-1]))
+
+
+def _in_mode(prefix: Path, training: bool, path: Sequence[Any], leaf: Any) -> Any:
+    is_flag = path[-1] == jax.tree_util.GetAttrKey("inference")
+    return not training if is_flag and _names(path[: len(prefix)]) == prefix else leaf
 
 
 def taken_apart(model: Any) -> tuple[NnxModel | EquinoxModel, list[Leaf], bool]:
@@ -128,5 +140,8 @@ def _equinox_parts(eqx: Any, model: Any, state: Any) -> tuple[EquinoxModel, list
 
 def _leaf(path: Sequence[Any], value: Any, is_trained: bool) -> Leaf:
     array = jnp.asarray(value)
-    names = tuple(jax.tree_util.keystr((key,), simple=True) for key in path)
-    return Leaf(names, array, is_trained and jnp.issubdtype(array.dtype, jnp.inexact))
+    return Leaf(_names(path), array, is_trained and jnp.issubdtype(array.dtype, jnp.inexact))
+
+
+def _names(path: Sequence[Any]) -> Path:
+    return tuple(jax.tree_util.keystr((key,), simple=True) for key in path)

@@ -2,7 +2,7 @@
 
 import contextlib
 import pickle
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, Self
 
 import jax
@@ -11,7 +11,8 @@ import torch
 from torch import nn
 
 from jaxtorch_prim.exchange.arrays import to_torch
-from jaxtorch_prim.jax_in_torch.jax_models import taken_apart
+from jaxtorch_prim.jax_in_torch.jax_models import Modes, Path, taken_apart
+from jaxtorch_prim.jax_in_torch.recomputation import RandomState
 from jaxtorch_prim.jax_in_torch.torch_function import make_torch_function
 
 
@@ -51,9 +52,8 @@ class JaxModule(nn.Module):
             for end in range(1, len(path)):
                 if path[:end] not in owners:
                     prefix, parent = owners[path[: end - 1]]
-                    parent.add_module(
-                        name := _free_name(parent, path[end - 1]), part := nn.Module()
-                    )
+                    name, part = _free_name(parent, path[end - 1]), _Part(path[:end])
+                    parent.add_module(name, part)
                     owners[path[:end]] = f"{prefix}.{name}".removeprefix("."), part
             prefix, owner = owners[path[:-1]]
             name, tensor = _free_name(owner, path[-1]), to_torch(_stored(array), copy=True)
@@ -73,17 +73,43 @@ class JaxModule(nn.Module):
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
         tensors = [getattr(self.get_submodule(prefix), name) for prefix, name in self._places]
         mode = None if self.training == self._first_mode else self.training
+        modes = [] if mode is None else [((), mode)]
+        modes += _modes_of_parts(self, mode)
         seed = None
         if self._function.code.takes_key and "key" not in kwargs:
             # `torch.vmap` forbids a draw by default, and most such models never use their key.
             with contextlib.suppress(RuntimeError):
                 device = tensors[0].device if tensors else "cpu"
                 seed = torch.randint(2**31 - 1, (2,), dtype=torch.int32, device=device)
-        result, changed = self._function.call(tensors, mode, seed, args, kwargs)
+        result, changed = self._function.random_state.run(
+            lambda tensors: self._function.call(tensors, modes, seed, args, kwargs), tensors
+        )
         with torch.no_grad():
             for position, value in changed.items():
                 tensors[position].copy_(value)
         return result
+
+
+class _Part(nn.Module):
+    """Holds the arrays of one part of the model, and its mode once one is set."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__()
+        self._jax_path, self._has_mode = path, False
+
+    def train(self, mode: bool = True) -> Self:
+        self._has_mode = True
+        return super().train(mode)
+
+
+def _modes_of_parts(module: nn.Module, mode: bool | None) -> Iterator[tuple[Path, bool]]:
+    """Yields each part that has been given another mode than the part around it."""
+    for part in module.children():
+        if isinstance(part, _Part):
+            own = part.training if part._has_mode else mode
+            if own is not None and own != mode:
+                yield part._jax_path, own
+            yield from _modes_of_parts(part, own)
 
 
 class _Function:
@@ -92,12 +118,15 @@ class _Function:
     def __init__(self, code: Any, dtypes: Sequence[Any]) -> None:
         self.code, self._dtypes = code, dtypes
         self.call = make_torch_function(self._run)
+        is_random = [_is_key(dtype) or dtype == jnp.uint32 for dtype in dtypes]
+        has_keys = any(map(_is_key, dtypes))
+        self.random_state = RandomState([i for i, x in enumerate(is_random) if x and has_keys])
 
-    def _run(self, stored: Any, mode: bool | None, seed: Any, args: Any, kwargs: Any) -> Any:
+    def _run(self, stored: Any, modes: Modes, seed: Any, args: Any, kwargs: Any) -> Any:
         arrays = [*map(_restored, stored, self._dtypes)]
         if seed is not None:
             kwargs = kwargs | {"key": jax.random.fold_in(jax.random.key(seed[0]), seed[1])}
-        result, after = self.code.run(arrays, mode, args, kwargs)
+        result, after = self.code.run(arrays, modes, args, kwargs)
         return result, {i: _stored(x) for i, x in enumerate(after) if x is not arrays[i]}
 
     def __deepcopy__(self, memo: Any) -> Self:

@@ -68,6 +68,8 @@ class _Statics(NamedTuple):
 
 
 _memories: dict[int, _Memory] = {}
+# Where the objects of each class have held NumPy arrays as leaves. A copy of one has no memory.
+_host_paths: dict[type, frozenset[Path]] = {}
 _kept_alive: collections.deque[int] = collections.deque()
 
 
@@ -112,13 +114,15 @@ def outermost_objects(tree: Any, path: Path) -> dict[Path, Any]:
 
 
 class _Flattener:
-    def __init__(self, rules: Rules, leaves: dict[Path, Any]) -> None:
+    def __init__(
+        self, rules: Rules, leaves: dict[Path, Any], placeholders: frozenset[Path] = frozenset()
+    ) -> None:
         self._rules, self._leaves = rules, leaves
         self.outermost: dict[Path, Any] = {}
         # Of the outermost object: the length of its path, its parts by id, and its placeholders.
         self._start = 0
         self._seen: dict[int, Path] = {}
-        self._placeholders: frozenset[Path] = frozenset()
+        self._placeholders = placeholders
 
     def flatten(self, tree: Any, path: Path, is_leaf: IsLeaf) -> Skeleton:
         if self._placeholders and path[self._start :] in self._placeholders:
@@ -257,7 +261,12 @@ def _register_object(kind: type) -> None:
         leaves: dict[Path, Any] = {}
         memory = _memories.get(id(tree))
         parts = memory.packed.parts if memory and memory.packed else containers.split(tree)
-        skeleton = _Flattener(_FOR_JAX, leaves).open(tree, parts, ("",), _FOR_JAX.is_leaf)
+        flattener = _Flattener(_FOR_JAX, leaves)
+        if memory is None and kind in _host_paths and not holds(tree, is_tensor_or_array):
+            flattener = _Flattener(
+                _FOR_JAX._replace(is_placeholder=None), leaves, _host_paths[kind]
+            )
+        skeleton = flattener.open(tree, parts, ("",), _FOR_JAX.is_leaf)
         keys = (jax.tree_util.GetAttrKey(show(path).removeprefix(".")) for path in leaves)
         paths = frozenset(path[1:] for path in leaves)
         return list(zip(keys, leaves.values(), strict=True)), _Statics(skeleton, paths)
@@ -269,6 +278,8 @@ def _register_object(kind: type) -> None:
             if type(made) is Packed and kind is not Packed and instances.base_of(kind):
                 made, packed = instances.blank(kind), made
             _remember(made, paths, packed)
+            if all(isinstance(item, np.ndarray) for item in items):
+                _host_paths[kind] = paths.union(_host_paths.get(kind, ()))
         return made
 
     jax.tree_util.register_pytree_with_keys(kind, flatten_with_keys, rebuild)

@@ -67,3 +67,12 @@ def test_what_is_no_whole_model_is_refused():
         make_torch_module(eqx.nn.make_with_state(Net)(0.0)[0])
     with pytest.raises(errors.InvalidTypeError, match="use make_torch_function"):
         make_torch_module(jax.nn.relu)
+
+
+def test_one_layer_can_have_another_mode():
+    module, x = make_torch_module(eqx.nn.make_with_state(Net)(0.5)), tensor(normal(6, 4))
+    module(x)
+    module.get_submodule("layers.layers.1").eval()
+    before = [buffer.clone() for buffer in module.buffers()]
+    assert not torch.equal(module(x), module(x))
+    assert_close(list(module.buffers()), before, 0, 0)

@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import types
 import warnings
 
 import jax
@@ -230,11 +231,18 @@ def test_making_layers_under_vmap_warns_that_they_are_equal():
         nnx.vmap(lambda _: TorchModule(nn.Linear(2, 2)))(jnp.arange(2))
 
 
+def configured(**settings):
+    module = nn.Linear(2, 2)
+    module.config = types.SimpleNamespace(**settings)
+    return module
+
+
 @pytest.mark.parametrize(
     ("modules", "message"),
     [
         ([nn.Dropout(0.1), nn.Dropout(0.2)], "'p' is 0.1 in module 0 and 0.2 in module 1"),
         ([nn.Tanh(), nn.Sigmoid()], "'type' is"),
+        ([configured(gain=1), configured(gain=10)], "'config.gain' is 1 in module 0 and 10 in"),
         ([nn.Linear(2, 2), nn.Linear(2, 2, bias=False)], "'bias' is"),
         ([nn.Linear(2, 2)] * 2, "shares 'weight'"),
         ([], "non-empty sequence"),

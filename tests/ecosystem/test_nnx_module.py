@@ -1,10 +1,13 @@
 """Flax NNX models as torch modules."""
 
+import copy
+
 import jax
 import jax.numpy as jnp
 import pytest
 import torch
 from module_cases import check_copies, check_learns
+from torch.utils.checkpoint import checkpoint
 
 from jaxtorch_prim import errors, make_torch_module
 from support import assert_close, normal, require_library, tensor
@@ -39,6 +42,44 @@ def test_it_steps_as_the_model_does_in_both_modes():
         "heads.0.bias",
         "heads.0.kernel",
     }
+
+
+def test_one_layer_can_have_another_mode():
+    model, x = Net(nnx.Rngs(0)), normal(6, 4)
+    module = make_torch_module(model)
+    for choose in (
+        lambda net: net.norm.eval(),
+        lambda net: net.train(),
+        lambda net: (net.eval(), net.norm.train()),
+    ):
+        choose(model), choose(module)
+        assert_close(module(tensor(x)), model(x), 1e-4, 1e-5)
+        assert_close(module.norm.mean, model.norm.mean[...])
+
+
+@pytest.mark.parametrize("use_reentrant", [False, True])
+def test_a_checkpoint_draws_each_call_s_mask_again(use_reentrant):
+    module, x = make_torch_module(Net(nnx.Rngs(0))), tensor(normal(6, 4), requires_grad=True)
+    twin = copy.deepcopy(module)
+    results = [checkpoint(module, x, use_reentrant=use_reentrant) for _ in "ab"]
+    (results[0] * results[1]).sum().backward()
+    (twin(x) * twin(x)).sum().backward()
+    assert_close(module.type_.kernel.grad, twin.type_.kernel.grad, 1e-4, 1e-5)
+    assert_close(module(x), twin(x), 1e-4, 1e-5)
+
+
+def test_a_checkpoint_that_drops_the_random_state_is_refused_if_the_model_draws():
+    module, x = make_torch_module(Net(nnx.Rngs(0))), tensor(normal(6, 4))
+
+    def step():
+        y = checkpoint(module, x, use_reentrant=True, preserve_rng_state=False)
+        y.sum().backward()
+
+    x.requires_grad_()
+    with pytest.raises(errors.UnsupportedCodeError, match="preserve_rng_state"):
+        step()
+    module.eval()
+    step()
 
 
 def test_copies_and_optimisers():

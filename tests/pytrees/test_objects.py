@@ -1,5 +1,6 @@
 """Objects that hold tensors, as arguments and results."""
 
+import copy
 import dataclasses
 import types
 import weakref
@@ -262,3 +263,38 @@ def test_sparse_arrays_arrive_as_sparse_tensors(kind, padding, jit):
 def test_sparse_arrays_with_batch_and_dense_axes(kind, options):
     dense = np.stack([MATRIX, MATRIX * (MATRIX > 2)])
     assert_close(make_primitive(lambda m: m.to_dense())(kind.fromdense(dense, **options)), dense)
+
+
+def test_an_argument_s_class_stays_the_user_s_to_register():
+    @dataclasses.dataclass
+    class Batch:
+        x: jax.Array
+
+    f, batch = make_primitive(lambda batch: batch.x * 2), Batch(normal(3))
+    assert_close(f(batch), batch.x * 2)
+    jax.tree_util.register_dataclass(Batch)
+    assert_close(jax.jit(f)(batch), batch.x * 2)
+
+
+def test_a_class_without_arrays_stays_a_leaf_for_other_code():
+    @dataclasses.dataclass(frozen=True)
+    class Rate:
+        value: float
+
+    x = normal(3)
+    f = make_primitive(lambda batch: batch.x * batch.rate.value)
+    assert_close(f(types.SimpleNamespace(x=x, rate=Rate(0.5))), x / 2)
+    for other in Rate(0.1), types.SimpleNamespace(x=x):
+        assert jax.tree.leaves([other]) == [other]
+
+
+def test_a_copy_of_a_result_on_the_host_keeps_its_leaves():
+    class Result:
+        def __init__(self, x):
+            self.x, self.bins = x, np.arange(4)
+
+    x = normal(3)
+    result = make_primitive(lambda x: Result(x * 2))(x)
+    copied = copy.deepcopy(jax.device_get(result))
+    assert_close(jax.tree.leaves(copied), [x * 2])
+    assert_close(jax.jit(lambda result: result.x + 1)(copied), x * 2 + 1)

@@ -245,6 +245,32 @@ def test_layers_that_differ(change, message):
         scanned(net)
 
 
+def test_layers_with_a_gradient_mask_each_are_refused():
+    net = Net()
+    for row, layer in enumerate(net.layers):
+        mask = torch.eye(8, device=DEVICE)[row]
+        layer.up.bias.register_hook(lambda gradient, mask=mask: gradient * mask)
+    with pytest.raises(errors.JaxTorchError, match=r"up\.bias"):
+        scanned(net)
+
+
+class Shifted(nn.Module):
+    def __init__(self, shift):
+        super().__init__()
+        self.linear, self.shift = nn.Linear(4, 4), shift
+
+    def forward(self, x):
+        return self.linear(x) + self.shift
+
+
+def test_fx_layers_with_other_constants_are_refused():
+    net = nn.Module()
+    net.layers = nn.Sequential(*(torch.fx.symbolic_trace(Shifted(i)) for i in range(3))).to(DEVICE)
+    with pytest.raises(errors.JaxTorchError, match="in layer 0"):
+        f = make_primitive(net, method=lambda net, x: net.layers(x), scan_layers="layers")
+        jax.jit(f.apply)(f.params(), normal(2, 4))
+
+
 def work_between(net, x, shift):
     for layer in net.layers:
         x = layer(x, shift=shift)[0].relu()
