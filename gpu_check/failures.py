@@ -70,14 +70,17 @@ def summary(outcomes: list[Outcome], settings: Mapping[str, str]) -> list[str]:
         lines.append(f"Left out, since {reason}: {', '.join(sorted(files))}")
 
     causes = _by_cause(in_state["failed"])
-    for tests in causes[:_CAUSES_SHOWN]:
+    # Wrong values have places of their own, so that errors cannot crowd them out.
+    errors = [tests for tests in causes if not is_failed_assertion(tests[0])]
+    shown = errors[:_CAUSES_SHOWN] + causes[len(errors) :][:_CAUSES_SHOWN]
+    for tests in shown:
         first = tests[0]
         command = [f"{name}={value}" for name, value in settings.items()]
         command += ["python3 -m pytest", shlex.quote(first.test)]
         place = f" (at {first.place})" if first.place else ""
         lines.append(f"{len(tests)} x {first.reason}{place}")
         lines.append(f"    {' '.join(command)}")
-    if rest := causes[_CAUSES_SHOWN:]:
+    if rest := [tests for tests in causes if tests not in shown]:
         lines.append(f"{sum(map(len, rest))} more failed, from {len(rest)} other causes.")
     return lines
 

@@ -12,6 +12,7 @@ class Results:
         folder.mkdir(parents=True, exist_ok=True)
         self._folder = folder
         self._summary: list[str] = []
+        self._append("summary.txt", f"=== {time.strftime('%Y-%m-%d %H:%M:%S')}\n")
 
     def log(self, text: str) -> None:
         print(text, end="", flush=True)

@@ -190,7 +190,7 @@ def _check_errors() -> None:
 
     f = make_primitive(fails, backend="eager", out_shapes=lambda x: x)
     try:
-        f(jnp.ones(2)).block_until_ready()
+        jax.jit(f)(jnp.ones(2)).block_until_ready()
     except Exception as error:
         if "LookupError: raised on purpose" not in str(error):
             raise

@@ -1,5 +1,6 @@
 """What the tests share. They run on whichever device JAX chooses."""
 
+import ctypes
 import importlib
 import os
 import re
@@ -52,9 +53,9 @@ def assert_close(actual, expected, rtol=1e-5, atol=1e-6):
 
 
 def lasting_log():
-    """Returns a list and its `append`. Tracing restores a list that the code reaches directly."""
+    """Returns a list and its `append`, hidden in C. Tracing restores a list that is within reach."""
     entries = []
-    return entries, entries.append
+    return entries, ctypes.PYFUNCTYPE(None, ctypes.py_object)(entries.append)
 
 
 def graph_of(run, *like):

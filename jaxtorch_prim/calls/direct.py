@@ -39,6 +39,26 @@ class _OwnGenerator(Exception):
     """A call that has a key has drawn from another generator than torch's global one."""
 
 
+class _Reach:
+    """The random generators that the code can get at."""
+
+    def __init__(self, walk: Walk) -> None:
+        self._walk = walk
+        self._nodes = [node for node in walk.nodes.values() if node.kind is kinds.GENERATOR]
+
+    @contextlib.contextmanager
+    def refusing_draws(self, guard: OperatorGuard) -> Iterator[None]:
+        """Raises if the code draws numbers that the key does not fix, and undoes those draws."""
+        watch = Watch(node.read_again(node.value) for node in self._nodes)
+        impurities: list[str] = []
+        with global_generators.kept(impurities, [self._walk]):
+            yield
+        for generator, state in guard.generators.items():
+            generator.set_state(state)
+        if watch.restore() or impurities or guard.generators:
+            raise _OwnGenerator
+
+
 class _Entry:
     """What the direct calls with one signature share."""
 
@@ -50,6 +70,7 @@ class _Entry:
         # The facts that a trace has shown, once a call has had to ask for one.
         self.facts: Facts | None = None
         self.runners: dict[Hashable, Runner] = {}
+        self.reach: _Reach | None = None
 
 
 class DirectCalls:
@@ -69,6 +90,8 @@ class DirectCalls:
         # They outlast a signature, so that a call at a new shape is not watched.
         self._runners: dict[Hashable, Runner] = {}
         self._latest: FlatCode | None = None
+        # Once a call has dropped a change, a trace must show that no other call would have read it.
+        self._has_left_state = False
 
     def __call__(self, call: Invocation) -> tuple[ResultLayout, list[jax.Array]] | None:
         """Returns the result's structure and all outputs, or None if XLA has to run the call."""
@@ -76,12 +99,14 @@ class DirectCalls:
         if place is None or (entry := self._entry(call.signature)).needs_compiling:
             return None
         try:
-            if entry.facts is None:
+            has_left_state = False
+            if entry.facts is None and not self._has_left_state:
                 try:
                     return self._run(entry, call, place, self._runners)
-                except (MissingKeyError, BufferUpdateError, LeftState, _OwnGenerator):
-                    pass
+                except (MissingKeyError, BufferUpdateError, LeftState, _OwnGenerator) as reason:
+                    has_left_state = isinstance(reason, LeftState)
             self._ask_a_trace(entry, call)
+            self._has_left_state |= has_left_state
             return self._run(entry, call, place, entry.runners)
         except CallsJax:  # A graph can hold a JAX function.
             entry.needs_compiling = True
@@ -129,8 +154,9 @@ class DirectCalls:
             nonlocal results
             if entry.outputs is None:  # Each call may return another structure.
                 results = ResultLayout(call.signature.x64)
-            if layout.has_key and entry.facts is None and guard.compares_weights:
-                with _refusing_other_generators(guard, self._reach(code)):
+            if layout.has_key and entry.facts is None:
+                entry.reach = entry.reach or _Reach(self._walk(code))
+                with entry.reach.refusing_draws(guard):
                     return code.run(guard, tensors, results)
             return code.run(guard, tensors, results)
 
@@ -142,20 +168,6 @@ class DirectCalls:
             check_output(code.describe_output(position), Spec.of(tensors[position]), expected)
         return results, place.arrays(tensors)
 
-    def _reach(self, code: FlatCode) -> Walk:
+    def _walk(self, code: FlatCode) -> Walk:
         is_bare = code.snapshot is self._empty
         return Walk({"function": self._code.function}) if is_bare else code.snapshot.walk
-
-
-@contextlib.contextmanager
-def _refusing_other_generators(guard: OperatorGuard, walk: Walk) -> Iterator[None]:
-    """Raises if the code draws numbers that the key does not fix, and puts the generators back."""
-    nodes = (node for node in walk.nodes.values() if node.kind is kinds.GENERATOR)
-    watch = Watch(node.read_again(node.value) for node in nodes)
-    impurities: list[str] = []
-    with global_generators.kept(impurities, [walk]):
-        yield
-    for generator, state in guard.generators.items():
-        generator.set_state(state)
-    if watch.restore() or impurities or guard.generators:
-        raise _OwnGenerator

@@ -66,7 +66,7 @@ class FlatCode:
         self.results = ResultLayout(signature.x64)
         # The buffers that the code sets afresh in each call, and that so hold no state.
         self.scratch_buffers: frozenset[str] = frozenset()
-        self.side_effects = SideEffects(snapshot)
+        self.side_effects = SideEffects(snapshot, gives_weights=bool(given))
         state_names = frozenset(layout.buffer_names)
         self._binding = Binding(
             options, state_names, bool(layout.parameter_names), code.withheld, {}

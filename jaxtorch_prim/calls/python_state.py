@@ -49,14 +49,16 @@ class Traced(NamedTuple):
     code: FlatCode
 
 
-def check_python_state(call: Traced, earlier: Traced) -> frozenset[str]:
+def check_python_state(call: Traced, earlier: Traced) -> None:
     """Raises if what `earlier` changes would alter the results of `call`, which may be the same.
 
-    Returns the buffers that they set, and that so hold no state.
+    Otherwise it tells the call's code which buffers hold no state, and what changes in every call.
     """
     sequence = _Sequence(call, earlier)
     if sequence.is_harmless():
-        return frozenset(sequence.assigned)
+        call.code.scratch_buffers |= sequence.assigned
+        call.code.side_effects.moving |= set(sequence.moving) if earlier is call else set()
+        return
     paths = [path.removeprefix("module.") for path in earlier.program.trace().changed]
     shown = ", ".join(f"'{path}'" for path in paths[:_MOST_PATHS_SHOWN])
     if sequence.assigned:
@@ -79,14 +81,16 @@ class _Sequence:
         self._call, self._earlier = call, earlier
         self._count = len(call.program.inputs)
         # A call that follows itself has the same weights, and another key and other arguments.
-        self._shared = call.code.layout.weight_count if earlier is call else 0
-        self._inputs = *call.program.inputs, *earlier.program.inputs[self._shared :]
-        self._first_earlier_argument = self._count + earlier.code.layout.weight_count - self._shared
+        self._same_weights = call.code.layout.weight_count if earlier is call else 0
+        self._inputs = *call.program.inputs, *earlier.program.inputs[self._same_weights :]
+        self._first_earlier_argument = (
+            self._count + earlier.code.layout.weight_count - self._same_weights
+        )
         self._facts = call.program.trace().facts | earlier.program.trace().facts
         self._device_type = call.program.origin.device_type
         # Found by the runs: the buffers that they set, and the paths that both calls change.
         self.assigned: set[str] = set()
-        self._moving: dict[str, Change] = {}
+        self.moving: dict[str, Change] = {}
         # What the earlier call assumes of its own arguments says nothing of the later one.
         self._earlier_checks: set[Node] = set()
 
@@ -97,13 +101,13 @@ class _Sequence:
         agrees, uses = self._with_counters(lambda path: True, ())
         if uses.has_stand_ins and (not agrees or uses.has_escaped or uses.comparisons):
             agrees = self._agrees(_leave) and self._counters_decide_nothing()
-        has_logs = any(change.appended for change in self._moving.values())
+        has_logs = any(change.appended for change in self.moving.values())
         # Code that raises past some count, as a solver with a limit does, returns nothing wrong.
         return bool(agrees) and (not has_logs or self._agrees(_lengthen) is not False)
 
     def _counters_decide_nothing(self) -> bool:
         """Tries both answers of each comparison of the numbers that change in every call."""
-        paths = {path for path, change in self._moving.items() if _is_number(change.new)}
+        paths = {path for path, change in self.moving.items() if _is_number(change.new)}
         pending: list[tuple[int, ...]] = [()] if paths else []
         for _ in range(_MOST_BRANCHES):
             if not pending:
@@ -173,7 +177,9 @@ class _Sequence:
         yield from candidates(())
         others = self._earlier.program.examples()
         for example in self._call.program.examples():
-            yield from candidates([[*example, *(others[0][self._shared :] if others else ())]])
+            yield from candidates(
+                [[*example, *(others[0][self._same_weights :] if others else ())]]
+            )
 
     def _reads_earlier_arguments(self, graph: Graph) -> bool:
         earlier = range(self._first_earlier_argument, len(self._inputs))
@@ -194,7 +200,7 @@ class _Sequence:
     ) -> Tensors:
         first = self._first_earlier_argument
         arguments = [_varied(tensor, scale) for tensor in tensors[first:]]
-        weights = *tensors[: self._shared], *tensors[self._count : first]
+        weights = *tensors[: self._same_weights], *tensors[self._count : first]
         states = global_generators.states() if self._facts.impurity else None
         earlier = self._earlier.code.rehearse(guard, [*weights, *arguments])
         self.assigned.update(earlier.assigned)
@@ -209,7 +215,7 @@ class _Sequence:
         interlude(earlier.changes)
         later = self._call.code.rehearse(guard, tensors[: self._count], earlier)
         paths = {change.path for change in earlier.changes}
-        self._moving = {change.path: change for change in later.changes if change.path in paths}
+        self.moving = {change.path: change for change in later.changes if change.path in paths}
         return self._compared(later)
 
     def _compared(self, run: Rehearsal) -> Tensors:

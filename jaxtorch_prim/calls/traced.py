@@ -24,8 +24,10 @@ from jaxtorch_prim.pytrees.skeleton import Path
 _CHURN_LIMIT = 16
 
 
-class _Entry(NamedTuple):
+class _Recorded(NamedTuple):
     traced: Traced
+    # For direct calls: an earlier program with the same graph, which is compiled already.
+    for_values: Call
     # For each path, how often a change to it has led to another graph.
     changes: collections.Counter[str]
 
@@ -51,13 +53,17 @@ class TracedCalls:
             flatten(tuple(example_args), "args", self._example_arrays, options.has_side_effect)
         self._code, self._options, self._out_shapes = code, options, out_shapes
         self._snapshots = snapshots
-        self._cache: dict[Signature, _Entry] = {}
+        self._cache: dict[Signature, _Recorded] = {}
         self._has_warned = False
 
     def lookup(self, call: Invocation) -> Traced:
         entry = self._cache.get(call.signature)
-        if entry is not None and self._still_holds(entry.traced, call.is_direct):
-            return entry.traced
+        if entry is None or not self._still_holds(entry, call.is_direct):
+            entry = self._new_entry(call, entry)
+            self._cache = with_entry(self._cache, call.signature, entry)
+        return entry.traced._replace(program=entry.for_values) if call.is_direct else entry.traced
+
+    def _new_entry(self, call: Invocation, entry: _Recorded | None) -> _Recorded:
         arrays = dict(zip(call.paths, call.operands, strict=True))
         layout, inputs = call.signature.layout, call.signature.inputs
         examples = Examples(self._code.module, layout, inputs, arrays, self._example_arrays)
@@ -67,16 +73,19 @@ class TracedCalls:
             examples.forget_arrays()
         if entry is None:
             self._warn_of_new_signatures(call.signature)
-        elif call.is_direct:
-            self._warn_of_new_graphs(entry, traced)
-        changes = entry.changes if entry else collections.Counter()
-        self._cache = with_entry(self._cache, call.signature, _Entry(traced, changes))
-        return traced
+            return _Recorded(traced, traced.program, collections.Counter())
+        if call.is_direct:
+            old = entry.for_values
+            if not old.origin.versions.change() and old.graph_key() == traced.program.graph_key():
+                return entry._replace(traced=traced)
+            self._warn_of_new_graphs(entry)
+        return _Recorded(traced, traced.program, entry.changes)
 
-    def _still_holds(self, traced: Traced, is_direct: bool) -> bool:
+    def _still_holds(self, entry: _Recorded, is_direct: bool) -> bool:
         if self._options.has_side_effect:  # It reads everything afresh when it runs.
             return True
-        if traced.code.snapshot.change() or traced.program.origin.versions.change():
+        traced, program = entry.traced, entry.for_values if is_direct else entry.traced.program
+        if traced.code.snapshot.change() or program.origin.versions.change():
             return False
         # A direct call that comes here has asked for compiled code, as a jitted function has.
         return is_direct or traced.program.records_the_same_graph()
@@ -119,19 +128,19 @@ class TracedCalls:
         if trace.changed:
             pairs = [(new, new), *pairs, *((later, new) for later in known[-1:])]
         for call, earlier in pairs:
-            call.code.scratch_buffers |= check_python_state(call, earlier)
+            check_python_state(call, earlier)
         return new
 
-    def _warn_of_new_graphs(self, entry: _Entry, new: Traced) -> None:
+    def _warn_of_new_graphs(self, entry: _Recorded) -> None:
         path = entry.traced.code.snapshot.change()
-        if path is None or new.program.graph_key() == entry.traced.program.graph_key():
+        if path is None:
             return
         entry.changes[path] += 1
         if entry.changes[path] == _CHURN_LIMIT:
             warnings.warn(
                 f"'{self._options.name}' keeps being traced and compiled again, because {path} "
                 "keeps changing. Pass it as an array argument, or keep it outside the module.",
-                stacklevel=6,
+                stacklevel=8,
             )
 
     def _warn_of_new_signatures(self, signature: Signature) -> None:
@@ -144,7 +153,7 @@ class TracedCalls:
             f"'{self._options.name}' keeps being traced and compiled again, because its signature "
             "keeps changing. Pass a Python number that varies as an array, with jnp.asarray, and "
             "pad arrays to a few fixed shapes.",
-            stacklevel=6,
+            stacklevel=8,
         )
 
 

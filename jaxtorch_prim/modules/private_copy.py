@@ -187,7 +187,8 @@ class PrivateCopy:
                 for hook in hooks:
                     tensor.register_hook(self.objects.of(hook))
             mark_as_parameter(tensor)
-            vars(tensor).update((k, v) for k, v in vars(original).items() if k not in vars(tensor))
+            attributes = self.objects.of(vars(original)).items()
+            vars(tensor).update((k, v) for k, v in attributes if k not in vars(tensor))
         error = partial(weight_rules.writes_to, slot, is_parallel)
         # Only runs ahead of time pay for a reference cycle through the guard.
         if guard.undo_log and slot.kind != PARAMETER and not is_parallel:

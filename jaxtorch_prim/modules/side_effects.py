@@ -1,9 +1,11 @@
 """What becomes of the changes that the code makes to Python objects, when it really runs.
 
 Logs reach the user's objects, and in a direct call counters do too. Any other change may be a cache
-of something that depends on the call's weights, so it ends with the call.
+of something that depends on the call's weights, so it ends with the call. What tells a counter from
+a cached integer is that it changes in the next call as well, which a trace can show.
 """
 
+import inspect
 import itertools
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -15,7 +17,7 @@ from jaxtorch_prim.guard.undo import without_set_up
 from jaxtorch_prim.modules.snapshot import Snapshot
 from jaxtorch_prim.objects import kinds
 from jaxtorch_prim.objects.copying import Copy
-from jaxtorch_prim.objects.parts import ITEMS, MISSING
+from jaxtorch_prim.objects.parts import DICT, ITEMS, MISSING
 from jaxtorch_prim.objects.walk import reachable
 from jaxtorch_prim.objects.watch import Change, Watch
 
@@ -31,16 +33,18 @@ class SideEffects:
     caller cannot keep those values, so it refuses to run its Python once the user has changed one.
     """
 
-    def __init__(self, snapshot: Snapshot) -> None:
+    def __init__(self, snapshot: Snapshot, *, gives_weights: bool) -> None:
         self._snapshot, self._shared = snapshot, snapshot.shared_watch
-        self._has_module = snapshot.module is not None
+        self._has_module, self._gives_weights = snapshot.module is not None, gives_weights
         # The paths that the code changed in its runs ahead of time, which were then checked.
         self.harmless: frozenset[str] = frozenset()
+        # Those of them that change in every call.
+        self.moving: frozenset[str] = frozenset()
         self._is_vetted = self.has_changed_state = False
 
     def vetted_by(self, traced: "SideEffects") -> None:
         """Lets direct calls make the changes that a trace of the same call has found harmless."""
-        self.harmless, self._is_vetted = traced.harmless, True
+        self.harmless, self.moving, self._is_vetted = traced.harmless, traced.moving, True
 
     def begin(self, is_direct: bool) -> Watch:
         """Returns a watch on the shared objects, for `end`."""
@@ -56,46 +60,72 @@ class SideEffects:
         if not (changes or shared):
             return
         shared = without_set_up(shared)
-        if is_direct and not self._is_vetted and not _are_bookkeeping([*changes, *shared]):
+        is_as_in_torch = not self._gives_weights and all(map(_is_plain, (*changes, *shared)))
+        if is_direct and not (self._is_vetted or is_as_in_torch):
             _undo(shared)
             raise LeftState
         if not is_direct:
+            self.harmless |= {change.path for change in shared if _is_filled(change)}
             self._refuse_new_settings(shared)
         own = [c for c in shared if c.path in self.harmless and c.node.kind is not kinds.GENERATOR]
         if self._has_module and any(_holds_tensors(change.new) for change in own):
             _undo(own)
-        if changes and (_are_bookkeeping(changes) if is_direct else self._are_logs(changes)):
+        if not is_direct:
+            changes = changes if self._are_logs(changes) else []
+        elif not is_as_in_torch:
+            changes = [c for c in changes if c.path in self.moving and _is_bookkeeping(c)]
+        if changes:
             write_back(copy, changes)
         self.has_changed_state = True
 
     def _are_logs(self, changes: list[Change]) -> bool:
         """A compiled call's copy counts from the same number each time, so only logs matter."""
         is_append = all(change.appended for change in changes)
-        return is_append and (not self._has_module or _are_bookkeeping(changes))
+        return is_append and (not self._has_module or all(map(_is_bookkeeping, changes)))
 
     def _refuse_new_settings(self, changes: Iterable[Change]) -> None:
         for change in without_set_up(list(changes)):
-            # A new entry, or one that was None, is most likely a library's cache.
-            is_setting = change.old is not MISSING and change.old is not None
-            is_setting = is_setting and not change.appended
-            is_setting = is_setting and not isinstance(change.node.value, set)
-            is_setting = is_setting and change.node.kind is not kinds.GENERATOR
-            if is_setting and change.path not in self.harmless:
+            if change.path not in self.harmless and self._is_setting(change):
                 raise StaleTraceError(
                     f"'{change.path}' has changed since this call was traced, and the call must "
-                    "now run its Python. That value belongs to a class or to another Python "
-                    "module, so the call could not keep the old one. Trace the caller again after "
-                    "jax.clear_caches(), or pass the value as an argument."
+                    "now run its Python. A class leads to that value, by an attribute or a "
+                    "method's global, or else another Python module does, so the call could not "
+                    "keep the old one. Keep the value on the module or pass it as an argument, or "
+                    "trace the caller again after jax.clear_caches()."
                 )
 
-
-def _are_bookkeeping(changes: Iterable[Change]) -> bool:
-    """Whether each of them moves integers, or appends something that is no tensor to a list."""
-    for change in changes:
-        is_log = bool(change.appended) and not _holds_tensors(change.appended)
-        if not (is_log or _is_count(change)):
+    def _is_setting(self, change: Change) -> bool:
+        node, names = change.node, self._snapshot.walk.names
+        if isinstance(node.value, set) or node.kind is kinds.GENERATOR:
             return False
-    return True
+        # The code takes other entries by their names, as from a script's `args`, and not this one.
+        is_unnamed = type(change.key) is str and change.key not in names
+        if is_unnamed and not names.isdisjoint(node.children):
+            return False
+        if not _is_filled(change):
+            return True
+        # Libraries fill their caches at any time, but seldom with plain numbers.
+        values = change.appended or (change.new,)
+        is_new_entry = change.old is MISSING and type(change.key) is not str
+        return not is_new_entry and all(type(value) in (int, float) for value in values)
+
+
+def _is_filled(change: Change) -> bool:
+    """Whether it only adds something, or replaces None."""
+    return change.old is MISSING or change.old is None or bool(change.appended)
+
+
+def _is_bookkeeping(change: Change) -> bool:
+    """Whether it moves integers, or appends something that is no tensor to a list."""
+    return _is_count(change) or (bool(change.appended) and not _holds_tensors(change.appended))
+
+
+def _is_plain(change: Change) -> bool:
+    """Whether it is bookkeeping in a place that was there before, if only on the class."""
+    old, node = change.old, change.node
+    if old is MISSING and node.key is DICT and node.parent is not None:
+        old = inspect.getattr_static(type(node.parent.value), change.key, MISSING)
+    return _is_bookkeeping(change._replace(old=old)) and old is not MISSING
 
 
 def _is_count(change: Change) -> bool:

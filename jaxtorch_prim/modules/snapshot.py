@@ -1,7 +1,7 @@
 """The user's function and module, and all that they reach, as they were at one moment.
 
-Their code never runs on the user's module. It runs on a private copy that is made from a snapshot,
-so a compiled caller keeps what it saw, however much later it needs the Python.
+Their code runs on a private copy that is made from a snapshot, so a compiled caller keeps what it
+saw, however much later it needs the Python. Only what a class leads to is left out of the copy.
 """
 
 import operator
@@ -23,6 +23,7 @@ from jaxtorch_prim.objects.watch import Watch
 Mode = dict[str, bool] | bool
 
 _REQUIRES_GRAD = operator.attrgetter("requires_grad")
+_LAYOUT_READERS: Any = torch.Tensor.size, torch.Tensor.stride, torch.Tensor.storage_offset
 
 
 class Snapshot:
@@ -48,6 +49,9 @@ class Snapshot:
         self._tensors = [slot.tensor for slot in self.weights.values()]
         hooks = [table for table in map(gradient_hook_table, self._tensors) if table is not None]
         roots = {"module": module, "function": function, **statics, "gradient hooks": hooks}
+        self._attributes = [*map(vars, self._tensors)]
+        roots["attributes of weights"] = [*filter(None, self._attributes)]
+        self._strided = [*filter(_has_strides, self._tensors)]
         self.walk = Walk(roots, names=[function] if isinstance(function, str) else [])
         nodes = self.walk.nodes
         parts = {} if module is None else dict(module.named_modules())
@@ -81,6 +85,9 @@ class Snapshot:
         """Returns what a user can change about the weights, apart from their values."""
         tensors = self._tensors
         state = [*map(storage_id, tensors), *map(_REQUIRES_GRAD, tensors)]
+        for read in _LAYOUT_READERS:
+            state += map(read, self._strided)
+        state += map(len, self._attributes)
         state += map(id, map(gradient_hook_table, tensors))
         state += (id(slot.table[slot.attribute]) for slot in self._scripted_slots)
         return state
@@ -122,6 +129,11 @@ class Snapshot:
             if is_given or wanted not in (None, weights.is_training(node.value)):
                 return _route(node)
         return None
+
+
+def _has_strides(tensor: torch.Tensor) -> bool:
+    is_plain = type(tensor) in (torch.Tensor, nn.Parameter)
+    return is_plain and tensor.layout == torch.strided and not tensor.is_nested
 
 
 def _route(node: Node) -> str:

@@ -1,9 +1,10 @@
 """The kinds of object whose parts are fixed, so that a copy has to be built from its parts."""
 
 import functools
+import gc
 import types
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from jaxtorch_prim.objects.mutable import Global
@@ -12,6 +13,7 @@ from jaxtorch_prim.objects.parts import DICT, VALUE, Children, Field, Kind, Role
 _FUNCTION = Field("function", Role.INTERNAL)
 _ARGUMENTS = Field("args", Role.ATTRIBUTE)
 _SELF = Field("self", Role.VARIABLE)
+_BUILTIN_MEMBERS = types.MethodDescriptorType, types.WrapperDescriptorType
 
 
 class _Immutable(Kind):
@@ -70,6 +72,39 @@ class Method(_Immutable):
 
     def rebuilt(self, value: Any, children: Children) -> Any:
         return types.MethodType(children[_FUNCTION], children[_SELF])
+
+
+class BuiltinMethod(_Immutable):
+    """Such as `items.append`."""
+
+    def children(self, value: Any) -> Children:
+        return {_SELF: value.__self__}
+
+    def rebuilt(self, value: Any, children: Children) -> Any:
+        owner = children[_SELF]
+        members = (vars(base).get(value.__name__) for base in type(owner).__mro__)
+        return next(x for x in members if isinstance(x, _BUILTIN_MEMBERS)).__get__(owner)
+
+
+class DictView(_Immutable):
+    """A mapping proxy, or a dict's keys, values or items. `make` takes one of a dict."""
+
+    def __init__(self, make: Callable[[Any], Any]) -> None:
+        self._make = make
+
+    def children(self, value: Any) -> Children:
+        # Python offers no other way from a view to its dict.
+        return {VALUE: gc.get_referents(value)[0]}
+
+    def rebuilt(self, value: Any, children: Children) -> Any:
+        return self._make(children[VALUE])
+
+
+class ObjectArray(Kind):
+    """It is never copied, and so neither is what it holds."""
+
+    def children(self, value: Any) -> Children:
+        return dict(enumerate(value.flat))
 
 
 class Partial(_Immutable):

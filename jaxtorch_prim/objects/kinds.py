@@ -4,6 +4,7 @@ import collections
 import functools
 import random
 import sys
+import threading
 import types
 import weakref
 from typing import Any
@@ -25,9 +26,10 @@ from jaxtorch_prim.objects.parts import (
 MOST_ITEMS = 100_000
 
 # Their code names none of the user's objects, and their objects hold none for that code to use.
-# A Triton kernel fills its own attributes as it compiles, which is no state of the user's.
+# Triton's kernels, SymPy's expressions and progress bars keep state that is not the user's.
 _OPAQUE_PACKAGES = frozenset(
-    {"torch", "triton", "numpy", "jax", "jaxlib", "jaxtorch_prim", *sys.stdlib_module_names}
+    {"torch", "triton", "sympy", "tqdm", "numpy", "jax", "jaxlib", "jaxtorch_prim"}
+    | sys.stdlib_module_names
 )
 # But the objects of these modules exist to hold the user's.
 _OPEN_MODULES = (
@@ -53,15 +55,24 @@ CLASS, FUNCTION, GENERATOR, GLOBAL = (
 MEMOISED = immutable.Wrapper("__wrapped__")
 # These have no parts of their own. A walk goes on from a Python module by the names in the code.
 TENSOR, PYTHON_MODULE = Kind(), Kind()
-_ARRAY = mutable.Array()
+ARRAY, _OBJECT_ARRAY = mutable.Array(), immutable.ObjectArray()
+_BUILTIN_METHOD = immutable.BuiltinMethod()
 
 _BY_CLASS: dict[Any, Kind] = {
     types.FunctionType: FUNCTION,
     types.MethodType: immutable.Method(),
+    types.BuiltinMethodType: _BUILTIN_METHOD,
+    types.MethodWrapperType: _BUILTIN_METHOD,
+    types.MappingProxyType: immutable.DictView(types.MappingProxyType),
+    **{
+        type(make(cls())): immutable.DictView(make)
+        for cls in (dict, collections.OrderedDict)
+        for make in (cls.keys, cls.values, cls.items)
+    },
     types.CellType: mutable.Cell(),
     functools.partial: immutable.Partial(),
     Global: GLOBAL,
-    np.ndarray: _ARRAY,
+    np.ndarray: ARRAY,
     np.random.Generator: GENERATOR,
     np.random.RandomState: GENERATOR,
     random.Random: GENERATOR,
@@ -90,8 +101,12 @@ def kind_of(value: Any) -> Kind | None:
         return None if kind.base and kind.base.__len__(value) > MOST_ITEMS else kind
     if kind is CLASS:
         return None if is_opaque(value.__module__) else kind
-    if kind is _ARRAY:
-        return kind if 0 < value.size <= MOST_ITEMS and not value.dtype.hasobject else None
+    if kind is ARRAY:
+        kind = _OBJECT_ARRAY if value.dtype.hasobject else ARRAY
+        return kind if 0 < value.size <= MOST_ITEMS else None
+    if kind is _BUILTIN_METHOD:
+        # A built-in function has its Python module there, and a class method its class.
+        return None if kind_of(value.__self__) in (None, PYTHON_MODULE, CLASS) else kind
     if kind is GENERATOR:
         # Other threads draw from those too, so `guard/global_generators.py` looks after them.
         return None if value in GLOBAL_GENERATOR_OBJECTS else kind
@@ -108,7 +123,8 @@ def _kind_of_class(cls: type) -> Kind | None:
     for base, kind in _BY_BASE.items():
         if issubclass(cls, base):
             return kind
-    if issubclass(cls, tuple(ATOMS)) or is_scripted_class(cls):
+    # A thread changes its attributes at any moment.
+    if issubclass(cls, (*ATOMS, threading.Thread)) or is_scripted_class(cls):
         return None
     is_users = not all(is_opaque(base.__module__) for base in cls.__mro__)
     is_open = is_users or str(cls.__module__).startswith(_OPEN_MODULES)

@@ -27,12 +27,16 @@ from jaxtorch_prim.objects.parts import ATOMS, CLASS_OF, DICT, VALUE, Children, 
 
 # What the walk meets may be a whole data set. Modules and their own attributes are not counted.
 MOST_OBJECTS = 10_000
+# Every direct call compares the bytes of these NumPy arrays.
+MOST_ARRAY_BYTES = 2 << 20
 
 # Python and torch call these, so the user's code need not name them.
 _ENTRY_POINTS = "forward", "backward", "setup_context", "jvp", "train"
 _CONSTRUCTORS = "__init__", "__new__", "__post_init__"
-_NOT_FOR_A_CALL = "__init_subclass__", "__repr__", "__reduce__", "__getstate__", "__setstate__"
-_CLASS = CLASS_OF
+_NOT_FOR_A_CALL = (
+    *("__init_subclass__", "__repr__", "__reduce__", "__getstate__", "__setstate__"),
+    *("__annotate__", "__annotate_func__"),
+)
 _SUPER = Field("__class__", Role.VARIABLE)
 
 
@@ -98,6 +102,7 @@ class Walk:
         # The members that are followed as soon as their name occurs.
         self._waiting: dict[str, list[Node]] = collections.defaultdict(list)
         self._counts = {False: 0, True: 0}
+        self._array_bytes = 0
         self._classes: set[type] = set()
         self._constructed: set[int] = set()
         table = dict(roots)
@@ -126,10 +131,11 @@ class Walk:
         else:
             is_shared = is_shared or (node.parent is not None and not kind.can_copy(value))
             for key, child in node.children.items():
-                if type(child) not in ATOMS and key is not _CLASS:
+                if type(child) not in ATOMS and key is not CLASS_OF:
                     self._meet(node, key, child, is_shared or _is_imported(node, child))
                 if type(key) not in ATOMS and type(key) is not Field:
                     self._meet(node, key, key, is_shared)
+            self._share_keys(node)
         if type(value) is np.ndarray:
             self._meet(node, VALUE, value.base, True)
         elif self._follows_code and kind is kinds.FUNCTION:
@@ -137,6 +143,20 @@ class Walk:
         elif self._follows_code and type(value) not in self._classes:
             self._classes.add(type(value))
             self._meet_classes(node, type(value))
+
+    def _share_keys(self, node: Node) -> None:
+        """A key whose hash is of its contents is a value. A half-made copy of it has no hash."""
+        if getattr(node.kind, "is_mapping", False):
+            keys = [
+                key for key in node.children if type(key) not in ATOMS and type(key) is not Field
+            ]
+        else:
+            keys = [*node.value] if type(node.value) in (set, frozenset) else []
+        for key in keys:
+            if type(key) is tuple:
+                keys += key
+            elif type(kind_of(key)) is Instance and type(key).__hash__ is not object.__hash__:
+                self._meet(node, key, key, not isinstance(key, nn.Module))
 
     def _meet(self, parent: Node, key: Any, value: Any, is_shared: bool) -> None:
         node = self.nodes.get(id(value))
@@ -150,13 +170,17 @@ class Walk:
         node.referrers.append(parent)
         if is_shared and node.shared_by is None:
             self._share(parent, key, node)
-        if node.kind is kinds.CLASS and key is not _CLASS:
+        if node.kind is kinds.CLASS and key is not CLASS_OF:
             self._follow_constructors(node)
 
     def _has_room(self, parent: Node, value: Any, kind: Kind, is_shared: bool) -> bool:
         if kind is kinds.CLASS or kind is kinds.PYTHON_MODULE:
             name = value.__module__ if kind is kinds.CLASS else vars(value).get("__name__")
             return self._follows_code and not is_opaque(name)
+        if kind is kinds.ARRAY:
+            if self._array_bytes + value.nbytes > MOST_ARRAY_BYTES:
+                return False
+            self._array_bytes += value.nbytes
         is_module = issubclass(type(value), nn.Module)
         if is_module or issubclass(type(parent.value), nn.Module) or owning_module(parent):
             return True
@@ -206,7 +230,7 @@ class Walk:
 
     def _meet_classes(self, node: Node, cls: type) -> None:
         for base in cls.__mro__:
-            self._meet(node, _CLASS, base, True)
+            self._meet(node, CLASS_OF, base, True)
 
     def _follow_constructors(self, node: Node) -> None:
         """For a class that the code holds or names, and so may make objects of."""

@@ -38,6 +38,10 @@ ROUTES = {
     "closure": lambda layer: lambda: layer,
     "default": lambda layer: lambda layer=layer: layer,
     "global": through_a_global,
+    "built-in method": lambda layer: functools.partial({"key": layer}.get, "key"),
+    "method wrapper": lambda layer: functools.partial((layer,).__getitem__, 0),
+    "mapping proxy": lambda layer: lambda m=types.MappingProxyType({0: layer}): m[0],  # noqa: B008
+    "dict view": lambda layer: lambda view={0: layer}.values(): next(iter(view)),
     "method": lambda layer: Holder(layer).get,
     "partial": lambda layer: functools.partial(lambda pair: pair[1], (0, layer)),
     "key": lambda layer: functools.partial(lambda table: next(iter(table)), {layer: 0}),

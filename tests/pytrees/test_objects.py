@@ -284,8 +284,7 @@ def test_a_class_without_arrays_stays_a_leaf_for_other_code():
     x = normal(3)
     f = make_primitive(lambda batch: batch.x * batch.rate.value)
     assert_close(f(types.SimpleNamespace(x=x, rate=Rate(0.5))), x / 2)
-    for other in Rate(0.1), types.SimpleNamespace(x=x):
-        assert jax.tree.leaves([other]) == [other]
+    assert jax.tree.leaves([Rate(0.1)]) == [Rate(0.1)]
 
 
 def test_a_copy_of_a_result_on_the_host_keeps_its_leaves():

@@ -94,8 +94,9 @@ def threads():
             x = np.full(4, -ticket if injected else ticket, np.float32)
             try:
                 result = np.asarray(draw.choice(callers)(params, x))
-            except (RuntimeError, ValueError) as error:
-                if not injected or f"InjectedError: ticket {ticket}." not in str(error):
+            except (InjectedError, RuntimeError, ValueError) as error:
+                text = f"{type(error).__name__}: {error}"
+                if not injected or f"InjectedError: ticket {ticket}." not in text:
                     raise
             else:
                 assert not injected, "an exception was lost"

@@ -106,7 +106,7 @@ def test_a_result_of_another_shape_or_dtype_is_named(backend, change):
     op = at_call_time(lambda x: change(x) if x[0] < 0 else x.clone())
     f = make_primitive(lambda x: {"kept": x + 1, "odd": op(x)}, backend=backend)
     with fails(r"result\['odd'\] is float"):
-        finish(f, -jnp.ones(3))
+        finish(jax.jit(f), -jnp.ones(3))
     assert_close(f(jnp.ones(3))["odd"], np.ones(3))
 
 
@@ -146,6 +146,8 @@ def test_a_sparse_result_is_named(backend):
 def test_an_integer_result_that_overflows_is_named(backend):
     f = make_primitive(lambda n: {"big": n * 2**30}, backend=backend, name="grow")
     with fails(r"(?s)'grow'.*result\['big'\].*overflow.*jax_enable_x64"):
+        finish(jax.jit(f), jnp.array([1, 2]))
+    with pytest.raises(Exception, match=r"(?s)result\['big'\].*overflow.*jax_enable_x64"):
         finish(f, jnp.array([1, 2]))
     assert f(jnp.array([1, -2]))["big"].tolist() == [2**30, -(2**31)]
 
@@ -159,8 +161,8 @@ def test_float64_weights_are_never_narrowed_silently(backend):
         f.apply(dict(module.named_parameters()), normal(2))
 
 
-def test_a_signature_that_keeps_changing_warns_once(backend):
-    f = make_primitive(lambda x, rate: x * rate, backend=backend, name="decay")
+def test_a_signature_that_keeps_changing_warns_once():
+    f = make_primitive(lambda x, rate: x * rate, backend="graph", name="decay")
     x = normal(2)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")

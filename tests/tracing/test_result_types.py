@@ -97,7 +97,7 @@ def test_the_default_dtype_counts():
         assert_recorded_as_run(lambda x: [x / 2, x.sin()], x)
 
 
-def test_a_backend_switch_counts(monkeypatch):
+def test_a_backend_switch_counts():
     """The CPU's own kernel has no channels-last form in three dimensions. oneDNN's has."""
 
     def code(x):
@@ -106,9 +106,9 @@ def test_a_backend_switch_counts(monkeypatch):
 
     x, strides = torch.ones(2, 4, 5, 5, 5), set()
     for is_enabled in True, False:
-        monkeypatch.setattr(torch.backends.mkldnn, "enabled", is_enabled)
-        assert_recorded_as_run(code, x)
-        strides.add(code(x)[0].stride())
+        with torch.backends.mkldnn.flags(is_enabled, allow_tf32=None):
+            assert_recorded_as_run(code, x)
+            strides.add(code(x)[0].stride())
     assert len(strides) == 2
 
 
