@@ -53,7 +53,7 @@ def assert_close(actual, expected, rtol=1e-5, atol=1e-6):
 
 
 def lasting_log():
-    """Returns a list and its `append`, hidden in C. Tracing restores a list that is within reach."""
+    """Returns a list and its `append`, hidden in C. Tracing restores a list within reach."""
     entries = []
     return entries, ctypes.PYFUNCTYPE(None, ctypes.py_object)(entries.append)
 

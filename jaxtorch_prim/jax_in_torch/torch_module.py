@@ -73,7 +73,7 @@ class JaxModule(nn.Module):
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
         tensors = [getattr(self.get_submodule(prefix), name) for prefix, name in self._places]
         mode = None if self.training == self._first_mode else self.training
-        modes = [] if mode is None else [((), mode)]
+        modes: list[tuple[Path, bool]] = [] if mode is None else [((), mode)]
         modes += _modes_of_parts(self, mode)
         seed = None
         if self._function.code.takes_key and "key" not in kwargs:

@@ -3,6 +3,7 @@
 import functools
 import types
 import weakref
+from operator import getitem
 
 import jax
 import jax.numpy as jnp
@@ -40,8 +41,10 @@ ROUTES = {
     "global": through_a_global,
     "built-in method": lambda layer: functools.partial({"key": layer}.get, "key"),
     "method wrapper": lambda layer: functools.partial((layer,).__getitem__, 0),
-    "mapping proxy": lambda layer: lambda m=types.MappingProxyType({0: layer}): m[0],  # noqa: B008
-    "dict view": lambda layer: lambda view={0: layer}.values(): next(iter(view)),
+    "mapping proxy": lambda layer: functools.partial(
+        getitem, types.MappingProxyType({0: layer}), 0
+    ),
+    "dict view": lambda layer: functools.partial(lambda x: next(iter(x)), {0: layer}.values()),
     "method": lambda layer: Holder(layer).get,
     "partial": lambda layer: functools.partial(lambda pair: pair[1], (0, layer)),
     "key": lambda layer: functools.partial(lambda table: next(iter(table)), {layer: 0}),
