@@ -21,6 +21,7 @@ ELSEWHERE = {
     "compile_library",
     "uses_cudnn",
     "abandon_capture",
+    "without_real_kernels",
 }
 
 
