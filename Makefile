@@ -21,7 +21,7 @@ export PYTHONPATH := $(CURDIR)$(if $(PYTHONPATH),:$(PYTHONPATH))
 WITH_SCRIPTS = PATH="$$(dirname "$$(command -v "$(PYTHON)")"):$$PATH"
 
 .PHONY: help demo test test-all test-cuda build wheel lint lint-python lint-types lint-cpp bench \
-	conformance fuzz stress sanitize gpu-check rehearse docs clean
+	conformance fuzz fuzz-scenarios stress sanitize gpu-check rehearse docs clean
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "make %-12s %s\n", $$1, $$2}' Makefile
@@ -63,6 +63,9 @@ conformance: $(call extra,test) build ## Compare with PyTorch, operator by opera
 
 fuzz: $(call extra,test) build ## Compare with PyTorch, on 5,000 generated programs
 	"$(PYTHON)" -m conformance.fuzz $(ARGS)
+
+fuzz-scenarios: $(call extra,test) build ## The same, on 2,000 generated scripts that change a module
+	"$(PYTHON)" -m conformance.scenarios $(ARGS)
 
 stress: $(call extra,test) build ## Run the long stress test
 	"$(PYTHON)" tests/safety/stress.py $(ARGS)

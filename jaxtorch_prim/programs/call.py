@@ -21,7 +21,11 @@ from jaxtorch_prim.passes.mixing import mixing_operator
 from jaxtorch_prim.programs import residuals
 from jaxtorch_prim.programs.axes import Axis, resized
 from jaxtorch_prim.programs.batch import PROMISE, batch_axis
-from jaxtorch_prim.programs.derivatives import DerivedByAutograd, check_ignores_requires_grad
+from jaxtorch_prim.programs.derivatives import (
+    DerivedByAutograd,
+    check_ignores_requires_grad,
+    has_one_graph,
+)
 from jaxtorch_prim.programs.joint import JointTrace
 from jaxtorch_prim.programs.origin import Origin
 from jaxtorch_prim.programs.program import Derived, Indices, Program, Widened
@@ -246,8 +250,9 @@ class Call(DerivedByAutograd):
             return
         trace = self.trace()
         runs_graph = trace.graph and self.origin.options.backend.runs_graphs
-        if not runs_graph and trace.outputs is not None:
-            check_ignores_requires_grad(self, self.origin.device_type, wrt)
+        device_type, has_run = self.origin.device_type, trace.outputs is not None
+        if has_run and not runs_graph and not has_one_graph(self, device_type, wrt):
+            check_ignores_requires_grad(self, device_type, wrt)
         self._checked_inputs.add(wrt)
 
     def outputs_with_tangents(self, wrt: Indices) -> Indices:

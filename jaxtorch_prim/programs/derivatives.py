@@ -69,6 +69,19 @@ def check_unchanged(call: Program, device_type: str, now: Graph, wrt: Indices) -
         check_ignores_requires_grad(call, device_type, wrt)
 
 
+def has_one_graph(call: Program, device_type: str, wrt: Indices) -> bool:
+    """Whether recordings show that the code ignores whether these inputs require gradients."""
+
+    def under_autograd(guard: OperatorGuard, tensors: Tensors) -> Tensors:
+        return call(guard, tracked(guard, tensors, wrt))
+
+    then = call.trace(device_type)
+    if then.graph is None:
+        return False
+    now = record(under_autograd, call.inputs, device_type, then.facts, then.assumptions).graph
+    return now is not None and same_function(then.graph, now)
+
+
 def check_ignores_requires_grad(call: Program, device_type: str, wrt: Indices) -> None:
     """Raises if the code's results in a trial change once these inputs require gradients."""
 

@@ -44,6 +44,11 @@ CODE = {
         lambda t: t.sin() * torch.rand_like(t), x, use_reentrant=False
     ),
 }
+# Every other pair has a value.
+REFUSED = {
+    "leaves torch": {"grad", "jvp", "hessian"},
+    "leaves torch in its backward": {"jvp", "hessian"},
+}
 TRANSFORMS = {
     "value": lambda f, x: f(x),
     "grad": lambda f, x: jax.grad(lambda x: f(x).sum())(x),
@@ -68,7 +73,7 @@ def test_transformations_in_any_order(code, backend):
         return make_primitive(CODE[code], backend=backend)
 
     alone = {name: outcome(name, wrap()) for name in TRANSFORMS}
-    assert isinstance(alone["value"], list)
+    assert {name for name in alone if isinstance(alone[name], str)} == REFUSED.get(code, set())
     order = random.Random(code).sample(list(TRANSFORMS), len(TRANSFORMS))
     # Between them, the two put each transformation both before and after each other one.
     for names in (order, order[::-1]):

@@ -1,0 +1,1 @@
+"""Generated scripts that call a module through JAX, and change it between the calls."""
