@@ -33,10 +33,9 @@ T5 = {"d_kv": 8, "d_ff": 8, "num_decoder_layers": 1, "decoder_start_token_id": 0
 EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 8}
 PATCHES = {"image_size": 16, "patch_size": 8}
 
+PLAIN = "llama mistral qwen2 qwen3 gemma gemma2 olmo olmo2 phi phi3 gpt2 gpt_neox stablelm cohere"
 CAUSAL = {
-    **dict.fromkeys(["llama", "mistral", "qwen2", "qwen3", "gemma", "gemma2", "olmo", "olmo2"], {}),
-    **dict.fromkeys(["phi", "phi3", "gpt2", "gpt_neox", "stablelm", "starcoder2", "cohere"], {}),
-    **dict.fromkeys(["granite", "gpt_bigcode"], {}),
+    **{name: {} for name in [*PLAIN.split(), "starcoder2", "granite", "gpt_bigcode"]},
     "opt": {"ffn_dim": 8, "word_embed_proj_dim": 16},
     "gptj": {"rotary_dim": 4},
     "mixtral": {"num_local_experts": 4, **EXPERTS},
@@ -44,7 +43,7 @@ CAUSAL = {
     "mamba": {"state_size": 2},
 }
 MASKED = {
-    **dict.fromkeys(["bert", "roberta", "deberta-v2", "mpnet", "roformer"], {}),
+    **{name: {} for name in ["bert", "roberta", "deberta-v2", "mpnet", "roformer"]},
     "albert": {"embedding_size": 8},
     "electra": {"embedding_size": 8},
     "distilbert": {"hidden_dim": 8},
@@ -54,8 +53,8 @@ SEQUENCE_TO_SEQUENCE = {
     "t5": T5,
 }
 VISION = {
-    **dict.fromkeys(["vit", "deit", "dinov2"], PATCHES),
-    "convnext": {"hidden_sizes": [4, 8], "depths": [1, 1], "num_stages": 2},
+    **dict.fromkeys(["vit", "vit_msn", "dinov2"], PATCHES),
+    "convnext": {"hidden_sizes": [8, 8], "depths": [1, 1], "num_stages": 2},
     "resnet": {"hidden_sizes": [8, 8], "depths": [1, 1], "embedding_size": 4},
 }
 
