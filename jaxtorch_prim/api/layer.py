@@ -140,7 +140,7 @@ class Layer:
             return self._flags
         snapshot = Snapshot(None, self._modules[0], not evaluates, {})
         copy = PrivateCopy(
-            snapshot, Binding(self._wrapper._options, frozenset(), False, frozenset(), {})
+            snapshot, Binding(self._wrapper._options, frozenset(), False, False, frozenset(), {})
         )
         shared = Watch(snapshot.shared)
         copy.set_mode()

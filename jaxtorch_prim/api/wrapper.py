@@ -16,9 +16,11 @@ from jax.extend.core import Primitive
 from jax.sharding import Sharding
 from torch import nn
 
+from jaxtorch_prim._compat.jax_internals import is_transforming, is_under_vmap
 from jaxtorch_prim.backends.registry import BACKENDS
 from jaxtorch_prim.calls.any_size import call_at_any_size
 from jaxtorch_prim.calls.direct import DirectCalls
+from jaxtorch_prim.calls.gradient_hooks import HookedParameters, hooked_parameters
 from jaxtorch_prim.calls.results import ResultLayout
 from jaxtorch_prim.calls.signatures import CallParser, Invocation
 from jaxtorch_prim.calls.traced import TracedCalls
@@ -97,6 +99,7 @@ class TorchPrimitive:
         parts = {name: part for name, part in parts.items() if hasattr(part, "training")}
         self._parts = [part for name, part in parts.items() if name in mode]
         self._flags = [mode[name] for name in parts if name in mode]
+        self._hook_calls: dict[HookedParameters, TorchPrimitive] = {}
         self._scanned = None
         if code.scan_layers:
             wrap = functools.partial(TorchPrimitive, out_shapes=None)
@@ -255,8 +258,11 @@ class TorchPrimitive:
         self._warn_if_mode_changed()
         return Outcome(*self._scanned(*call), None) if self._scanned else self._run(*call)
 
-    def _run(self, *call: Any) -> Outcome:
-        """Takes the parameters, the buffers, the key, the arguments and the keywords."""
+    def _run(self, params: Weights, buffers: Weights, rng: Any, *arguments: Any) -> Outcome:
+        """The arguments are a tuple and a dict of keywords."""
+        if params and is_transforming() and not isinstance(self._code.function, HookedParameters):
+            params = self._through_hooks(params, buffers, rng)
+        call = params, buffers, rng, *arguments
         try:
             invocation = self._parser.parse(*call)
         except SymbolicShape:
@@ -270,6 +276,19 @@ class TorchPrimitive:
             if again.signature == invocation.signature:
                 raise
         return self._invoke(again)
+
+    def _through_hooks(self, params: Weights, buffers: Weights, rng: Any) -> Weights:
+        function = hooked_parameters(self._module("apply"), params)
+        if not function.names or self._options.has_side_effect:
+            return params
+        if function not in self._hook_calls:
+            code = dataclasses.replace(self._code, function=function, scan_layers=())
+            options = dataclasses.replace(self._options, data_parallel=False, vmap_method="auto")
+            self._hook_calls[function] = TorchPrimitive(code, options, None)
+        # A hook may read any weight. A key for each row would give this call rows.
+        given = {**jax.lax.stop_gradient(dict(params)), **{n: params[n] for n in function.names}}
+        key = None if is_under_vmap() else rng
+        return {**params, **self._hook_calls[function]._run(given, buffers, key, (), {}).result}
 
     def _invoke(self, call: Invocation) -> Outcome:
         layout = call.signature.layout

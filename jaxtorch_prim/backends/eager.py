@@ -21,7 +21,7 @@ from jaxtorch_prim.guard.facts import Discovery, Facts, with_discoveries
 from jaxtorch_prim.guard.operator_guard import OperatorGuard, Tensors
 from jaxtorch_prim.guard.unwatched import Unwatched, may_run_unwatched
 from jaxtorch_prim.ir.draws import finish_queued_work
-from jaxtorch_prim.programs.call import Call
+from jaxtorch_prim.programs.call import Call, UnseenChange
 from jaxtorch_prim.programs.origin import CallLayout
 from jaxtorch_prim.programs.program import Program
 from jaxtorch_prim.runtime.plan import Plan
@@ -75,10 +75,13 @@ class Runner:
         return runner
 
     def run(self, program: Run, *operands: torch.Tensor) -> Tensors:
+        attempt = functools.partial(self._attempt, program, operands)
         with clean_thread_state(), forbid_jax(), uncompiled:
-            return with_discoveries(
-                functools.partial(self._attempt, program, operands), self._facts
-            )
+            while True:
+                try:
+                    return with_discoveries(attempt, self._facts)
+                except UnseenChange as unseen:
+                    unseen.check(unseen.program)
 
     def _attempt(self, program: Run, operands: Tensors, facts: Facts) -> Tensors:
         if facts.has_unusual_tape and not self._facts.has_unusual_tape:

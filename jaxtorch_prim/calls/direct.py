@@ -100,7 +100,8 @@ class DirectCalls:
             return None
         try:
             has_left_state = False
-            if entry.facts is None and not self._has_left_state:
+            may_read_state = self._has_left_state or self._traced.sibling.writers()
+            if entry.facts is None and not may_read_state:
                 try:
                     return self._run(entry, call, place, self._runners)
                 except (MissingKeyError, BufferUpdateError, LeftState, _OwnGenerator) as reason:

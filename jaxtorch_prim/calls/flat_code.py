@@ -1,6 +1,7 @@
 """The user's function or module, at one signature, as a function of flat tensors."""
 
-from collections.abc import Iterable, Sequence
+import functools
+from collections.abc import Callable, Iterable, Sequence
 from inspect import getattr_static
 from typing import Any, NamedTuple
 
@@ -13,6 +14,7 @@ from jaxtorch_prim._compat.torch_modules import allow_idle_conversions
 from jaxtorch_prim.calls.arguments import ArgumentCopies
 from jaxtorch_prim.calls.control_flow import staged_control_flow
 from jaxtorch_prim.calls.examples import Examples
+from jaxtorch_prim.calls.gradient_hooks import HookedParameters
 from jaxtorch_prim.calls.results import ResultLayout
 from jaxtorch_prim.calls.signatures import Signature
 from jaxtorch_prim.calls.weak_types import weakly_typed
@@ -28,6 +30,7 @@ from jaxtorch_prim.modules.side_effects import SideEffects, write_back
 from jaxtorch_prim.modules.snapshot import Snapshot
 from jaxtorch_prim.modules.weights import BUFFER, PARAMETER
 from jaxtorch_prim.objects.watch import Change, Watch
+from jaxtorch_prim.programs.call import Call, UnseenChange
 from jaxtorch_prim.programs.origin import Options
 from jaxtorch_prim.pytrees.skeleton import show, unflatten, with_statics
 from jaxtorch_prim.tracing.recorder import Recorder
@@ -54,7 +57,10 @@ class FlatCode:
         options: Options,
         snapshot: Snapshot,
         examples: Examples | None = None,
+        check_on_values: Callable[..., None] = lambda *_: None,
     ) -> None:
+        """`check_on_values` is for a change that a compiled call is the first to make."""
+        self._check_on_values = check_on_values
         self._code, self._signature, self._options = code, signature, options
         self.snapshot, self._examples = snapshot, examples
         self.layout = layout = signature.layout
@@ -68,8 +74,9 @@ class FlatCode:
         self.scratch_buffers: frozenset[str] = frozenset()
         self.side_effects = SideEffects(snapshot, gives_weights=bool(given))
         state_names = frozenset(layout.buffer_names)
+        runs_hooks = isinstance(code.function, HookedParameters)
         self._binding = Binding(
-            options, state_names, bool(layout.parameter_names), code.withheld, {}
+            options, state_names, bool(layout.parameter_names), runs_hooks, code.withheld, {}
         )
         key = layout, *given.values()
         if key not in snapshot.pools:
@@ -138,8 +145,28 @@ class FlatCode:
             watch = Watch(copy.objects.nodes())
             outputs = self._outputs(guard, copy, tensors, results)
             state, changes = copy.finish(self.scratch_buffers)[1], watch.changes()
+        if changes and not guard.is_direct and (paths := self.side_effects.unseen(changes)):
+            values = [tensor.detach().clone() for tensor in tensors]
+            raise UnseenChange(functools.partial(self._check_unseen, paths, values))
         self.side_effects.end(shared, copy.objects, changes, guard.is_direct)
         return outputs + self._new_buffers(state, given, guard) if state else outputs
+
+    def _check_unseen(self, paths: frozenset[str], values: Tensors, program: Call) -> None:
+        effects = self.side_effects
+        effects.suspect |= paths
+        self._check_on_values(program, self, values, paths)
+        effects.harmless, effects.suspect = effects.harmless | paths, effects.suspect - paths
+
+    def beside(self, other: "FlatCode") -> tuple["FlatCode", "FlatCode"]:
+        """Returns this code and another of the same module, on one snapshot and in this mode."""
+        earlier = other._signature.static_objects().items()
+        statics = self._signature.static_objects() | {f"earlier {key}": x for key, x in earlier}
+        both = self._code.function, other._code.function
+        snapshot = Snapshot(both, self._code.module, self._code.mode, statics)
+        first, second = (
+            FlatCode(x._code, x._signature, x._options, snapshot) for x in (self, other)
+        )
+        return first, second
 
     def _run_with_side_effects(
         self, guard: OperatorGuard, given: Named, tensors: Tensors
@@ -202,6 +229,7 @@ class FlatCode:
     ) -> list[torch.Tensor]:
         """Runs the copy's code, or without a copy the user's own."""
         arrays = list(tensors[self._first_argument :])
+        guard.has_widened_ints = bool(self._to_widen)
         for i in self._to_widen:
             arrays[i] = arrays[i].long()
         args, kwargs = self._arguments(arrays, copy)

@@ -8,7 +8,7 @@ import contextlib
 import dataclasses
 import functools
 import numbers
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -59,15 +59,44 @@ def check_python_state(call: Traced, earlier: Traced) -> None:
         call.code.scratch_buffers |= sequence.assigned
         call.code.side_effects.moving |= set(sequence.moving) if earlier is call else set()
         return
-    paths = [path.removeprefix("module.") for path in earlier.program.trace().changed]
-    shown = ", ".join(f"'{path}'" for path in paths[:_MOST_PATHS_SHOWN])
-    if sequence.assigned:
-        raise BufferUpdateError(
-            f"The torch code updates the buffer '{min(sequence.assigned)}', and a later call would "
+    raise _refusal(earlier.program.trace().changed, sequence.assigned)
+
+
+def check_on_values(program: Call, code: FlatCode, values: Tensors, paths: Iterable[str]) -> None:
+    """The same for one call, on the values that have led it to change those paths."""
+    call = Traced(program, code)
+    sequence = _Sequence(call, call, values)
+    if not sequence.is_harmless():
+        raise _refusal(sorted(paths), sequence.assigned)
+
+
+def check_across_wrappers(call: Traced, earlier: Traced) -> None:
+    """The same for two wrappers of one module, as where one method leaves a loss for another."""
+    later_code, earlier_code = call.code.beside(earlier.code)
+    sequence = _Sequence(call._replace(code=later_code), earlier._replace(code=earlier_code))
+    # The earlier call may fail in the later one's mode.
+    if sequence.agrees(_leave) is False:
+        paths, name = earlier.program.trace().changed, earlier.program.label
+        raise UnsupportedCodeError(
+            f"The torch code reads what a call of '{name}' leaves in {_shown(paths)}, but each "
+            "call runs on its own copy of the module. Return that value, or wrap one function that "
+            "calls both, with method=."
+        )
+
+
+def _shown(paths: Sequence[str]) -> str:
+    return ", ".join(f"'{path.removeprefix('module.')}'" for path in paths[:_MOST_PATHS_SHOWN])
+
+
+def _refusal(paths: Sequence[str], assigned: set[str]) -> UnsupportedCodeError:
+    shown = _shown(paths)
+    if assigned:
+        return BufferUpdateError(
+            f"The torch code updates the buffer '{min(assigned)}', and a later call would "
             f"see that. It changes {shown}. Keep all of that in buffers, and call "
             "f.apply_stateful(params, buffers, ...), which returns their new values."
         )
-    raise UnsupportedCodeError(
+    return UnsupportedCodeError(
         f"The torch code changes {shown}, and a later call would return something else for that. "
         "JAX cannot carry Python state from call to call. Pass it as an argument, keep it in a "
         "buffer and call f.apply_stateful, or set has_side_effect=True."
@@ -77,8 +106,9 @@ def check_python_state(call: Traced, earlier: Traced) -> None:
 class _Sequence:
     """Compares a call on its own with the same call after an earlier one."""
 
-    def __init__(self, call: Traced, earlier: Traced) -> None:
-        self._call, self._earlier = call, earlier
+    def __init__(self, call: Traced, earlier: Traced, values: Tensors | None = None) -> None:
+        """With `values`, both calls run on those alone."""
+        self._call, self._earlier, self._values = call, earlier, values
         self._count = len(call.program.inputs)
         # A call that follows itself has the same weights, and another key and other arguments.
         self._same_weights = call.code.layout.weight_count if earlier is call else 0
@@ -96,14 +126,14 @@ class _Sequence:
 
     def is_harmless(self) -> bool:
         if self._earlier is not self._call:
-            return bool(self._agrees(_leave))
+            return bool(self.agrees(_leave))
         # Most numbers that change are counters that nothing reads, so one sequence is enough.
         agrees, uses = self._with_counters(lambda path: True, ())
         if uses.has_stand_ins and (not agrees or uses.has_escaped or uses.comparisons):
-            agrees = self._agrees(_leave) and self._counters_decide_nothing()
+            agrees = self.agrees(_leave) and self._counters_decide_nothing()
         has_logs = any(change.appended for change in self.moving.values())
         # Code that raises past some count, as a solver with a limit does, returns nothing wrong.
-        return bool(agrees) and (not has_logs or self._agrees(_lengthen) is not False)
+        return bool(agrees) and (not has_logs or self.agrees(_lengthen) is not False)
 
     def _counters_decide_nothing(self) -> bool:
         """Tries both answers of each comparison of the numbers that change in every call."""
@@ -132,12 +162,13 @@ class _Sequence:
                 if _is_number(change.new) and is_counter(change.path):
                     change.assign(uses.stand_in(change.new))
 
-        return self._agrees(put_stand_ins), uses
+        return self.agrees(put_stand_ins), uses
 
-    def _agrees(self, interlude: Interlude) -> bool | None:
+    def agrees(self, interlude: Interlude) -> bool | None:
         """Whether the later call returns what it does alone. None if it raises."""
         after = functools.partial(self._after_earlier, interlude)
-        if (alone := self._call.program.trace().graph) and self._earlier.program.trace().graph:
+        alone = self._call.program.trace().graph if self._values is None else None
+        if alone and self._earlier.program.trace().graph:
             run = functools.partial(after, None)
             second = self._graph(run, self._inputs)
             if second:
@@ -158,7 +189,7 @@ class _Sequence:
         else:
             return False
         verdicts = []
-        for scale in (*_SCALES, None):
+        for scale in (*_SCALES, None) if self._values is None else (None,):
             with contextlib.suppress(Exception), clean_thread_state():
                 found = self._on_values(functools.partial(after, scale), values)
                 verdicts.append(
@@ -174,6 +205,9 @@ class _Sequence:
 
     def _candidates(self) -> Iterator[Values]:
         """Made-up values come first: a real input may give zeros, which hide a difference."""
+        if self._values is not None:
+            yield next(candidates([[*self._values, *self._values[self._same_weights :]]]))
+            return
         yield from candidates(())
         others = self._earlier.program.examples()
         for example in self._call.program.examples():

@@ -2,6 +2,7 @@
 
 import collections
 import warnings
+import weakref
 from typing import Any, NamedTuple
 
 import jax
@@ -10,7 +11,8 @@ import torch
 from jaxtorch_prim.calls.arguments import flatten
 from jaxtorch_prim.calls.examples import Examples
 from jaxtorch_prim.calls.flat_code import FlatCode
-from jaxtorch_prim.calls.python_state import Traced, check_python_state
+from jaxtorch_prim.calls.python_state import Traced, check_on_values, check_python_state
+from jaxtorch_prim.calls.siblings import Sibling
 from jaxtorch_prim.calls.signatures import MOST_SIGNATURES, Invocation, Signature, with_entry
 from jaxtorch_prim.calls.wrapped_code import Snapshots, WrappedCode
 from jaxtorch_prim.errors import UnsupportedCodeError
@@ -30,6 +32,8 @@ class _Recorded(NamedTuple):
     for_values: Call
     # For each path, how often a change to it has led to another graph.
     changes: collections.Counter[str]
+    # The other wrappers whose changes it has been found not to read.
+    checked: "weakref.WeakSet[Sibling]"
 
 
 class TracedCalls:
@@ -52,7 +56,7 @@ class TracedCalls:
         if example_args is not None:
             flatten(tuple(example_args), "args", self._example_arrays, options.has_side_effect)
         self._code, self._options, self._out_shapes = code, options, out_shapes
-        self._snapshots = snapshots
+        self._snapshots, self.sibling = snapshots, Sibling(code)
         self._cache: dict[Signature, _Recorded] = {}
         self._has_warned = False
 
@@ -61,6 +65,8 @@ class TracedCalls:
         if entry is None or not self._still_holds(entry, call.is_direct):
             entry = self._new_entry(call, entry)
             self._cache = with_entry(self._cache, call.signature, entry)
+        if self.sibling.writers() and _has_run_ahead(entry.traced):
+            self.sibling.check(entry.traced, entry.checked)
         return entry.traced._replace(program=entry.for_values) if call.is_direct else entry.traced
 
     def _new_entry(self, call: Invocation, entry: _Recorded | None) -> _Recorded:
@@ -73,13 +79,13 @@ class TracedCalls:
             examples.forget_arrays()
         if entry is None:
             self._warn_of_new_signatures(call.signature)
-            return _Recorded(traced, traced.program, collections.Counter())
+            return _Recorded(traced, traced.program, collections.Counter(), weakref.WeakSet())
         if call.is_direct:
             old = entry.for_values
             if not old.origin.versions.change() and old.graph_key() == traced.program.graph_key():
-                return entry._replace(traced=traced)
+                return entry._replace(traced=traced, checked=weakref.WeakSet())
             self._warn_of_new_graphs(entry)
-        return _Recorded(traced, traced.program, entry.changes)
+        return _Recorded(traced, traced.program, entry.changes, weakref.WeakSet())
 
     def _still_holds(self, entry: _Recorded, is_direct: bool) -> bool:
         if self._options.has_side_effect:  # It reads everything afresh when it runs.
@@ -92,7 +98,7 @@ class TracedCalls:
 
     def _trace(self, signature: Signature, examples: Examples) -> Traced:
         snapshot = self._snapshots.current(signature.static_objects())
-        code = FlatCode(self._code, signature, self._options, snapshot, examples)
+        code = FlatCode(self._code, signature, self._options, snapshot, examples, check_on_values)
         given = {*signature.layout.weight_names, *self._code.withheld}
         own = [slot.tensor for name, slot in snapshot.weights.items() if name not in given]
         errors = []
@@ -129,6 +135,8 @@ class TracedCalls:
             pairs = [(new, new), *pairs, *((later, new) for later in known[-1:])]
         for call, earlier in pairs:
             check_python_state(call, earlier)
+        if trace.changed:
+            self.sibling.note_change(new)
         return new
 
     def _warn_of_new_graphs(self, entry: _Recorded) -> None:

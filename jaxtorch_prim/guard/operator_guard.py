@@ -58,6 +58,10 @@ _EMPTY_STATE = (
     "A quantisation observer has never run, and would resize its buffers, which JAX state cannot "
     "do. Call the module once in torch before wrapping it."
 )
+_SCALES_BY_INT64 = (
+    "The torch code divides by the largest int64, which it has most likely taken from the dtype of "
+    "an argument. That was int32, and torch got it as int64. Pass widen_ints=False."
+)
 REENTRANT_CHECKPOINT = (
     "Reentrant checkpointing hides the weights inside it from differentiation. Pass "
     "use_reentrant=False to torch.utils.checkpoint."
@@ -87,6 +91,10 @@ def _epsilon(dtype: torch.dtype) -> float:
     return torch.finfo(dtype).eps if dtype.is_floating_point or dtype.is_complex else 0.0
 
 
+def _is_int64_limit(value: Any) -> bool:
+    return type(value) in (int, float) and abs(float(value)) == 2.0**63
+
+
 @functools.lru_cache(maxsize=64)
 def _has_wrapper_subclass(types: tuple[type, ...]) -> bool:
     return any(hasattr(kind, "__tensor_flatten__") for kind in types)
@@ -111,6 +119,8 @@ class OperatorGuard(DispatchMode):
         self.borrows_inputs = False
         # Whether this is a call outside every transformation, which runs on the user's thread.
         self.is_direct = False
+        # Whether the code got int64 tensors for int32 arrays.
+        self.has_widened_ints = False
         # Whether the weights are compared afterwards, to find writes that go around the operators.
         self.compares_weights = False
         # Tensors that are older than this run, by id.
@@ -231,6 +241,8 @@ class OperatorGuard(DispatchMode):
             return NotImplemented  # The subclass's own operators on its inner tensors come here.
         if recurrent.starts_cudnn_layer(op, args) and not self._is_prepared_for_cudnn():
             raise self.discover(has_cudnn_layers=True)
+        if self.has_widened_ints and op in table.TRUE_DIVISIONS and _is_int64_limit(args[1]):
+            raise self.stop(UnsupportedCodeError(_SCALES_BY_INT64))
         info = operator(op)
         tensors = leaves((*args, kwargs), torch.Tensor)
         storages = [*map(storage_id, tensors)]

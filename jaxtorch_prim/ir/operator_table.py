@@ -98,6 +98,7 @@ COMPARES_TENSORS = Operators(
     "amax amin aminmax max.default min.default scatter_reduce index_reduce",
 )
 DIVISIONS = Operators("div floor_divide remainder fmod")
+TRUE_DIVISIONS = Operators("div.Tensor div.Scalar div_.Tensor div_.Scalar")
 INDEX_PUTS = Operators(
     "index_put index_put_ _index_put_impl _index_put_impl_ _unsafe_index_put",
     "_unsafe_masked_index_put_accumulate",

@@ -25,11 +25,13 @@ class JaxCall:
     constants: Sequence[Any]
     # JAX's setting is per thread, and backward may run on another thread or outside its block.
     x64: bool
+    # The user's function, which `function` refers to only weakly.
+    owner: Any
     # For error messages. Derived functions have none.
     names: Sequence[str] = ()
 
     def derived(self, function: FlatFunction) -> "JaxCall":
-        return JaxCall(function, self.constants, self.x64)
+        return JaxCall(function, self.constants, self.x64, self.owner)
 
 
 @dataclasses.dataclass

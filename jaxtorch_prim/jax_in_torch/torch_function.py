@@ -1,6 +1,7 @@
 """Turns a JAX function into a torch function."""
 
 import functools
+import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -43,6 +44,10 @@ class _Traced(NamedTuple):
     keys: dict[int, Any]
 
 
+# By the id of each function that is alive.
+_traces: dict[int, Callable[..., _Traced]] = {}
+
+
 def make_torch_function(jax_fn: Callable[..., Any]) -> Callable[..., Any]:
     """Wraps a JAX function so that it takes and returns torch tensors, inside torch's autograd.
 
@@ -65,9 +70,7 @@ def make_torch_function(jax_fn: Callable[..., Any]) -> Callable[..., Any]:
             f"make_torch_function needs a function, and got {type(jax_fn).__name__}."
         )
 
-    @functools.lru_cache(maxsize=_MAX_SIGNATURES)
-    def trace(structure: Any, signature: tuple[_Operand | _Static, ...], x64: bool) -> _Traced:
-        return _trace(jax_fn, structure, signature)
+    trace = _traces_of(jax_fn)
 
     # A jitted function's attributes, such as `lower`, would not work on tensors.
     @functools.wraps(jax_fn, updated=())
@@ -90,12 +93,29 @@ def make_torch_function(jax_fn: Callable[..., Any]) -> Callable[..., Any]:
         x64 = jax.enable_x64.value
         with jax_allowed():
             function, result_structure, keys = trace(structure, tuple(signature), x64)
-        results: list[Any] = list(apply(JaxCall(function, constants, x64, names), tensors))
+        results: list[Any] = list(apply(JaxCall(function, constants, x64, jax_fn, names), tensors))
         for i, kind in keys.items():
             results[i] = jax.random.wrap_key_data(to_jax(results[i], copy=True), dtype=kind)
         return result_structure.unflatten(results)
 
     return torch_function
+
+
+def _traces_of(jax_fn: Callable[..., Any]) -> Callable[..., _Traced]:
+    """All wrappers of one function share its compiled code, as with `jax.jit`."""
+    key, traces = id(jax_fn), _traces
+    if key in traces:
+        return traces[key]
+    try:
+        target = weakref.proxy(jax_fn, lambda _: traces.pop(key, None))
+    except TypeError:  # An object with slots.
+        target = jax_fn
+
+    @functools.lru_cache(maxsize=_MAX_SIGNATURES)
+    def trace(structure: Any, signature: tuple[_Operand | _Static, ...], x64: bool) -> _Traced:
+        return _trace(target, structure, signature)
+
+    return trace if target is jax_fn else traces.setdefault(key, trace)
 
 
 def _describe(leaf: Any, where: str) -> _Operand | _Static:

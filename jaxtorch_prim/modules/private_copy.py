@@ -48,6 +48,8 @@ class Binding(NamedTuple):
     state_names: frozenset[str]
     # Whether any parameter is given in place of the module's own.
     gives_parameters: bool
+    # Whether the given parameters get the gradient hooks of the module's own.
+    runs_hooks: bool
     # The weights that a scan has the values of, so that this code may not use them.
     withheld: frozenset[str]
     # The module's own weights on other devices, held so that the next run finds them.
@@ -182,7 +184,7 @@ class PrivateCopy:
             if not tensor.requires_grad and not is_batched(tensor):
                 # As in the module, for code that calls autograd or picks kernels by the flag.
                 tensor = new_leaf(tensor, original.requires_grad)
-            elif hooks := gradient_hooks(original):
+            elif self.binding.runs_hooks and (hooks := gradient_hooks(original)):
                 tensor = tensor.view_as(tensor)
                 for hook in hooks:
                     tensor.register_hook(self.objects.of(hook))

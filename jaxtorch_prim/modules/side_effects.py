@@ -40,6 +40,8 @@ class SideEffects:
         self.harmless: frozenset[str] = frozenset()
         # Those of them that change in every call.
         self.moving: frozenset[str] = frozenset()
+        # The paths that a compiled call has changed first, until a check has passed them.
+        self.suspect: frozenset[str] = frozenset()
         self._is_vetted = self.has_changed_state = False
 
     def vetted_by(self, traced: "SideEffects") -> None:
@@ -53,6 +55,11 @@ class SideEffects:
             self._refuse_new_settings(self._snapshot.shared_watch.changes())
             self._shared = Watch(node.read_again(node.value) for node in self._snapshot.shared)
         return self._shared
+
+    def unseen(self, changes: list[Change]) -> frozenset[str]:
+        """Returns the paths of a compiled call's changes that no check has covered."""
+        paths = frozenset(change.path for change in changes if not change.appended)
+        return paths - self.harmless | paths & self.suspect
 
     def end(self, watch: Watch, copy: Copy, changes: list[Change], is_direct: bool) -> None:
         """`changes` are those that the code has made to the copy."""

@@ -13,6 +13,7 @@ from torch import nn
 
 from jaxtorch_prim._compat.torch_modules import is_scripted
 from jaxtorch_prim._compat.torch_tensors import gradient_hook_table, storage_id
+from jaxtorch_prim.ir.trees import leaves
 from jaxtorch_prim.modules import weights
 from jaxtorch_prim.objects.copying import Places, private_state, with_referrers
 from jaxtorch_prim.objects.parts import DICT
@@ -52,7 +53,7 @@ class Snapshot:
         self._attributes = [*map(vars, self._tensors)]
         roots["attributes of weights"] = [*filter(None, self._attributes)]
         self._strided = [*filter(_has_strides, self._tensors)]
-        self.walk = Walk(roots, names=[function] if isinstance(function, str) else [])
+        self.walk = Walk(roots, names=leaves([function], str))
         nodes = self.walk.nodes
         parts = {} if module is None else dict(module.named_modules())
         self.parts = [*parts.values()]

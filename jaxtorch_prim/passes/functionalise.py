@@ -229,20 +229,24 @@ class _Functionaliser(Interpreter[torch.Tensor]):
         return _strided(torch.cat([flat, flat.new_zeros(max(value.span - len(flat), 0))]), value)
 
 
+def reads_what_it_writes(node: Node) -> bool:
+    """PyTorch then raises, or its result depends on the order in which it visits the elements."""
+    return any(
+        other.storage is target.storage
+        and not _same_elements(other, target)
+        and may_overlap(target, other)
+        for target in written_values(node)
+        for other in node.operands
+    )
+
+
 def _refuse_overlap(node: Node) -> None:
-    """PyTorch's result depends on the order in which its kernel visits the elements."""
-    for target in written_values(node):
-        for other in node.operands:
-            if (
-                other.storage is target.storage
-                and not _same_elements(other, target)
-                and may_overlap(target, other)
-            ):
-                raise UnsupportedCodeError(
-                    f"{node.op} writes to elements that it also reads through another view, as "
-                    "x[1:] += x[:-1] does, so compiled code would give other numbers than PyTorch. "
-                    "Clone the view that it reads."
-                )
+    if reads_what_it_writes(node):
+        raise UnsupportedCodeError(
+            f"{node.op} writes to elements that it also reads through another view, as "
+            "x[1:] += x[:-1] does, so compiled code would give other numbers than PyTorch. "
+            "Clone the view that it reads."
+        )
 
 
 def _written_as(node: Node, target: Value) -> Value:

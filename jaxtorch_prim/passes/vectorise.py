@@ -27,6 +27,7 @@ from jaxtorch_prim.ir.spec import Spec
 from jaxtorch_prim.ir.trees import map_leaves, with_leaves
 from jaxtorch_prim.ir.verify import graph_pass
 from jaxtorch_prim.passes import batch_rules
+from jaxtorch_prim.passes.functionalise import reads_what_it_writes
 from jaxtorch_prim.tracing.recorder import Recorder
 from jaxtorch_prim.tracing.recording import record_internal
 
@@ -141,6 +142,10 @@ class _Vectoriser(Interpreter[torch.Tensor]):
 
     def run_node(self, node: Node) -> None:
         has_rows = any(map(self.is_batched, node.operands)) and node.op not in table.SHAPE_ONLY
+        if has_rows and node.writes and reads_what_it_writes(node):
+            raise TracingError(
+                f"torch would not see the overlap of {node.op}'s operands in a batch"
+            )
         result = self._vectorised(node) if has_rows else self._as_it_is(node)
         allocated = set(node.allocations)
         for value, tensor in paired(node.result, result):

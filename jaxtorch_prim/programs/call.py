@@ -2,7 +2,7 @@
 
 import dataclasses
 import operator
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Protocol
 
 from jaxtorch_prim._compat.torch_tensors import is_write_to_leaf
@@ -40,6 +40,18 @@ VARYING_RESULT = "a result whose shapes, dtypes and structure do not depend on v
 
 _REQUIRES_GRAD = operator.attrgetter("requires_grad")
 _TYPE = operator.attrgetter("shape", "dtype")
+
+
+class UnseenChange(Exception):
+    """A compiled call's Python has changed something that no run ahead of time did.
+
+    Outside the run, `check(program)` raises unless that is harmless. Then the call starts again.
+    """
+
+    program: "Call"
+
+    def __init__(self, check: Callable[["Call"], None]) -> None:
+        self.check = check
 
 
 class UserCode(Protocol):
@@ -211,6 +223,9 @@ class Call(DerivedByAutograd):
         has_leaves = any(map(_REQUIRES_GRAD, tensors[first:]))
         try:
             results = self.code(guard, inputs)
+        except UnseenChange as unseen:
+            unseen.program = self
+            raise
         except RuntimeError as error:
             if copies or not has_leaves or not is_write_to_leaf(error):
                 raise

@@ -22,13 +22,12 @@ from jaxtorch_prim.ir import operator_table as table
 from jaxtorch_prim.ir.draws import Draw, SeededDraw
 from jaxtorch_prim.ir.graph import Graph, Node, Value, contents_digest, mark_literal
 from jaxtorch_prim.ir.kinds import Assume, Outside, Require
-from jaxtorch_prim.ir.layouts import restrided
 from jaxtorch_prim.ir.operators import operator
 from jaxtorch_prim.ir.sizes import same_sizes, symbols_in
 from jaxtorch_prim.ir.spec import Spec
 from jaxtorch_prim.ir.trees import leaves, map_leaves
 from jaxtorch_prim.ir.verify import graph_pass
-from jaxtorch_prim.tracing import result_types, sites, value_reads
+from jaxtorch_prim.tracing import literals, result_types, sites, value_reads
 from jaxtorch_prim.tracing.quirks import relayouts, subscripts, workspaces
 from jaxtorch_prim.tracing.quirks.one_hot import OneHotSpotter
 from jaxtorch_prim.tracing.trace import NO_ASSUMPTIONS, Assumptions
@@ -320,10 +319,7 @@ class Recorder(OperatorGuard):
                 return known
             self._check_plain(tensor)
             # The code may go on to change a literal. Captured tensors are read at each call.
-            real = tensor.detach()
-            if is_literal:
-                # `clone` closes gaps between rows, and CUDA's attention needs those of its mask.
-                real = restrided(real.clone(), tensor.stride())
+            real = literals.copy_of(tensor.detach()) if is_literal else tensor.detach()
         fake = new_traced(TensorType.of(real, self._local(real.device)))
         if is_literal:
             mark_literal(real)

@@ -85,3 +85,20 @@ def test_a_dropped_function_is_freed():
     del square
     gc.collect()
     assert reference() is None
+
+
+def test_wrappers_of_one_function_compile_once_and_let_it_die(compilations):
+    def function(x):
+        return jnp.sin(x).sum()
+
+    x = torch.randn(3, device=DEVICE, requires_grad=True)
+    make_torch_function(function)(x).backward()
+    compilations.clear()
+    y, reference = make_torch_function(function)(x), weakref.ref(function)
+    del function
+    y.backward()
+    assert not compilations
+    assert_close(x.grad, 2 * x.cos())
+    del y
+    gc.collect()
+    assert reference() is None

@@ -183,3 +183,24 @@ def test_one_hot_checks_its_labels_and_a_comparison_does_not(backend, label):
         lambda y: y.unsqueeze(-1) == torch.arange(3, device=y.device), backend=backend
     )
     assert not g(jnp.array([label])).any()
+
+
+def test_scaling_by_the_range_of_a_widened_integer_is_refused(any_backend, jit):
+    def scaled(samples):
+        return samples / torch.iinfo(samples.dtype).max
+
+    samples = jnp.array([2**30, -(2**29)])
+    with fails("widen_ints=False"):
+        finish(jit(make_primitive(scaled, backend=any_backend)), samples)
+    f = make_primitive(scaled, backend=any_backend, widen_ints=False)
+    assert_close(jit(f)(samples), np.float32([0.5, -0.25]))
+
+
+def test_a_write_that_overlaps_its_operand_fails_under_vmap_too(any_backend, jit):
+    def scaled(y):
+        y = y.clone()
+        y[0] *= y[0, 0]
+        return y
+
+    with fails("single memory location|also reads through another view"):
+        finish(jit(jax.vmap(make_primitive(scaled, backend=any_backend))), normal(2, 2, 2))
