@@ -258,11 +258,10 @@ class TorchPrimitive:
         self._warn_if_mode_changed()
         return Outcome(*self._scanned(*call), None) if self._scanned else self._run(*call)
 
-    def _run(self, params: Weights, buffers: Weights, rng: Any, *arguments: Any) -> Outcome:
-        """The arguments are a tuple and a dict of keywords."""
+    def _run(self, params: Weights, buffers: Weights, rng: Any, args: Any, kwargs: Any) -> Outcome:
         if params and is_transforming() and not isinstance(self._code.function, HookedParameters):
             params = self._through_hooks(params, buffers, rng)
-        call = params, buffers, rng, *arguments
+        call = params, buffers, rng, args, kwargs
         try:
             invocation = self._parser.parse(*call)
         except SymbolicShape:

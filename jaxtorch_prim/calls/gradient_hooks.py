@@ -4,8 +4,8 @@ In PyTorch a hook sees a parameter's whole gradient. That call has no rows and n
 sums over those before it comes to the hooks.
 """
 
+import dataclasses
 from collections.abc import Collection
-from typing import NamedTuple
 
 import torch
 from torch import nn
@@ -13,7 +13,8 @@ from torch import nn
 from jaxtorch_prim._compat.torch_tensors import gradient_hooks
 
 
-class HookedParameters(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class HookedParameters:
     """The code of that call. It is the only code whose parameters get their hooks."""
 
     names: tuple[str, ...]

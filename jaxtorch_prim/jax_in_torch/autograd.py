@@ -25,8 +25,8 @@ class JaxCall:
     constants: Sequence[Any]
     # JAX's setting is per thread, and backward may run on another thread or outside its block.
     x64: bool
-    # The user's function, which `function` refers to only weakly.
-    owner: Any
+    # The user's function, if `function` refers to one weakly.
+    owner: Any = None
     # For error messages. Derived functions have none.
     names: Sequence[str] = ()
 

@@ -107,7 +107,7 @@ def _traces_of(jax_fn: Callable[..., Any]) -> Callable[..., _Traced]:
     if key in traces:
         return traces[key]
     try:
-        target = weakref.proxy(jax_fn, lambda _: traces.pop(key, None))
+        target: Any = weakref.proxy(jax_fn, lambda _: traces.pop(key, None))
     except TypeError:  # An object with slots.
         target = jax_fn
 

@@ -16,7 +16,7 @@ _memories: "weakref.WeakValueDictionary[Hashable, torch.Tensor]" = weakref.WeakV
 def copy_of(tensor: torch.Tensor) -> torch.Tensor:
     """Returns a tensor with the same values and strides, which nothing may write to."""
     # In the order of its memory, so that a mask and its transpose are equal.
-    ordered = tensor.permute(sorted(range(tensor.ndim), key=lambda axis: -tensor.stride(axis)))
+    ordered = tensor.permute(sorted(range(tensor.ndim), key=lambda axis: -tensor.stride()[axis]))
     if tensor.nbytes < _LEAST_SHARED_BYTES or not ordered.is_contiguous():
         # `clone` closes gaps between rows, and CUDA's attention needs those of its mask.
         return restrided(tensor.clone(), tensor.stride())
