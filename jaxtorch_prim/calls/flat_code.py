@@ -148,7 +148,9 @@ class FlatCode:
         if changes and not guard.is_direct and (paths := self.side_effects.unseen(changes)):
             values = [tensor.detach().clone() for tensor in tensors]
             raise UnseenChange(functools.partial(self._check_unseen, paths, values))
-        self.side_effects.end(shared, copy.objects, changes, guard.is_direct)
+        kept = self.side_effects.end(shared, copy.objects, changes, guard.is_direct)
+        if kept and isinstance(guard, Unwatched) and kept == changes:
+            loan.keep(kept)
         return outputs + self._new_buffers(state, given, guard) if state else outputs
 
     def _check_unseen(self, paths: frozenset[str], values: Tensors, program: Call) -> None:

@@ -98,6 +98,7 @@ class TracedCalls:
 
     def _trace(self, signature: Signature, examples: Examples) -> Traced:
         snapshot = self._snapshots.current(signature.static_objects())
+        snapshot.is_traced = True
         code = FlatCode(self._code, signature, self._options, snapshot, examples, check_on_values)
         given = {*signature.layout.weight_names, *self._code.withheld}
         own = [slot.tensor for name, slot in snapshot.weights.items() if name not in given]

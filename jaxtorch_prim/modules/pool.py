@@ -52,8 +52,10 @@ class Pool:
             loan = idle.pop()
         except IndexError:
             loan = None
-        if loan is None or loan.is_referred_to():
+        if loan is None or loan.revision != self._snapshot.revision or loan.is_referred_to():
+            revision = self._snapshot.revision
             loan = Loan(PrivateCopy(self._snapshot, self._binding), idle, guard, given)
+            loan.revision = revision
             # Some branch might read a weight that was replaced, which only a guard can see.
             if any(map(guard.forbids, self._snapshot.unredirected_tensors())):
                 self._needs_watching = True
@@ -75,6 +77,8 @@ class Loan:
         self, copy: PrivateCopy, home: list["Loan"], guard: Unwatched, given: Named
     ) -> None:
         self.copy, self._home, self._guard = copy, home, guard
+        # That of the snapshot, when this was a true copy of it.
+        self.revision = -1
         # The copies of the weights that the guard is to differentiate.
         self.leaves: Named = {}
         # For each resident weight, the module's own values, or None if each call gives them.
@@ -201,6 +205,12 @@ class Loan:
             changes = changes and self._watch.changes()
         self._is_changed = bool(changes) or self._sets_mode
         return state, changes
+
+    def keep(self, changes: list[Change]) -> None:
+        """Takes all of the call's changes as its own, since the snapshot has taken them in."""
+        if not self._sets_mode and self.copy.snapshot.revision == self.revision + 1:
+            self._base_watch.accept(change.node for change in changes)
+            self.revision, self._is_changed = self.revision + 1, False
 
     def give_back(self) -> None:
         """Returns it to the pool, unless the call has changed what cannot be put back."""

@@ -61,11 +61,11 @@ class SideEffects:
         paths = frozenset(change.path for change in changes if not change.appended)
         return paths - self.harmless | paths & self.suspect
 
-    def end(self, watch: Watch, copy: Copy, changes: list[Change], is_direct: bool) -> None:
-        """`changes` are those that the code has made to the copy."""
+    def end(self, watch: Watch, copy: Copy, changes: list[Change], is_direct: bool) -> list[Change]:
+        """Takes the code's changes to the copy, and returns those that the snapshot has too."""
         shared = watch.changes()
         if not (changes or shared):
-            return
+            return []
         shared = without_set_up(shared)
         is_as_in_torch = not self._gives_weights and all(map(_is_plain, (*changes, *shared)))
         if is_direct and not (self._is_vetted or is_as_in_torch):
@@ -81,9 +81,16 @@ class SideEffects:
             changes = changes if self._are_logs(changes) else []
         elif not is_as_in_torch:
             changes = [c for c in changes if c.path in self.moving and _is_bookkeeping(c)]
-        if changes:
-            write_back(copy, changes)
         self.has_changed_state = True
+        # No trace can depend on a counter that one has found harmless.
+        may_follow = is_direct and not (is_as_in_torch and self._snapshot.is_traced)
+        if not (changes and may_follow and all(map(_moves_one_integer, changes))):
+            write_back(copy, changes)
+            return []
+        originals = copy.originals()
+        with self._snapshot.following([originals[id(change.node.value)] for change in changes]):
+            write_back(copy, changes)
+        return changes
 
     def _are_logs(self, changes: list[Change]) -> bool:
         """A compiled call's copy counts from the same number each time, so only logs matter."""
@@ -135,6 +142,10 @@ def _is_plain(change: Change) -> bool:
     return _is_bookkeeping(change._replace(old=old)) and old is not MISSING
 
 
+def _moves_one_integer(change: Change) -> bool:
+    return type(change.old) is type(change.new) is int and change.node.kind is not kinds.GLOBAL
+
+
 def _is_count(change: Change) -> bool:
     """Whether it changes only integers."""
     if change.key is not ITEMS:
@@ -154,6 +165,8 @@ def _holds_tensors(value: Any) -> bool:
 
 def write_back(copy: Copy, changes: Sequence[Change]) -> None:
     """Makes the same changes to the objects that were copied, which may have moved on since."""
+    if not changes:
+        return
     originals = copy.originals()
 
     def original(value: Any) -> Any:

@@ -4,8 +4,9 @@ Their code runs on a private copy that is made from a snapshot, so a compiled ca
 saw, however much later it needs the Python. Only what a class leads to is left out of the copy.
 """
 
+import contextlib
 import operator
-from collections.abc import Collection, Hashable, Mapping
+from collections.abc import Collection, Hashable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -81,6 +82,8 @@ class Snapshot:
         self.has_shared_parts = bool(self._shared_parts or self.scripted)
         # The private copies that wait for another call. `modules/pool.py` fills this.
         self.pools: dict[Hashable, Any] = {}
+        # Whether a trace relies on it, and how often it has taken in new values of counters.
+        self.is_traced, self.revision = False, 0
 
     def _read_weights(self) -> list[Any]:
         """Returns what a user can change about the weights, apart from their values."""
@@ -98,6 +101,15 @@ class Snapshot:
         for change in self._watch.changes() or self.shared_watch.changes():
             return change.path
         return "a weight" if self._read_weights() != self._weight_state else None
+
+    @contextlib.contextmanager
+    def following(self, holders: Collection[Any]) -> Iterator[None]:
+        """Takes in new integers that these objects get meanwhile, which spares another walk."""
+        was_current = not self._watch.changes()
+        yield
+        if was_current:
+            self._watch.accept([self.walk.nodes[id(holder)] for holder in holders])
+            self.revision += 1
 
     def refreshed(self) -> "Snapshot":
         """Returns a snapshot of the same objects as they are now, which may be this one."""

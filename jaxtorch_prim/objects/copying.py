@@ -1,5 +1,6 @@
 """Copies objects as one graph, so that each has one counterpart, whatever the route to it."""
 
+import functools
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
@@ -66,8 +67,12 @@ class Copy:
 
     def originals(self) -> dict[int, Any]:
         """Returns the original of each copy, by the copy's id."""
-        nodes = (*self._mutable, *self._immutable.values())
-        return {id(self.of(node.value)): node.value for node in nodes}
+        rebuilt = {id(self.of(node.value)): node.value for node in self._immutable.values()}
+        return self._mutable_originals | rebuilt
+
+    @functools.cached_property
+    def _mutable_originals(self) -> dict[int, Any]:
+        return {id(self.of(node.value)): node.value for node in self._mutable}
 
     def holders(self, places: "Places") -> set[int]:
         """Returns the ids of the copies that `replace` changes."""

@@ -1,5 +1,6 @@
 """What direct calls keep and drop, and what they notice between one call and the next."""
 
+import copy
 import dataclasses
 import random
 import types
@@ -12,6 +13,7 @@ import torch
 from torch import nn
 
 from jaxtorch_prim import errors, make_primitive
+from jaxtorch_prim.modules import snapshot
 from support import AT_ANY_TIME, DEVICE, assert_close, normal, tensor
 
 X = np.float32([1, 2, 3])
@@ -162,3 +164,26 @@ def test_only_a_setting_that_a_method_names_outdates_a_compiled_caller(setting, 
     monkeypatch.setattr(ARGS, setting, 3.0)
     with pytest.raises(AT_ANY_TIME, match=f"'ARGS.{setting}' has changed"):
         compiled(X).block_until_ready()
+
+
+class Counts(nn.Linear):
+    def __init__(self, is_read):
+        super().__init__(3, 2, device=DEVICE)
+        self.calls, self.is_read, self.gain = 0, is_read, 1.0
+
+    def forward(self, x):
+        self.calls += 1
+        return super().forward(x) * self.gain * (self.calls if self.is_read else 1)
+
+
+@pytest.mark.parametrize("gives_weights", [False, True])
+def test_a_counter_takes_no_new_walk_and_hides_no_other_change(gives_weights, monkeypatch):
+    module, walks = Counts(is_read=not gives_weights), []
+    twin, f, walk = copy.deepcopy(module), make_primitive(module), snapshot.Walk
+    params = f.params() if gives_weights else {}
+    monkeypatch.setattr(snapshot, "Walk", lambda *args, **kw: walks.append(0) or walk(*args, **kw))
+    for name, value in ("gain", 2.0), ("calls", 100), ("gain", 3.0):
+        setattr(module, name, value), setattr(twin, name, value)
+        for _ in range(4):
+            assert_close(f.apply(params, X), twin(tensor(X)))
+    assert (module.calls, len(walks)) == (twin.calls, 3)

@@ -136,7 +136,8 @@ def test_hanging_parts_leave_time_for_others_and_the_deadline_holds(tmp_path, mo
     deadline = time.monotonic() + 5
     run_parts(parts, deadline, Results(tmp_path))
     assert time.monotonic() < deadline + 3
-    lines = filter(None, (tmp_path / "summary.txt").read_text().splitlines())
+    date, *lines = filter(None, (tmp_path / "summary.txt").read_text().splitlines())
+    assert date.startswith("=== 2")
     verdicts = [line.split()[1] for line in lines if not line.startswith(" ")]
     assert verdicts == ["STOPPED", "passed", "STOPPED", "NOT"]
 
