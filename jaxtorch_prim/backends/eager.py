@@ -81,6 +81,7 @@ class Runner:
                 try:
                     return with_discoveries(attempt, self._facts)
                 except UnseenChange as unseen:
+                    assert unseen.program is not None
                     unseen.check(unseen.program)
 
     def _attempt(self, program: Run, operands: Tensors, facts: Facts) -> Tensors:

@@ -15,6 +15,7 @@ import jax
 from jaxtorch_prim._compat.jax_internals import CallsJax
 from jaxtorch_prim.backends.eager import Runner
 from jaxtorch_prim.calls.flat_code import FlatCode, runs_as_it_is
+from jaxtorch_prim.calls.python_state import check_on_values
 from jaxtorch_prim.calls.results import ResultLayout
 from jaxtorch_prim.calls.signatures import Invocation, Signature, with_entry
 from jaxtorch_prim.calls.traced import TracedCalls
@@ -120,7 +121,7 @@ class DirectCalls:
         else:
             snapshot = self._snapshots.current(statics)
         if entry is None or entry.code.snapshot is not snapshot:
-            code = FlatCode(self._code, signature, self._options, snapshot)
+            code = FlatCode(self._code, signature, self._options, snapshot, None, check_on_values)
             self._watch_again_after_a_change(code)
             entry = _Entry(code, self._out_shapes)
             self._entries = with_entry(self._entries, signature, entry)
@@ -135,6 +136,7 @@ class DirectCalls:
     def _ask_a_trace(self, entry: _Entry, call: Invocation) -> None:
         """Raises if the code is not allowed."""
         traced = self._traced.lookup(call)
+        entry.code.traced_as = traced.program
         entry.code.scratch_buffers = traced.code.scratch_buffers
         entry.code.side_effects.vetted_by(traced.code.side_effects)
         if (facts := traced.program.facts()) != entry.facts:

@@ -56,11 +56,13 @@ class FlatCode:
         signature: Signature,
         options: Options,
         snapshot: Snapshot,
-        examples: Examples | None = None,
-        check_on_values: Callable[..., None] = lambda *_: None,
+        examples: Examples | None,
+        check_on_values: Callable[..., None],
     ) -> None:
-        """`check_on_values` is for a change that a compiled call is the first to make."""
+        """`check_on_values` is for a change that a real run is the first to make."""
         self._check_on_values = check_on_values
+        # For direct calls, the program of the trace that they have asked.
+        self.traced_as: Call | None = None
         self._code, self._signature, self._options = code, signature, options
         self.snapshot, self._examples = snapshot, examples
         self.layout = layout = signature.layout
@@ -145,9 +147,9 @@ class FlatCode:
             watch = Watch(copy.objects.nodes())
             outputs = self._outputs(guard, copy, tensors, results)
             state, changes = copy.finish(self.scratch_buffers)[1], watch.changes()
-        if changes and not guard.is_direct and (paths := self.side_effects.unseen(changes)):
+        if changes and (paths := self.side_effects.unseen(changes, guard.is_direct)):
             values = [tensor.detach().clone() for tensor in tensors]
-            raise UnseenChange(functools.partial(self._check_unseen, paths, values))
+            raise UnseenChange(functools.partial(self._check_unseen, paths, values), self.traced_as)
         kept = self.side_effects.end(shared, copy.objects, changes, guard.is_direct)
         if kept and isinstance(guard, Unwatched) and kept == changes:
             loan.keep(kept)
@@ -166,7 +168,8 @@ class FlatCode:
         both = self._code.function, other._code.function
         snapshot = Snapshot(both, self._code.module, self._code.mode, statics)
         first, second = (
-            FlatCode(x._code, x._signature, x._options, snapshot) for x in (self, other)
+            FlatCode(x._code, x._signature, x._options, snapshot, None, x._check_on_values)
+            for x in (self, other)
         )
         return first, second
 

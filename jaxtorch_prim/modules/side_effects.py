@@ -46,7 +46,8 @@ class SideEffects:
 
     def vetted_by(self, traced: "SideEffects") -> None:
         """Lets direct calls make the changes that a trace of the same call has found harmless."""
-        self.harmless, self.moving, self._is_vetted = traced.harmless, traced.moving, True
+        self.harmless |= traced.harmless
+        self.moving, self._is_vetted = traced.moving, True
 
     def begin(self, is_direct: bool) -> Watch:
         """Returns a watch on the shared objects, for `end`."""
@@ -56,8 +57,10 @@ class SideEffects:
             self._shared = Watch(node.read_again(node.value) for node in self._snapshot.shared)
         return self._shared
 
-    def unseen(self, changes: list[Change]) -> frozenset[str]:
-        """Returns the paths of a compiled call's changes that no check has covered."""
+    def unseen(self, changes: list[Change], is_direct: bool) -> frozenset[str]:
+        """Returns the paths of the changes that would be dropped, and that no check has covered."""
+        if is_direct and (not self._is_vetted or self._is_as_in_torch(changes)):
+            return frozenset()
         paths = frozenset(change.path for change in changes if not change.appended)
         return paths - self.harmless | paths & self.suspect
 
@@ -67,7 +70,7 @@ class SideEffects:
         if not (changes or shared):
             return []
         shared = without_set_up(shared)
-        is_as_in_torch = not self._gives_weights and all(map(_is_plain, (*changes, *shared)))
+        is_as_in_torch = self._is_as_in_torch([*changes, *shared])
         if is_direct and not (self._is_vetted or is_as_in_torch):
             _undo(shared)
             raise LeftState
@@ -91,6 +94,10 @@ class SideEffects:
         with self._snapshot.following([originals[id(change.node.value)] for change in changes]):
             write_back(copy, changes)
         return changes
+
+    def _is_as_in_torch(self, changes: list[Change]) -> bool:
+        """Whether plain PyTorch would have made the same changes, and they can all be kept."""
+        return not self._gives_weights and all(map(_is_plain, changes))
 
     def _are_logs(self, changes: list[Change]) -> bool:
         """A compiled call's copy counts from the same number each time, so only logs matter."""

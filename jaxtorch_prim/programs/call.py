@@ -43,15 +43,13 @@ _TYPE = operator.attrgetter("shape", "dtype")
 
 
 class UnseenChange(Exception):
-    """A compiled call's Python has changed something that no run ahead of time did.
+    """A call's Python has changed something that no run ahead of time did.
 
     Outside the run, `check(program)` raises unless that is harmless. Then the call starts again.
     """
 
-    program: "Call"
-
-    def __init__(self, check: Callable[["Call"], None]) -> None:
-        self.check = check
+    def __init__(self, check: Callable[["Call"], None], program: "Call | None") -> None:
+        self.check, self.program = check, program
 
 
 class UserCode(Protocol):

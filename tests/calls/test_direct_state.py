@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from tqdm import tqdm
 
 from jaxtorch_prim import errors, make_primitive
 from jaxtorch_prim.modules import snapshot
@@ -187,3 +188,17 @@ def test_a_counter_takes_no_new_walk_and_hides_no_other_change(gives_weights, mo
         for _ in range(4):
             assert_close(f.apply(params, X), twin(tensor(X)))
     assert (module.calls, len(walks)) == (twin.calls, 3)
+
+
+def test_a_script_s_progress_bar_outdates_nothing():
+    class MayReport(nn.Module):
+        def forward(self, x, is_verbose=False):
+            if is_verbose:
+                tqdm(total=1).update()
+            return x[x > 1].sum()
+
+    with tqdm(total=2, mininterval=0) as bar:
+        compiled = jax.jit(make_primitive(MayReport()))
+        for _ in range(2):
+            assert compiled(X) == 5
+            bar.update()

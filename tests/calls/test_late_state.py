@@ -106,3 +106,16 @@ def test_a_harmless_change_on_such_a_branch_is_accepted(step, options):
     step_and_gradient = jax.jit(jax.value_and_grad(lambda x: f(x).sum()))
     for x in -X, X, X:
         assert_close(step_and_gradient(x), (Rare(step)(tensor(x)).sum(), np.ones(3)))
+
+
+def test_a_direct_call_checks_such_a_branch_after_a_trace_has_passed_the_usual_one():
+    class Keeps(Rare):
+        def forward(self, x):
+            self.latest = x
+            return super().forward(x)
+
+    f = make_primitive(Keeps(grows))
+    for _ in range(2):
+        assert_close(f(-X), -X)
+        with pytest.raises(errors.UnsupportedCodeError, match="changes 'gain'"):
+            f(X)

@@ -105,16 +105,28 @@ def test_a_write_to_a_large_weight_or_a_captured_tensor_is_reported(warmed_up):
 
 def test_what_a_rare_branch_leaves_on_the_module_is_gone_in_the_next_call(warmed_up):
     def leave_marks(module, y):
-        module.layer.register_forward_hook(lambda *_: torch.zeros_like(y))
         module.layer.bias.register_hook(torch.zeros_like)
         module.layer.weight.requires_grad_(False)
-        module.rare = None
+        module.latest = y
         return -y
 
     module = Branching(leave_marks)
     f = warmed_up(make_primitive(module, backend="eager"), USUAL)
     for _ in range(2):
         assert_close(f(RARE), -module.layer(tensor(RARE)))
+        assert_close(f(USUAL), module(tensor(USUAL)))
+
+
+def test_a_hook_that_a_rare_branch_leaves_is_refused_and_gone(warmed_up):
+    def leave_a_hook(module, y):
+        module.layer.register_forward_hook(lambda *_: torch.zeros_like(y))
+        return -y
+
+    module = Branching(leave_a_hook)
+    f = warmed_up(make_primitive(module, backend="eager"), USUAL)
+    for _ in range(2):
+        with pytest.raises(Exception, match=r"changes 'layer\._forward_hooks"):
+            f(RARE).block_until_ready()
         assert_close(f(USUAL), module(tensor(USUAL)))
 
 
