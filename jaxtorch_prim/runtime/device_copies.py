@@ -8,6 +8,7 @@ import torch
 
 from jaxtorch_prim._compat.torch_modes import no_dispatch_modes
 from jaxtorch_prim._compat.torch_tensors import state_reader, storage_id
+from jaxtorch_prim.ir.layouts import restrided
 
 _copies: weakref.WeakValueDictionary[Hashable, torch.Tensor] = weakref.WeakValueDictionary()
 # One for each device. A thread waits for its GPU while it holds one, and that wait may end only
@@ -29,7 +30,8 @@ def on_device(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
         copy = _copies.get(key)
         if copy is None:
             original = tensor.detach()
-            copy = _copies[key] = original.to(device)
+            # `to` may close gaps, and the graph was recorded with these strides.
+            copy = _copies[key] = restrided(original.to(device), original.stride())
             # So that no other storage takes its identity.
             vars(copy)["original"] = original
             if copy.is_cuda:
