@@ -276,7 +276,8 @@ def test_a_later_signature_that_would_change_an_earlier_one_is_refused():
 
 def counts_up_to_a_limit(state, x):
     state.table["calls"] += 1
-    assert state.table["calls"] < 100_000
+    if state.table["calls"] >= 100_000:
+        raise RuntimeError("too many calls")
     return x.sin()
 
 
