@@ -70,9 +70,10 @@ def summary(outcomes: list[Outcome], settings: Mapping[str, str]) -> list[str]:
         lines.append(f"Left out, since {reason}: {', '.join(sorted(files))}")
 
     causes = _by_cause(in_state["failed"])
-    # Wrong values have places of their own, so that errors cannot crowd them out.
-    errors = [tests for tests in causes if not is_failed_assertion(tests[0])]
-    shown = errors[:_CAUSES_SHOWN] + causes[len(errors) :][:_CAUSES_SHOWN]
+    shown = causes[:_CAUSES_SHOWN]
+    # Errors come first, but must not crowd out every wrong value.
+    wrong = [tests for tests in causes if is_failed_assertion(tests[0])]
+    shown += [tests for tests in wrong[:1] if tests not in shown]
     for tests in shown:
         first = tests[0]
         command = [f"{name}={value}" for name, value in settings.items()]

@@ -57,7 +57,7 @@ def test_every_part_runs_to_its_end_in_order(summary):
 
 
 def test_the_summary_is_short_and_says_that_it_is_a_rehearsal(summary):
-    assert "A REHEARSAL" in summary.splitlines()[1]
+    assert "A REHEARSAL" in summary.splitlines()[2]
     # Even with nearly everything failing. A remote shell may show only the end of the output.
     assert len(summary) < 12_000
 
