@@ -88,17 +88,19 @@ class Unwatched(OperatorGuard):
         if not operator(op).draws(args, kwargs):
             return op(*args, **kwargs)
         draw = functools.partial(self._draw, in_backward=backward_id() != self._outer_backward)
-        if not Draw(op, 0).is_on_device(self._key, *args, **kwargs):
+        if not Draw(op, 0).may_replace_kernel:
             return draw(op, args, kwargs)
-        # Our own kernel takes the place of torch's, so autograd has to see the call first.
-        with _BelowAutograd(op, draw):
+        # Our own code takes the place of torch's kernel, so autograd has to see the call first.
+        with _BelowAutograd(draw):
             return op(*args, **kwargs)
 
 
 class _BelowAutograd(DispatchMode):
-    def __init__(self, op: OpOverload, run: Callable[..., Any]) -> None:
+    def __init__(self, draw: Callable[..., Any]) -> None:
         super().__init__()
-        self._op, self._run = op, run
+        self._draw = draw
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return (self._run if op is self._op else call_from_mode)(op, args, kwargs or {})
+        # The code's own `torch.vmap` may have put another random operator in its place.
+        is_draw = operator(op).draws(args, kwargs or {})
+        return (self._draw if is_draw else call_from_mode)(op, args, kwargs or {})

@@ -1,7 +1,11 @@
 """Random operators as pure functions of a JAX key.
 
-The n-th draw of a call is seeded from the key and n, on a generator of its own. So eager and
-graph runs agree, a backward pass sees its forward pass's numbers, and unused draws can go.
+The numbers of a call's n-th draw depend on the key and n alone. So eager and graph runs agree, a
+backward pass sees its forward pass's numbers, and unused draws can go.
+
+A draw takes the first of three ways that covers it: a Triton kernel (`device_draws`), a sampler
+(`samplers`), or torch's own kernel with a generator that is seeded for it. The first two take a
+batch of keys at once.
 """
 
 import contextlib
@@ -14,7 +18,7 @@ from typing import Any
 import torch
 
 from jaxtorch_prim._compat.torch_operators import OpOverload
-from jaxtorch_prim.ir import device_draws
+from jaxtorch_prim.ir import device_draws, samplers
 from jaxtorch_prim.ir import operator_table as table
 from jaxtorch_prim.ir.operators import operator
 from jaxtorch_prim.ir.trees import leaves, map_leaves
@@ -79,17 +83,26 @@ class Draw:
         if self.op in table.ATTENTION:
             # Its kernels draw by position, and need the strides that they were given.
             return self._seeded(key, args, kwargs)
-        if key is not None and (draw := self.on_device(key, *args, **kwargs)):
-            # The code may name another GPU than the key's.
-            key = key.to(draw_device(args, kwargs))
-            with torch.cuda.device_of(key):
-                result = draw(key, *args, **kwargs)
-        else:
+        result = None if key is None else self.for_each_key(key, args, kwargs)
+        if result is None:
             result = self._on_dense_copies(key, args, kwargs)
-        is_one_row = key is None or key.ndim == 1
-        if is_one_row and self.op in table.DRAWS_IN_SAME_LAYOUT:
+        if self.op in table.DRAWS_IN_SAME_LAYOUT:
             return _laid_out_like(result, args[0], kwargs.get("memory_format"))
         return result
+
+    @property
+    def may_replace_kernel(self) -> bool:
+        """False if torch's own kernel makes every such draw, one key at a time."""
+        return samplers.covers(self.op)
+
+    def for_each_key(self, keys: torch.Tensor, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Draws for keys whose leading axes each tensor has. None if only torch's kernel can."""
+        if draw := self.on_device(keys, *args, **kwargs):
+            # The code may name another GPU than the key's.
+            keys = keys.to(draw_device(args, kwargs))
+            with torch.cuda.device_of(keys):
+                return draw(keys, *args, **kwargs)
+        return samplers.sample(self.op, self.number, keys, args, kwargs)
 
     def _on_dense_copies(self, key: torch.Tensor | None, args: Any, kwargs: dict[str, Any]) -> Any:
         """Torch's kernels fill memory in its own order, and the numbers must not depend on that."""

@@ -62,8 +62,11 @@ class Rows:
     writes: tuple[bool, ...]
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if isinstance(draw := within_rows(self), Draw) and draw.is_on_device(*args, **kwargs):
-            return self._all_at_once(0, args, kwargs)
+        draw = within_rows(self)
+        if isinstance(draw, Draw) and draw.may_replace_kernel and args[0] is not None:
+            (keys, *own_args), own_kwargs = self._with_batch_axes(0, args, kwargs)
+            if (drawn := draw.for_each_key(keys, own_args, own_kwargs)) is not None:
+                return drawn
         operands = leaves((args, kwargs), torch.Tensor)
         # From the id of a written row to the whole tensor, which stands in for its results.
         wholes: dict[int, torch.Tensor] = {}
@@ -85,8 +88,10 @@ class Rows:
             results.append(self.op(*row_args, **row_kwargs))
         return _stack(results, wholes)
 
-    def _all_at_once(self, axis: int, args: Any, kwargs: dict[str, Any]) -> Any:
-        """Gives each operand the batch axis, for an operator that takes leading axes itself."""
+    def _with_batch_axes(self, axis: int, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Returns the arguments with the axis of this loop, and of those inside it, on each one."""
+        if None not in self.strides and not isinstance(self.op, Rows):
+            return args, kwargs
         operands = [
             t.unsqueeze(axis).expand(*t.shape[:axis], self.size, *t.shape[axis:])
             if strides is None
@@ -95,8 +100,8 @@ class Rows:
         ]
         args, kwargs = with_leaves((args, kwargs), operands, torch.Tensor)
         if isinstance(self.op, Rows):
-            return self.op._all_at_once(axis + 1, args, kwargs)
-        return self.op(*args, **kwargs)
+            return self.op._with_batch_axes(axis + 1, args, kwargs)
+        return args, kwargs
 
     def __str__(self) -> str:
         return f"each_row[{self.op}]"

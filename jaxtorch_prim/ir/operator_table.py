@@ -27,6 +27,8 @@ class Operators:
 
     def get(self, op: object) -> Any:
         """Returns the operator's value, or None if it is not in the set."""
+        if answer := self._answers.get(id(op)):
+            return answer[1]
         if not isinstance(op, OpOverload):
             return None
         name = schema(op).name.removeprefix("aten::")

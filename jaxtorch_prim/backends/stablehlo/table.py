@@ -46,8 +46,8 @@ class RuleContext:
     require: Callable[[Any, str], None]
     # `torch(function, *args)` translates torch code that is applied to JAX arrays.
     torch: Callable[..., Any]
-    # For a random operator.
-    key: Array | None
+    # For a random operator: a uint64 from the call's key and the draw's number.
+    seed: Array | None
     # Whether the first operand was traced as contiguous.
     is_contiguous: bool
     # The positions of the results that nothing reads.

@@ -20,6 +20,7 @@ from jaxtorch_prim._compat.torch_operators import OpOverload
 from jaxtorch_prim.backends.outside import inlined
 from jaxtorch_prim.backends.stablehlo import nodes, rules, strides  # noqa: F401 (importing the rules fills the table)
 from jaxtorch_prim.backends.stablehlo.arrays import Array, constant, convert, jax_dtype, struct
+from jaxtorch_prim.backends.stablehlo.rules import random
 from jaxtorch_prim.backends.stablehlo.symbolic import views
 from jaxtorch_prim.backends.stablehlo.symbolic.sizes import Sizes
 from jaxtorch_prim.backends.stablehlo.table import (
@@ -201,7 +202,8 @@ class Translator:
 
     def _translate(self, work: Work, operands: Sequence[Array], checks: list[Check]) -> list[Array]:
         def require(holds: Any, message: str) -> None:
-            checks.append(Check(jnp.all(holds), message))
+            if holds is not True:
+                checks.append(Check(jnp.all(holds), message))
 
         node = work.node
         wanted, op = targets(node), node.op
@@ -213,9 +215,9 @@ class Translator:
         if isinstance(op, Rows):
             return self._each_row(work._replace(node=nodes.one_row(node, op)), op, operands, checks)
         args, kwargs = with_leaves((node.args, node.kwargs), operands, Value)
-        key = None
+        seed = None
         if isinstance(op, Draw):
-            key = _key(args[0], op.number)
+            seed = random.seed(args[0], op.number)
             op, args = op.op, args[1:]
         if not isinstance(op, OpOverload):
             raise NoTranslation("it draws from torch's own generator, which the code has seeded")
@@ -224,8 +226,8 @@ class Translator:
             out = struct(wanted[0]) if wanted else jax.ShapeDtypeStruct((), bool)
             given, layout = named_arguments(op, args, kwargs), nodes.starts_contiguous(node)
             context = layout, work.unread, self._platforms
-            result = rule(RuleContext(op, given, out, require, run_torch, key, *context))
-        elif key is None and (function := nodes.definition(node, op)) is not None:
+            result = rule(RuleContext(op, given, out, require, run_torch, seed, *context))
+        elif seed is None and (function := nodes.definition(node, op)) is not None:
             result = run_torch(function, *args, **kwargs)
         else:
             raise NoTranslation(f"{op} has no translation")
@@ -279,11 +281,6 @@ def computed_once(x: Array, platforms: tuple[str, ...]) -> Array:
         return lax.optimization_barrier(x)
     # On a CPU, jaxlib 0.10 fuses across a barrier, but never across a branch.
     return lax.cond(lax.optimization_barrier(jnp.array(True)), jnp.positive, jnp.negative, x)
-
-
-def _key(words: Array, number: int) -> Array:
-    key = jax.random.wrap_key_data(words[:2], impl="threefry2x32")
-    return functools.reduce(jax.random.fold_in, [*words[2:], number], key)
 
 
 def _fitted(array: Any, value: Value) -> Array:
