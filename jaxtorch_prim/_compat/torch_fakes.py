@@ -179,3 +179,10 @@ _SETTINGS = [
 def kernel_settings() -> Hashable:
     """Returns the settings that choose a kernel, or its results' dtypes and strides."""
     return tuple(map(operator.call, _SETTINGS))
+
+
+def new_plain_wrapper(cls: type, shape: Any, strides: Any, offset: int, dtype: torch.dtype) -> Any:
+    """Returns a CPU tensor of a subclass that has no memory, and whose data C++ cannot read."""
+    tensor = _make_wrapper(cls, shape, strides, offset, dtype=dtype, device="cpu")
+    _forbid_data_pointer(tensor)
+    return tensor

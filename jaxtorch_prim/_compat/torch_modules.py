@@ -14,10 +14,14 @@ from jaxtorch_prim._compat.lookup import require_attributes, required
 
 require_attributes(nn.Module(), "_parameters", "_buffers", "_modules", "_compiled_call_impl")
 require_attributes(nn.Module(), "_forward_hooks", "_apply", "_non_persistent_buffers_set")
+require_attributes(nn.Module(), "_load_state_dict_pre_hooks", "_load_state_dict_post_hooks")
+require_attributes(nn.Module(), "_load_from_state_dict")
 require_attributes(nn.RNNBase, "_flat_weights_names", "_flat_weight_refs")
 
 # The attributes in which a module keeps its weights and submodules.
 MODULE_TABLES = "_parameters", "_buffers", "_modules"
+# The attribute in which a state dict keeps the version number of each submodule.
+MODULE_VERSIONS = "_metadata"
 
 
 def parameter_table(module: nn.Module) -> Any:
@@ -45,10 +49,19 @@ def forward_pre_hooks(module: nn.Module) -> Any:
     return module._forward_pre_hooks
 
 
-def obsolete_key_patterns(module: nn.Module) -> list[str]:
-    """A Hugging Face model lists what its older checkpoints hold and it no longer needs."""
-    lists = (getattr(part, "_keys_to_ignore_on_load_unexpected", None) for part in module.modules())
-    return [pattern for patterns in lists for pattern in patterns or ()]
+def customises_loading(module: nn.Module) -> bool:
+    """Whether `load_state_dict` does more to this part than copy tensors by their names."""
+    if module._load_state_dict_pre_hooks or module._load_state_dict_post_hooks:
+        return True
+    methods = "load_state_dict", "_load_from_state_dict", "set_extra_state"
+    kind, own = type(module), vars(module)
+    return any(getattr(kind, x) is not getattr(nn.Module, x) or x in own for x in methods)
+
+
+def position_in_file(tensor: torch.Tensor) -> int:
+    """Where the storage starts, for a tensor that `torch.load` has put on the meta device."""
+    position = getattr(tensor.untyped_storage(), "_checkpoint_offset", None)
+    return -1 if position is None else position
 
 
 def is_scripted(module: object) -> bool:

@@ -25,7 +25,8 @@ from jaxtorch_prim.calls.results import ResultLayout
 from jaxtorch_prim.calls.signatures import CallParser, Invocation
 from jaxtorch_prim.calls.traced import TracedCalls
 from jaxtorch_prim.calls.wrapped_code import Snapshots, WrappedCode
-from jaxtorch_prim.checkpoints.loading import read_weights, write_weights
+from jaxtorch_prim.checkpoints.loading import Reading, read_weights, write_weights
+from jaxtorch_prim.checkpoints.unsaved import compute_unsaved
 from jaxtorch_prim.errors import InvalidTypeError, UnsupportedCodeError
 from jaxtorch_prim.exchange.operands import SymbolicShape
 from jaxtorch_prim.modules import weights
@@ -83,6 +84,8 @@ class TorchPrimitive:
     ) -> None:
         self._code, self._options, self._out_shapes = code, options, out_shapes
         self._example_args = example_args
+        if code.module is not None and sibling is None:
+            compute_unsaved(code.module)
         self._parser = CallParser(options)
         snapshots = Snapshots(code, keeps_state=not options.has_side_effect)
         self._traced = TracedCalls(code, options, snapshots, out_shapes, example_args)
@@ -171,29 +174,38 @@ class TorchPrimitive:
         trainable: bool = False,
         checkpoint: str | os.PathLike[str] | None = None,
         sharding: Placement = None,
+        strict: bool = True,
     ) -> dict[str, jax.Array]:
         """Returns copies of the parameters, under torch's names. A tied weight appears once.
 
         Args:
             trainable: Leaves out the parameters whose `requires_grad` is off, so that they stay
                 frozen.
-            checkpoint: A safetensors file, a shard index, or a folder as `save_pretrained` writes
-                it, to read in place of the module's values. Floats are cast to the module's dtype.
+            checkpoint: A file from safetensors or `torch.save`, an index of shards, or a model's
+                folder, to read in place of the module's values. A transformers or diffusers model
+                gets what `from_pretrained` gives, and any other what `load_state_dict` gives.
             sharding: A `Sharding`, or `(name, ShapeDtypeStruct) -> Sharding`. Without it, the
                 arrays are committed to no device.
+            strict: If False, a name that the checkpoint lacks keeps the module's value, and one
+                that the module lacks is skipped. One warning lists both.
 
         Raises:
             InvalidValueError: The checkpoint is damaged, or has other names or shapes.
             InvalidTypeError: A weight is float64, and JAX's x64 mode is off.
         """
-        module = self._module("params")
-        return read_weights(module, PARAMETER, self._stacks, checkpoint, sharding, trainable)
+        reading = Reading(checkpoint, sharding, strict)
+        return read_weights(self._module("params"), PARAMETER, self._stacks, reading, trainable)
 
     def buffers(
-        self, *, checkpoint: str | os.PathLike[str] | None = None, sharding: Placement = None
+        self,
+        *,
+        checkpoint: str | os.PathLike[str] | None = None,
+        sharding: Placement = None,
+        strict: bool = True,
     ) -> dict[str, jax.Array]:
         """As `params`, for the buffers. Those that are not persistent come from the module."""
-        return read_weights(self._module("buffers"), BUFFER, self._stacks, checkpoint, sharding)
+        reading = Reading(checkpoint, sharding, strict)
+        return read_weights(self._module("buffers"), BUFFER, self._stacks, reading)
 
     def train(self) -> "TorchPrimitive":
         """Returns the wrapper that runs the same module in training mode."""

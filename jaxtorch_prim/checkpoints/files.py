@@ -1,146 +1,116 @@
-"""Reads a module's weights from safetensors files, a part of one tensor at a time."""
+"""Finds a checkpoint's files, and lists the tensors in them without reading any."""
 
-import contextlib
+import collections
 import json
+import math
 import os
+import pickle
 import re
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+import struct
+import zipfile
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-from torch import nn
 
-from jaxtorch_prim._compat.torch_modules import obsolete_key_patterns
+from jaxtorch_prim._compat.torch_modules import MODULE_VERSIONS, position_in_file
+from jaxtorch_prim.checkpoints.sources import InMemory, Source, Stored, row_major
 from jaxtorch_prim.errors import InvalidTypeError, InvalidValueError
-from jaxtorch_prim.modules import weights
 
-Index = tuple[slice, ...]
-
-_INDEX = ".safetensors.index.json"
+# What `from_pretrained` looks for, in its order. Each may be a file, or an index of shards.
+_USUAL_NAMES = (
+    *("model.safetensors", "diffusion_pytorch_model.safetensors"),
+    *("pytorch_model.bin", "diffusion_pytorch_model.bin"),
+)
+_OTHER_NAMES = r".*\.safetensors(\..*index.*\.json)?", r".*\.(bin|pt|pth)(\..*index.*\.json)?"
 _SHARD = re.compile(r"-\d+-of-\d+\b")
 _MOST_NAMES_SHOWN = 20
-_REBUILD = "Build the module as it was when saved."
-_RENAMED = (
-    " If transformers renames this model's weights as it loads them, load it once and call "
-    "save_pretrained(folder, save_original_format=False)."
-)
+
+_SAFETENSORS_DTYPES = {
+    **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
+    **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
+    "BOOL": "bool",
+    "BF16": "bfloat16",
+    "C64": "complex64",
+    "F8_E8M0": "float8_e8m0fnu",
+    "F8_E4M3": "float8_e4m3fn",
+    "F8_E4M3FNUZ": "float8_e4m3fnuz",
+    "F8_E5M2": "float8_e5m2",
+    "F8_E5M2FNUZ": "float8_e5m2fnuz",
+}
+_LONGEST_HEADER = 100_000_000
 
 
-class _Stored(NamedTuple):
-    file: Path
-    key: str
-    shape: tuple[int, ...]
-    # As safetensors spells it: F32, BF16, I64, C64.
-    dtype: str
-    # Its place in a tensor that was saved with the layers stacked.
-    row: tuple[int, ...] = ()
+class Contents:
+    """What a checkpoint holds, under the names that it was saved with."""
 
-
-class Checkpoint:
-    """Checks every name and shape when it is made, before any value is read."""
-
-    def __init__(
-        self, path: Any, module: nn.Module, kind: str, stacks: Mapping[str, Sequence[str]]
-    ) -> None:
-        """`stacks` has the per-layer names that each stacked name stands for."""
+    def __init__(self, path: Any, main_name: str | None = None, extras: Sequence[str] = ()) -> None:
+        """In a folder, a model's configuration may name the main file, and others beside it."""
         if not isinstance(path, (str, os.PathLike)):
             raise InvalidTypeError(
-                f"checkpoint must be the path of a safetensors file or of a folder, and is a "
+                f"checkpoint must be the path of a file or of a folder, and is a "
                 f"{type(path).__name__}. For values in memory, use module.load_state_dict."
             )
-        self._path = Path(path).expanduser()
-        self._stored = _contents(_main_file(self._path))
-        for name in stacks.keys() & self._stored.keys():
-            if (whole := self._stored[name]).shape[:1] == (len(stacks[name]),):
-                del self._stored[name]
-                for i, row in enumerate(stacks[name]):
-                    self._stored[row] = whole._replace(shape=whole.shape[1:], row=(i,))
-        state, own = module.state_dict(keep_vars=True), weights.named(module, kind)
-        # A tied weight may have been saved under any of its names.
-        aliases: dict[int, list[str]] = {}
-        for name, tensor in state.items():
-            aliases.setdefault(id(tensor), []).append(name)
-        self._keys = {
-            name: [key for key in aliases.get(id(tensor), [name]) if key in self._stored]
-            for name, tensor in own.items()
-        }
-        needed = {n: t for n, t in own.items() if id(t) in aliases or self._keys[n]}
-        patterns = obsolete_key_patterns(module)
-        obsolete = (key for key in self._stored if any(re.search(p, key) for p in patterns))
-        self._check(needed, {*state, *obsolete, *(slot.name for slot in weights.slots(module))})
+        self.path = Path(path).expanduser()
+        self.tensors: dict[str, Source] = {}
+        # Only `torch.save` writes these: a module's extra state, and its version numbers.
+        self.objects: dict[str, Any] = {}
+        self.versions: dict[str, Any] = {}
+        main = _main_file(self.path, main_name)
+        for file in _shards(main) if main.suffix == ".json" else [main]:
+            self._add(file)
+        for name in extras:
+            if (self.path / name).is_file():
+                self._add(self.path / name)
 
-    def __contains__(self, name: str) -> bool:
-        """False for a buffer that is not persistent."""
-        return bool(self._keys[name])
+    def _add(self, file: Path) -> None:
+        try:
+            with open(file, "rb") as opened:
+                start = opened.read(9)
+            is_torchs = start.startswith((b"PK\x03\x04", b"\x80")) and not start.endswith(b"{")
+            if is_torchs and file.suffix != ".safetensors":
+                self._add_pickled(file)
+            else:
+                self.tensors |= _safetensors(file)
+        except InvalidValueError:
+            raise
+        except Exception as error:  # Unpickling damaged bytes can raise anything.
+            raise _unreadable(file, "file of weights", error) from error
 
-    def read_into(self, target: torch.Tensor, name: str, index: Index) -> None:
-        first, *others = self._keys[name]
-        with self._mapped(first, index) as part:
-            target.copy_(part)
-        for other in others:
-            with self._mapped(other, index) as part:
-                if not torch.equal(target, part.to(target.dtype)):
-                    raise InvalidValueError(
-                        f"The module ties '{first}' to '{other}', but they differ in {self._path}. "
-                        "Build the module without that tie."
-                    )
-
-    @contextlib.contextmanager
-    def _mapped(self, key: str, index: Index) -> Iterator[torch.Tensor]:
-        """The file is opened anew each time, so that the pages that were read are let go."""
-        stored = self._stored[key]
-        with _opened(stored.file) as file:
-            yield file.get_slice(stored.key)[(*stored.row, *index) or ...]
-
-    def _check(self, needed: Mapping[str, torch.Tensor], known: Collection[str]) -> None:
-        missing = [name for name in needed if not self._keys[name]]
-        extra = [key for key in self._stored if key not in known]
-        unfit = [
-            f"{key} is {self._stored[key].dtype}{list(self._stored[key].shape)}, not "
-            f"{str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)}"
-            for name, tensor in needed.items()
-            for key in self._keys[name]
-            if not _fits(self._stored[key], tensor)
-        ]
-        faults = {"Missing": missing, "Not in the module": extra, "Of another shape or type": unfit}
-        if any(faults.values()):
-            lines = [f"  {title}: {_listed(names)}" for title, names in faults.items() if names]
-            advice = _prefix_advice(missing, extra) or _REBUILD + _RENAMED * bool(missing and extra)
+    def _add_pickled(self, file: Path) -> None:
+        state, is_in_place = _unpickled(file)
+        if not isinstance(state, Mapping) or not all(isinstance(key, str) for key in state):
             raise InvalidValueError(
-                "\n".join([f"{self._path} does not fit the module.", *lines, advice])
+                f"{file} holds a {type(state).__name__}, and no state dict. Save "
+                "module.state_dict()."
             )
+        self.versions |= getattr(state, MODULE_VERSIONS, {})
+        for key, value in state.items():
+            if not isinstance(value, torch.Tensor):
+                self.objects[key] = value
+            elif is_in_place:
+                start = position_in_file(value) + int(value.storage_offset()) * value.itemsize
+                layout = tuple(value.shape), value.stride()
+                self.tensors[key] = Stored(file, start, *layout, value.dtype)
+            else:
+                self.tensors[key] = InMemory(value)
+
+    def as_state_dict(self, tensors: Mapping[str, torch.Tensor]) -> dict[str, Any]:
+        state = collections.OrderedDict({**tensors, **self.objects})
+        if self.versions:
+            setattr(state, MODULE_VERSIONS, self.versions)
+        return state
 
 
-def _fits(stored: _Stored, tensor: torch.Tensor) -> bool:
-    kinds = stored.dtype.startswith(("F", "BF")), stored.dtype.startswith("C")
-    same_kind = kinds == (tensor.is_floating_point(), tensor.is_complex())
-    return same_kind and stored.shape == tuple(tensor.shape)
-
-
-def _listed(names: Sequence[str]) -> str:
+def listed(names: Sequence[str]) -> str:
     more = len(names) - _MOST_NAMES_SHOWN
     return ", ".join(names[:_MOST_NAMES_SHOWN]) + (f" and {more} more" if more > 0 else "")
 
 
-def _prefix_advice(missing: Sequence[str], extra: Sequence[str]) -> str | None:
-    for whose, longer, shorter in (("module", missing, extra), ("checkpoint", extra, missing)):
-        # The prefixes that would turn a longer name into a shorter one, and how many each turns.
-        rests, counts = set(shorter), dict[str, int]()
-        for name in longer:
-            for dot in re.finditer(r"\.", name):
-                if name[dot.end() :] in rests:
-                    counts[name[: dot.end()]] = counts.get(name[: dot.end()], 0) + 1
-        if counts and 2 * max(counts.values()) > min(len(longer), len(shorter)):
-            return (
-                f"The names differ only by the prefix '{max(counts, key=counts.__getitem__)}', "
-                f"which the {whose}'s have. Wrap the module that the checkpoint was saved from."
-            )
-    return None
-
-
-def _main_file(path: Path) -> Path:
-    """Returns the safetensors file or the index that a path stands for."""
+def _main_file(path: Path, main_name: str | None) -> Path:
+    """Returns the file of weights or the index that a path stands for."""
     if not path.exists():
         raise InvalidValueError(
             f"The checkpoint {path} does not exist. For a model on a hub, pass the folder that "
@@ -148,54 +118,113 @@ def _main_file(path: Path) -> Path:
         )
     if not path.is_dir():
         return path
-    for usual in (path / "model.safetensors", path / f"model{_INDEX}"):
-        if usual.exists():
-            return usual
-    whole = (file for file in path.glob("*.safetensors") if not _SHARD.search(file.name))
-    found = sorted(f for f in (*whole, *path.glob(f"*{_INDEX}")) if not f.name.startswith("."))
-    if len(found) != 1:
-        raise InvalidValueError(
-            f"{path} must hold one safetensors file, or shards with one index, and holds "
-            f"{_listed([file.name for file in found]) or 'neither'}. Pass the file to read, or "
-            "save the model again with save_pretrained."
+    names = {file.name for file in path.iterdir() if not file.name.startswith(".")}
+    usual = (name + suffix for name in _USUAL_NAMES for suffix in ("", ".index.json"))
+    for name in (main_name, *usual):
+        if name in names:
+            return path / name
+    found: list[str] = []
+    for pattern in _OTHER_NAMES:
+        found = found or sorted(
+            name for name in names if re.fullmatch(pattern, name) and not _SHARD.search(name)
         )
-    return found[0]
+    plain = [name for name in found if not any(_is_variant(name, other) for other in found)]
+    if len(plain) != 1:
+        raise InvalidValueError(
+            f"{path} must hold one file of weights, or shards with one index, and holds "
+            f"{listed(plain) or 'neither'}. Pass the file to read, or the folder of one model."
+        )
+    return path / plain[0]
 
 
-def _contents(main: Path) -> dict[str, _Stored]:
-    found = {}
-    for path, keys in (_shards(main) if main.suffix == ".json" else {main: None}).items():
-        with _opened(path) as file:
-            for key in file.keys() if keys is None else keys:
-                part = file.get_slice(key)
-                found[key] = _Stored(path, key, tuple(part.get_shape()), part.get_dtype())
+def _is_variant(name: str, plain: str) -> bool:
+    """A variant has one more word in its name, as `net.fp16.safetensors` has."""
+    words, plain_words = ([*re.sub(r"\.index|\.json$", "", x).split(".")] for x in (name, plain))
+    return any(words[:i] + words[i + 1 :] == plain_words for i in range(1, len(words)))
+
+
+def _shards(index: Path) -> list[Path]:
+    try:
+        names = json.loads(index.read_bytes())["weight_map"].values()
+        # `with_name` refuses a name that leads out of the folder.
+        return [index.with_name(name) for name in sorted(set(names))]
+    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+        raise _unreadable(index, "index of shards", error) from error
+
+
+def _safetensors(file: Path) -> dict[str, Stored]:
+    """The file has the header's length, the header in JSON, and then the tensors, row-major.
+
+    The safetensors package would map the whole file, which fails if it exceeds the memory.
+    """
+    with open(file, "rb") as opened:
+        (length,) = struct.unpack("<Q", opened.read(8))
+        if length > _LONGEST_HEADER:
+            raise ValueError("it starts with no header")
+        header = json.loads(opened.read(length))
+    header.pop("__metadata__", None)
+    found, room = {}, file.stat().st_size - 8 - length
+    for key, entry in header.items():
+        if entry["dtype"] not in _SAFETENSORS_DTYPES:
+            raise InvalidValueError(
+                f"'{key}' in {file} is packed as {entry['dtype']}. Use a checkpoint that is not "
+                "quantised."
+            )
+        dtype, shape = getattr(torch, _SAFETENSORS_DTYPES[entry["dtype"]]), tuple(entry["shape"])
+        start, end = entry["data_offsets"]
+        if not 0 <= start <= end <= room or end - start != math.prod(shape) * dtype.itemsize:
+            raise ValueError(f"the values of '{key}' are not all there")
+        found[key] = Stored(file, 8 + length + start, shape, row_major(shape), dtype)
     return found
 
 
-def _shards(index: Path) -> Mapping[Path, Iterable[str] | None]:
-    shards: dict[Path, list[str]] = {}
+def _unpickled(file: Path) -> tuple[Any, bool]:
+    """Returns what `torch.save` wrote, and whether its tensors were left in the file."""
     try:
-        for key, name in json.loads(index.read_bytes())["weight_map"].items():
-            # `with_name` refuses a name that leads out of the folder.
-            shards.setdefault(index.with_name(name), []).append(key)
-    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
-        raise _unreadable(index, "index", error) from error
-    return shards
+        if records := _plain_records(file):
+            state = torch.load(file, map_location="meta", weights_only=True)
+            if isinstance(state, Mapping) and _can_stay(state, records):
+                return state, True
+        return torch.load(file, map_location="cpu", weights_only=True), False
+    except pickle.UnpicklingError as error:
+        if "weights_only" not in str(error):
+            raise
+        raise InvalidValueError(
+            f"{file} holds other objects than tensors, and loading those could run any code. If "
+            "you trust it, load it with torch.load, and save its state dict alone."
+        ) from error
 
 
-@contextlib.contextmanager
-def _opened(path: Path) -> Iterator[Any]:
-    from safetensors import SafetensorError, safe_open
+def _plain_records(file: Path) -> dict[int, int]:
+    """Returns the position and size of each member of a zip file whose bytes are ready to use."""
+    if not zipfile.is_zipfile(file):
+        return {}
+    records = {}
+    with zipfile.ZipFile(file) as archive, open(file, "rb") as opened:
+        for member in archive.infolist():
+            if member.filename.endswith("/byteorder") and archive.read(member) != b"little":
+                return {}
+            if member.compress_type == zipfile.ZIP_STORED:
+                # A member's header has 30 bytes, and ends with the lengths of two more fields.
+                opened.seek(member.header_offset + 26)
+                lengths = struct.unpack("<HH", opened.read(4))
+                records[member.header_offset + 30 + sum(lengths)] = member.file_size
+    return records
 
-    try:
-        with safe_open(path, framework="pt", device="cpu") as file:
-            yield file
-    except (SafetensorError, OSError) as error:
-        raise _unreadable(path, "file", error) from error
+
+def _can_stay(state: Mapping[str, Any], records: Mapping[int, int]) -> bool:
+    for value in state.values():
+        if value is None or isinstance(value, (int, float, str)):
+            continue
+        if type(value) not in (torch.Tensor, torch.nn.Parameter) or value.layout != torch.strided:
+            return False
+        is_there = records.get(position_in_file(value)) == value.untyped_storage().nbytes()
+        if not is_there or value.is_conj() or value.is_neg():
+            return False
+    return True
 
 
 def _unreadable(path: Path, what: str, error: Exception) -> InvalidValueError:
     return InvalidValueError(
-        f"{path} is missing, cut off, or no safetensors {what} ({error}). Download or save it "
-        "again."
+        f"{path} is missing, cut off, or no {what} ({error}). Download or save it again."
     )

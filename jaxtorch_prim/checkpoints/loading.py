@@ -1,9 +1,8 @@
 """Moves weights between a module or checkpoint and JAX, one tensor at a time."""
 
-import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,55 +11,64 @@ import torch
 from jax.experimental import multihost_utils
 from torch import nn
 
-from jaxtorch_prim.checkpoints.files import Checkpoint, Index
+from jaxtorch_prim._compat.torch_modes import clean_thread_state
+from jaxtorch_prim.checkpoints.matching import find_weights
+from jaxtorch_prim.checkpoints.sources import Index, InMemory, Source, cast, stacked, whole
+from jaxtorch_prim.checkpoints.unsaved import compute_unsaved
 from jaxtorch_prim.errors import InvalidTypeError, InvalidValueError
 from jaxtorch_prim.exchange.operands import check_has_values, host_dtype, host_view
 from jaxtorch_prim.modules import weights
+from jaxtorch_prim.modules.absent import values_of
+from jaxtorch_prim.modules.weights import Stacks
 from jaxtorch_prim.runtime.handler import wait_for_pending_calls
 
-# For each stacked name, the names in the layers.
-Stacks = Mapping[str, Sequence[str]]
+
+class Reading(NamedTuple):
+    """The options of `f.params` that say where values come from, and where they go."""
+
+    checkpoint: Any = None
+    sharding: Any = None
+    strict: bool = True
 
 
 def read_weights(
-    module: nn.Module, kind: str, stacks: Stacks, path: Any, sharding: Any, trainable: bool = False
+    module: nn.Module, kind: str, stacks: Stacks, reading: Reading, trainable: bool = False
 ) -> dict[str, jax.Array]:
     own = weights.named(module, kind)
     if trainable:
         own = _trainable(own, stacks)
-    checkpoint = None if path is None else Checkpoint(path, module, kind, stacks)
+    return to_arrays(locate(module, own, kind, stacks, reading), kind, reading.sharding)
+
+
+def locate(
+    module: nn.Module, own: Mapping[str, torch.Tensor], kind: str, stacks: Stacks, reading: Reading
+) -> dict[str, Source]:
+    """Returns where the values of these weights are, under their stacked names."""
+    compute_unsaved(module)
+    found = {}
+    if reading.checkpoint is not None:
+        found = find_weights(reading.checkpoint, module, own, stacks, reading.strict)
+    for name, tensor in own.items():
+        if name not in found:
+            check_has_values(values_of(tensor), f"The {kind} '{name}'")
+            found[name] = InMemory(values_of(tensor))
+        host_dtype(tensor, f"The {kind} '{name}'")
+        found[name] = cast(found[name], tensor.dtype)
     stacked_as = {row: name for name, rows in stacks.items() for row in rows}
+    names = dict.fromkeys(stacked_as.get(name, name) for name in own)
+    return {
+        name: stacked([found[row] for row in stacks[name]]) if name in stacks else found[name]
+        for name in names
+    }
 
-    def read_into(target: torch.Tensor, name: str, index: Index) -> None:
-        if checkpoint is not None and name in checkpoint:
-            checkpoint.read_into(target, name, index)
-        else:
-            target.copy_(own[name].detach()[index])
 
-    def part(name: str, shape: Sequence[int], dtype: torch.dtype, index: Index) -> np.ndarray:
-        ranges = [range(size)[where] for size, where in zip(shape, index, strict=True)]
-        target = torch.empty([*map(len, ranges)], dtype=dtype, device="cpu")
-        if name in stacks:
-            for row, layer in zip(target, ranges[0], strict=True):
-                read_into(row, stacks[name][layer], index[1:])
-        else:
-            read_into(target, name, index)
-        return host_view(target, f"The {kind} '{name}'")
-
-    plans = {}
-    for row, tensor in own.items():
-        if checkpoint is None or row not in checkpoint:
-            check_has_values(tensor, f"The {kind} '{row}'")
-        if (name := stacked_as.get(row, row)) not in plans:
-            shape = (len(stacks[name]), *tensor.shape) if name in stacks else tuple(tensor.shape)
-            dtype = jax.dtypes.canonicalize_dtype(host_dtype(tensor, f"The {kind} '{name}'"))
-            where = _sharding_of(sharding, name, jax.ShapeDtypeStruct(shape, dtype))
-            plans[name] = functools.partial(part, name, shape, tensor.dtype), shape, where
-    # The largest go first, while there is most room. Waiting lets each one's host copy go.
-    order = sorted(plans, key=lambda name: -math.prod(plans[name][1]))
-    with jax.ensure_compile_time_eval(), jax.transfer_guard("allow"):
-        arrays = {name: jax.block_until_ready(_array(*plans[name])) for name in order}
-    return {name: arrays[name] for name in plans}
+def to_arrays(sources: Mapping[str, Source], kind: str, sharding: Any) -> dict[str, jax.Array]:
+    places = {name: _sharding_of(sharding, name, source) for name, source in sources.items()}
+    # The largest go first, while there is most room.
+    order = sorted(sources, key=lambda name: -math.prod(sources[name].shape))
+    with jax.ensure_compile_time_eval(), jax.transfer_guard("allow"), clean_thread_state():
+        arrays = {n: _array(sources[n], places[n], f"The {kind} '{n}'") for n in order}
+    return {name: arrays[name] for name in sources}
 
 
 def _trainable(own: dict[str, torch.Tensor], stacks: Stacks) -> dict[str, torch.Tensor]:
@@ -73,23 +81,37 @@ def _trainable(own: dict[str, torch.Tensor], stacks: Stacks) -> dict[str, torch.
     return {name: tensor for name, tensor in own.items() if tensor.requires_grad}
 
 
-def _array(part: Callable[[Any], np.ndarray], shape: tuple[int, ...], sharding: Any) -> jax.Array:
+def _array(source: Source, sharding: Any, where: str) -> jax.Array:
+    """Waits for each transfer, so that its copy on the host can go before the next is read."""
+
+    def part(index: Index) -> np.ndarray:
+        shape = [len(range(size)[x]) for size, x in zip(source.shape, index, strict=True)]
+        target = torch.empty(shape, dtype=source.dtype, device="cpu")
+        source.read_into(target, index)
+        return host_view(target, where)
+
     if sharding is None:
         # By way of the host, which is what leaves an array committed to no device.
-        return jnp.array(part((slice(None),) * len(shape)))
+        return jnp.array(part(whole(source.shape))).block_until_ready()
     # On a CPU the first transfer shares NumPy's memory, and only XLA's own can be donated.
-    shards = sharding.addressable_devices_indices_map(shape).items()
+    shards = sharding.addressable_devices_indices_map(source.shape).items()
     arrays = [
-        jax.block_until_ready(jax.device_put(jax.device_put(part(i), to), to, may_alias=False))
+        jax.device_put(jax.device_put(part(i), to), to, may_alias=False).block_until_ready()
         for to, i in shards
     ]
-    dtype = arrays[0].dtype if arrays else None
-    return jax.make_array_from_single_device_arrays(shape, sharding, arrays, dtype=dtype)
+    dtype = _struct(source).dtype
+    return jax.make_array_from_single_device_arrays(source.shape, sharding, arrays, dtype=dtype)
 
 
-def _sharding_of(rule: Any, name: str, struct: jax.ShapeDtypeStruct) -> Any:
+def _struct(source: Source) -> jax.ShapeDtypeStruct:
+    dtype = jnp.dtype(str(source.dtype).removeprefix("torch."))
+    return jax.ShapeDtypeStruct(source.shape, jax.dtypes.canonicalize_dtype(dtype))
+
+
+def _sharding_of(rule: Any, name: str, source: Source) -> Any:
     if rule is None:
         return None
+    struct = _struct(source)
     found = rule(name, struct) if callable(rule) else rule
     if not isinstance(found, jax.sharding.Sharding):
         raise InvalidTypeError(
@@ -131,6 +153,8 @@ def write_weights(
     for slot in list(weights.slots(module)):
         if id(slot.tensor) in made:
             slot.table[slot.attribute] = made[id(slot.tensor)]
+        elif made and values_of(slot.tensor) is not slot.tensor:
+            slot.table[slot.attribute] = _in_place_of(slot.tensor, values_of(slot.tensor))
     # Changes no value, but runs the hooks in which a module clears what it has cached. It counts as
     # a write, so it leaves out the other weights, which compiled callers may still be reading.
     state = module.state_dict(keep_vars=True)

@@ -68,8 +68,8 @@ def check_has_values(tensor: torch.Tensor, where: str) -> None:
     if tensor.is_meta:
         raise InvalidValueError(
             f"{where} is on the meta device, so it has no values yet. Read weights with "
-            "f.params(checkpoint=...) and f.buffers(checkpoint=...). No checkpoint holds a buffer "
-            "that is not persistent: build the layer that owns it on a real device."
+            "f.params(checkpoint=...) and f.buffers(checkpoint=...). If no checkpoint holds it, "
+            "build the layer that owns it on a real device."
         )
 
 

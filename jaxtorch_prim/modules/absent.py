@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 import torch
+from torch.utils.weak import WeakIdKeyDictionary
 
 from jaxtorch_prim._compat.torch_modes import no_dispatch_modes
 from jaxtorch_prim.errors import UnsupportedCodeError
@@ -19,6 +20,16 @@ _DESCRIPTIONS = frozenset(
         *("untyped_storage", "storage_offset", "is_conj", "is_neg"),
     }
 )
+
+# The values of meta weights that no checkpoint holds, or None where their library gives none.
+# `checkpoints/unsaved.py` fills this.
+COMPUTED = WeakIdKeyDictionary()
+
+
+def values_of(weight: torch.Tensor) -> torch.Tensor:
+    """Returns the weight itself, unless it is on the meta device and its values are known."""
+    computed = COMPUTED.get(weight) if weight.is_meta else None
+    return weight if computed is None else computed
 
 
 class Absent(torch.Tensor):
@@ -60,7 +71,7 @@ def stand_ins(
         if slot.name in withheld:
             error = functools.partial(outside_layers, f"uses {what}")
             found[slot.name] = Absent.like(slot.tensor, guard.device, error)
-        elif slot.tensor.is_meta:
+        elif values_of(slot.tensor).is_meta:
             error = functools.partial(_not_given, what)
             found[slot.name] = Absent.like(slot.tensor, guard.device, error)
     return found

@@ -24,7 +24,7 @@ from jaxtorch_prim._compat.torch_tensors import (
 )
 from jaxtorch_prim.guard.unwatched import Unwatched
 from jaxtorch_prim.ir.layouts import in_format_of
-from jaxtorch_prim.modules.absent import Absent
+from jaxtorch_prim.modules.absent import Absent, values_of
 from jaxtorch_prim.modules.private_copy import COPIED_BYTES, Binding, Named, PrivateCopy
 from jaxtorch_prim.modules.snapshot import Snapshot
 from jaxtorch_prim.modules.weights import PARAMETER, Slot
@@ -128,7 +128,7 @@ class Loan:
                 and bound.nbytes <= room
             ):
                 room -= bound.nbytes
-                own = None if name in given else slot.tensor.detach()
+                own = None if name in given else values_of(slot.tensor).detach()
                 tensor = bound.detach().clone().requires_grad_(is_leaf)
                 resident[name] = with_counted_data(copy.like_original(guard, slot, tensor))
                 self._sources[name] = own

@@ -26,7 +26,7 @@ from jaxtorch_prim.guard.facts import Discovery, Facts
 from jaxtorch_prim.guard.operator_guard import OperatorGuard
 from jaxtorch_prim.ir.layouts import in_format_of
 from jaxtorch_prim.modules import caches, weight_rules, weights
-from jaxtorch_prim.modules.absent import stand_ins
+from jaxtorch_prim.modules.absent import stand_ins, values_of
 from jaxtorch_prim.modules.snapshot import Snapshot
 from jaxtorch_prim.modules.weights import PARAMETER, Slot, is_training
 from jaxtorch_prim.objects.copying import Copy
@@ -65,7 +65,7 @@ class PrivateCopy:
 
     def __init__(self, snapshot: Snapshot, binding: Binding) -> None:
         self.snapshot, self.binding = snapshot, binding
-        self.objects = Copy(snapshot.copied, _scripted_copies(snapshot.scripted))
+        self.objects = Copy(snapshot.copied, scripted_copies(snapshot.scripted))
         self.module: Any = self.objects.of(snapshot.module)
         self.parts = [*map(self.objects.of, snapshot.parts)]
         for original in snapshot.walk.values(nn.Module):
@@ -149,6 +149,8 @@ class PrivateCopy:
     def own_values(self, guard: OperatorGuard, slot: Slot) -> torch.Tensor:
         """Returns the module's own weight, on the call's device and outside autograd."""
         tensor, device = slot.tensor, guard.device
+        if tensor.is_meta:
+            return values_of(tensor).to(device, copy=True)
         if tensor.device.type != device.type and tensor.dim():
             raise UnsupportedCodeError(weight_rules.on_other_device(slot, device))
         if self.binding.options.has_side_effect:
@@ -266,7 +268,7 @@ class PrivateCopy:
         return bool(((before != now) & (before == before)).any())
 
 
-def _scripted_copies(parts: Collection[nn.Module]) -> dict[int, nn.Module]:
+def scripted_copies(parts: Collection[nn.Module]) -> dict[int, nn.Module]:
     """Returns a copy of each TorchScript module, by the original's id. Parents come first."""
     copies: dict[int, nn.Module] = {}
     for part in parts:

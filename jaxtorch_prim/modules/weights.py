@@ -8,12 +8,15 @@ import torch
 from torch import nn
 
 from jaxtorch_prim._compat.jax_internals import CONCRETE_TYPES
-from jaxtorch_prim._compat.torch_modules import buffer_table, parameter_table
+from jaxtorch_prim._compat.torch_modules import buffer_table, is_persistent, parameter_table
 from jaxtorch_prim.errors import InvalidTypeError, InvalidValueError
 from jaxtorch_prim.exchange.operands import is_array
 from jaxtorch_prim.pytrees.wrapped_tensors import is_wrapper
 
 PARAMETER, BUFFER = "parameter", "buffer"
+
+# For each name that `scan_layers=` stacks, the names in the layers.
+Stacks = Mapping[str, Sequence[str]]
 
 
 class Slot(NamedTuple):
@@ -24,6 +27,16 @@ class Slot(NamedTuple):
     table: Any
     attribute: str
     tensor: torch.Tensor
+
+
+class Place(NamedTuple):
+    """One name of a weight, as a state dict has it."""
+
+    tensor: torch.Tensor
+    # False for a buffer that is not persistent.
+    is_saved: bool
+    # All the names of the same tensor.
+    aliases: list[str]
 
 
 def is_training(module: nn.Module) -> bool:
@@ -54,6 +67,20 @@ def slots(module: nn.Module) -> Iterator[Slot]:
                 if tensor is not None:
                     name = names.setdefault(id(tensor), f"{prefix}.{attribute}".removeprefix("."))
                     yield Slot(kind, name, table, attribute, tensor)
+
+
+def places(module: nn.Module) -> dict[str, Place]:
+    """Lists a tied weight under each of its names. No hook can rename them, as in `state_dict`."""
+    found: dict[str, Place] = {}
+    aliases: dict[int, list[str]] = {}
+    for prefix, owner in module.named_modules(remove_duplicate=False):
+        for attribute, tensor in (*parameter_table(owner).items(), *buffer_table(owner).items()):
+            if tensor is not None:
+                name = f"{prefix}.{attribute}" if prefix else attribute
+                names = aliases.setdefault(id(tensor), [])
+                names.append(name)
+                found[name] = Place(tensor, is_persistent(owner, attribute), names)
+    return found
 
 
 def named(module: nn.Module, kind: str) -> dict[str, torch.Tensor]:
@@ -92,7 +119,7 @@ def check_against(
     kind: str,
     values: Mapping[str, Any],
     function: str,
-    stacks: Mapping[str, Sequence[str]] | None = None,
+    stacks: Stacks | None = None,
 ) -> None:
     """`values` are anything with a shape and a dtype. `stacks` has the rows of stacked names."""
     own = named(module, kind)

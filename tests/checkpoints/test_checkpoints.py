@@ -122,8 +122,8 @@ def test_names_that_do_not_fit_are_listed(tmp_path):
     wrong = state | {"spare": torch.ones(1), "norm.bias": torch.ones(5)}
     wrong["norm.weight"] = torch.ones(4, dtype=torch.int8)
     del wrong["last.bias"]
-    listed = r"Missing: last.bias\n.*: spare\n.*norm.weight is I8.*norm.bias is F32\[5\]"
-    listed += r".*\n.*save_original_format=False"
+    listed = r"Missing: last.bias\n.*: spare\n.*norm.weight is int8.*norm.bias is float32\[5\]"
+    listed += r".*\n.*strict=False"
     with pytest.raises(errors.InvalidValueError, match=listed):
         f.params(checkpoint=saved(tmp_path, wrong))
     with pytest.raises(errors.InvalidValueError, match=r"prefix 'a.b.', which the checkpoint's"):

@@ -1,0 +1,148 @@
+"""For a transformers or diffusers model, a checkpoint gives what `from_pretrained` gives."""
+
+import diffusers
+import jax
+import jax.numpy as jnp
+import peft
+import pytest
+import torch
+import transformers
+from architectures import DIFFUSERS, DIT, IDS, SIZES, TRANSFORMERS, tiny
+from comparing import as_torch, close
+from safetensors.torch import load_file, save_file
+
+from jaxtorch_prim import errors, make_primitive
+from support import DEVICE, assert_close, normal
+
+pytestmark = pytest.mark.filterwarnings("error:.*differs from the module")
+
+
+def randomised(model):
+    """Otherwise all the biases would be equal, and could be mixed up unseen."""
+    for parameter in model.parameters():
+        parameter.data.normal_(std=0.3)
+    return model
+
+
+def weights_of(model):
+    return dict(model.named_parameters()) | dict(model.named_buffers())
+
+
+def check(kind, folder, **options):
+    expected = kind.from_pretrained(folder)
+    with torch.device("meta"):
+        is_diffusers = issubclass(kind, diffusers.ModelMixin)
+        model = kind.from_config(expected.config) if is_diffusers else kind(expected.config)
+    f, options = make_primitive(model.eval()), {"checkpoint": folder, **options}
+    assert_close(f.params(**options) | f.buffers(**options), weights_of(expected), 0, 0)
+    assert all(tensor.is_meta for tensor in weights_of(model).values())
+    return f, model, expected.to(DEVICE)
+
+
+def rewrite(file, rename):
+    save_file({rename(key): x for key, x in load_file(file).items()}, file, {"format": "pt"})
+
+
+@pytest.mark.parametrize("name", TRANSFORMERS)
+def test_what_save_pretrained_writes(name, tmp_path):
+    model = randomised(tiny(name, num_hidden_layers=2))
+    model.save_pretrained(tmp_path, max_shard_size="8KB")
+    check(type(model), tmp_path)
+
+
+def test_a_model_of_several_models(tmp_path):
+    vision = {**SIZES, "model_type": "clip_vision_model", "image_size": 8, "patch_size": 4}
+    config = transformers.LlavaConfig(vision_config=vision, text_config=SIZES, image_token_id=3)
+    randomised(transformers.LlavaForConditionalGeneration(config)).save_pretrained(tmp_path)
+    check(transformers.LlavaForConditionalGeneration, tmp_path)
+
+
+@pytest.mark.parametrize("axis", [0, 1, 2])
+def test_each_device_gets_its_part_of_merged_experts(axis, tmp_path):
+    mesh = jax.make_mesh((4,), ("x",), devices=jax.devices("cpu"))
+    randomised(tiny("mixtral", num_local_experts=12)).save_pretrained(tmp_path)
+
+    def sharding(name, struct):
+        return jax.NamedSharding(mesh, jax.P(*[None] * axis, "x") if struct.ndim == 3 else jax.P())
+
+    check(transformers.MixtralForCausalLM, tmp_path, sharding=sharding)
+
+
+def test_a_prefix_old_names_and_an_unused_head(tmp_path):
+    randomised(tiny("gpt2")).transformer.save_pretrained(tmp_path)
+    check(transformers.GPT2LMHeadModel, tmp_path)
+    randomised(transformers.BertForPreTraining(tiny("bert").config)).save_pretrained(tmp_path)
+    rewrite(tmp_path / "model.safetensors", lambda key: key.replace("Norm.weight", "Norm.gamma"))
+    check(transformers.BertModel, tmp_path)
+    check(transformers.BertForMaskedLM, tmp_path)
+
+
+def test_layers_that_the_model_lacks_are_skipped_with_a_warning(tmp_path):
+    tiny("llama", num_hidden_layers=2).save_pretrained(tmp_path)
+    with pytest.warns(UserWarning, match=r"Not in the module: model\.layers\.1\."):
+        make_primitive(tiny("llama").model).params(checkpoint=tmp_path)
+
+
+def test_a_new_head(tmp_path):
+    encoder = randomised(transformers.BertModel(tiny("bert").config))
+    encoder.save_pretrained(tmp_path)
+    with torch.device("meta"):
+        model = transformers.BertForSequenceClassification(encoder.config)
+    f = make_primitive(model)
+    with pytest.raises(errors.InvalidValueError, match=r"classifier.bias\n.*strict=False"):
+        f.params(checkpoint=tmp_path)
+    with pytest.raises(errors.InvalidValueError, match=r"lacks classifier.weight, classifier.bias"):
+        f.params(checkpoint=tmp_path, strict=False)
+    model.classifier = torch.nn.Linear(16, 2)
+    with pytest.warns(UserWarning, match=r"Missing: classifier.weight, classifier.bias\n"):
+        found = f.params(checkpoint=tmp_path, strict=False)
+    model.bert = encoder
+    assert_close(found, dict(model.named_parameters()), 0, 0)
+
+
+def test_an_adapter_reads_its_base_and_its_own_file(tmp_path):
+    config = {"target_modules": ["q_proj"], "modules_to_save": ["lm_head"]}
+    (base := randomised(tiny("llama"))).save_pretrained(tmp_path / "base")
+    tuned = peft.get_peft_model(base, peft.LoraConfig(**config))
+    fresh = peft.get_peft_model(tiny("llama"), peft.LoraConfig(**config))
+    f = make_primitive(fresh)
+    with pytest.warns(UserWarning, match=r"Missing: \S*lora_A\S*, \S*lora_B\S*\n"):
+        found = f.params(checkpoint=tmp_path / "base", strict=False)
+    own = {name: x for name, x in fresh.named_parameters() if "lora" in name}
+    assert_close(found, dict(tuned.named_parameters()) | own, 0, 0)
+    randomised(tuned).save_pretrained(tmp_path / "adapter")
+    found = f.params(checkpoint=tmp_path / "adapter", trainable=True)
+    assert_close(found, {n: x for n, x in tuned.named_parameters() if x.requires_grad}, 0, 0)
+
+
+@pytest.mark.parametrize("name", ["gemma3_text", "bert"])
+def test_a_meta_model_runs_as_it_is(name, backend, tmp_path):
+    (model := randomised(tiny(name))).save_pretrained(tmp_path)
+    _, model, expected = check(type(model), tmp_path)
+    f = make_primitive(model, backend=backend, method=lambda model, ids: model(ids).logits)
+    params, logits = f.params(checkpoint=tmp_path), expected(as_torch(IDS)).logits
+    for _ in range(3):  # Later direct calls take a quicker path.
+        close(f.apply(params, IDS), logits)
+    close(jax.jit(f.apply)(params, IDS), logits)
+    f.load(params)
+    assert_close(weights_of(model), weights_of(expected), 0, 0)
+
+
+@pytest.mark.parametrize("name", DIFFUSERS)
+def test_diffusers(name, tmp_path):
+    kind = getattr(diffusers, name)
+    model = randomised(kind(**DIFFUSERS[name][0]))
+    model.save_pretrained(tmp_path)
+    model.half().save_pretrained(tmp_path, variant="fp16")
+    if name == "AutoencoderKL":  # As Stable Diffusion's was published.
+        file = tmp_path / "diffusion_pytorch_model.safetensors"
+        rewrite(file, lambda key: key.replace("to_q", "query").replace("to_out.0", "proj_attn"))
+    check(kind, tmp_path)
+
+
+def test_a_meta_model_of_diffusers_runs_as_it_is(tmp_path):
+    randomised(diffusers.DiTTransformer2DModel(**DIT, num_layers=1)).save_pretrained(tmp_path)
+    f, _, expected = check(diffusers.DiTTransformer2DModel, tmp_path)
+    batch = normal(2, 4, 8, 8), jnp.array([3, 500]), jnp.array([1, 2])
+    found = jax.jit(f.apply)(f.params(checkpoint=tmp_path), *batch).sample
+    close(found, expected(*map(as_torch, batch)).sample)
