@@ -49,7 +49,7 @@ class Deferred(torch.Tensor):
         layout = _Layout(source.shape, sources.row_major(source.shape), 0)
         return _view(_Storage(source, source.dtype), layout)
 
-    @property  # type: ignore[override]
+    @property
     def data(self) -> torch.Tensor:
         return self.detach()
 
@@ -67,7 +67,7 @@ class Deferred(torch.Tensor):
     def tolist(self) -> Any:
         return _values(self).tolist()
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         return f"Deferred({self.dtype}{list(self.shape)})"
 
     def __deepcopy__(self, memo: Any) -> torch.Tensor:

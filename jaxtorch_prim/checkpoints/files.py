@@ -190,8 +190,9 @@ def _unpickled(file: Path) -> tuple[Any, bool]:
         if "weights_only" not in str(error):
             raise
         raise InvalidValueError(
-            f"{file} holds other objects than tensors, and loading those could run any code. If "
-            "you trust it, load it with torch.load, and save its state dict alone."
+            f"{file} holds other objects than tensors, or is in an old format, and loading it "
+            "could run any code. If you trust it, load it with torch.load(weights_only=False), and "
+            "save its state dict again."
         ) from error
 
 

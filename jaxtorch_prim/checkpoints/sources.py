@@ -92,7 +92,7 @@ class Stored:
     def _read_bytes(self, file: Any, dense: torch.Tensor, offset: int) -> None:
         file.seek(self.start + offset * self.dtype.itemsize)
         flat = dense.as_strided([dense.numel()], [1])
-        rest = memoryview(flat.view(torch.uint8).numpy())  # type: ignore[arg-type]
+        rest = memoryview(flat.view(torch.uint8).numpy())
         while rest.nbytes:
             if not (count := file.readinto(rest)):
                 raise InvalidValueError(f"{self.file} was cut off while it was being read.")

@@ -97,7 +97,7 @@ def _rebuilt(model: Any, needed: Mapping[str, torch.Tensor]) -> dict[str, torch.
 def _parameters_on_meta() -> Iterator[None]:
     thread = threading.get_ident()
 
-    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter | None:
+    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
         if threading.get_ident() != thread or parameter.is_meta:
             return None
         return nn.Parameter(parameter.to("meta"), parameter.requires_grad)

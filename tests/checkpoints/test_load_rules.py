@@ -3,6 +3,7 @@
 import copy
 import json
 import os
+import pickle
 import struct
 import warnings
 import zipfile
@@ -146,7 +147,13 @@ def test_files_from_torch_save(form, tmp_path):
             for name, data in members.items():
                 archive.writestr(name, data)
     torch.save({"lr": 1.0}, tmp_path / "training_args.bin")
-    check(net, state, tmp_path)
+    try:
+        torch.load(file, weights_only=True) if form == "legacy" else None
+    except pickle.UnpicklingError:  # Newer versions of torch read that format only if trusted.
+        with pytest.raises(errors.InvalidValueError, match="old format"):
+            check(net, state, tmp_path)
+    else:
+        check(net, state, tmp_path)
 
 
 def test_a_pickle_that_is_no_state_dict(tmp_path):
