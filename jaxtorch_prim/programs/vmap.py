@@ -9,6 +9,7 @@ import torch
 from jaxtorch_prim.errors import TracingError, UnsupportedCodeError
 from jaxtorch_prim.guard.facts import Discovery
 from jaxtorch_prim.guard.operator_guard import OperatorGuard, Tensors
+from jaxtorch_prim.ir.graph import Graph
 from jaxtorch_prim.passes.vectorise import torch_vmap_is_right, vectorised
 from jaxtorch_prim.programs.axes import Axis
 from jaxtorch_prim.programs.origin import Options
@@ -119,13 +120,17 @@ class Vmap(Child):
         row = self.parent.trace(device_type)
         if row.graph is None:
             return row
-        how = self.inputs, self.batched, self.size, self.summed, self.common
         if self._may_vectorise:
             with contextlib.suppress(TracingError):
-                return row.rewritten(lambda graph: vectorised(graph, device_type, *how))
+                return row.rewritten(lambda graph: self.vectorise(graph, device_type))
         return dataclasses.replace(
             row, graph=None, obstacle="it runs row by row", runs_by_rows=True
         )
+
+    def vectorise(self, graph: Graph, device_type: str) -> Graph:
+        """Maps a graph with the parent's inputs and outputs. Any further outputs are stacked."""
+        how = self.inputs, self.batched, self.size, self.summed, self.common
+        return vectorised(graph, device_type, *how)
 
     def _mapped(
         self, inner: Derived, batched: Indices, vectors: Indices, summed: Indices

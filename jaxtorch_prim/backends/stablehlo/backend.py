@@ -1,9 +1,8 @@
 """`backend="xla"`, and what becomes of a check that fails at run time."""
 
 import contextlib
-import functools
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,10 +12,11 @@ from jax import lax
 from jaxtorch_prim._compat.jax_internals import is_exporting
 from jaxtorch_prim._compat.jax_lowering import lower_with_x64
 from jaxtorch_prim._compat.torch_modes import clean_thread_state
+from jaxtorch_prim.backends.stablehlo import row_checks
 from jaxtorch_prim.backends.stablehlo.arrays import Array, convert, extremes, is_inexact, opmath
 from jaxtorch_prim.backends.stablehlo.fallback import call_libtorch
 from jaxtorch_prim.backends.stablehlo.seeded import with_draws_as_constants
-from jaxtorch_prim.backends.stablehlo.translator import Check, Translator, without_writes
+from jaxtorch_prim.backends.stablehlo.translator import Check, Translator, all_hold, without_writes
 from jaxtorch_prim.errors import LoweringError
 from jaxtorch_prim.ir.graph import Node, Value
 from jaxtorch_prim.ir.kinds import Require, targets
@@ -85,6 +85,12 @@ def plain_settings() -> Iterator[None]:
         yield
 
 
+class _Outcome(NamedTuple):
+    results: list[Array]
+    # Whether each row passes its checks. It has an axis for each `vmap`, from the outermost.
+    rows: Array
+
+
 class _Inliner:
     def __init__(self, program: Program, platforms: Sequence[str], *, can_raise: bool) -> None:
         self._program, self._can_raise = program, can_raise
@@ -92,16 +98,20 @@ class _Inliner:
         self.left: list[str] = []
 
     def checked(self, arrays: Sequence[Array]) -> list[Array]:
-        """XLA cannot raise, so a check that fails spoils every result."""
+        """XLA cannot raise, so a check that fails spoils every result of its row."""
         checks: list[Check] = []
-        results = self._run(self._program, arrays, checks)
+        results, rows = self._run(self._program, arrays, checks)
         if not checks:
             return results
-        passed = functools.reduce(jnp.logical_and, (check.holds for check in checks))
         if self._can_raise and not self._shows_failure(results):
             # A spoilt flag or count would pass for a real one, and could keep a loop going.
-            passed = lax.cond(passed, lambda: True, lambda: self._raise(checks))
-        return [jnp.where(passed, result, spoilt(result)) for result in results]
+            passed = lax.cond(all_hold(checks), lambda: True, lambda: self._raise(checks))
+            # In place of the rows' own flags, or XLA could tell the outcome and drop the error.
+            rows = jnp.broadcast_to(passed, rows.shape)
+        return [
+            jnp.where(row_checks.for_output(self._program, i, rows), result, spoilt(result))
+            for i, result in enumerate(results)
+        ]
 
     def _shows_failure(self, results: Sequence[Array]) -> bool:
         """Whether there is a result that holds a NaN, and the caller sees none that cannot."""
@@ -119,7 +129,9 @@ class _Inliner:
             self.left.append(f"require: only to raise, since a result cannot hold a NaN. {message}")
         return jnp.stack(raised).all()
 
-    def _run(self, program: Program, arrays: Sequence[Array], checks: list[Check]) -> list[Array]:
+    def _run(self, program: Program, arrays: Sequence[Array], checks: list[Check]) -> _Outcome:
+        """Adds to `checks`, which is empty at first."""
+
         def otherwise(node: Node, operands: list[Array], reason: str) -> Sequence[Array]:
             self.left.append(f"{node.op}: {reason}")
             results = call_libtorch(program, node, operands)
@@ -136,28 +148,39 @@ class _Inliner:
             return self._loop(program, arrays, checks)
         if trace.graph is None:
             raise program.cannot_trace(trace)
-        graph = without_writes(with_draws_as_constants(trace.graph), program.origin.device_type)
-        return self._translator.run(graph, arrays, checks, otherwise)
+        graph, may_fail = trace.graph, self._translator.may_fail
+        is_flagged = isinstance(program, Vmap) and any(map(may_fail, graph.nodes))
+        if is_flagged:
+            assert isinstance(program, Vmap)
+            graph = row_checks.flagged_graph(program, may_fail)
+        graph = without_writes(with_draws_as_constants(graph), program.origin.device_type)
+        results = self._translator.run(graph, arrays, checks, otherwise)
+        sizes = [level.size for level in row_checks.levels(program)]
+        rows = results.pop() if is_flagged else jnp.ones(sizes, bool)
+        # A failure that no row accounts for spoils them all.
+        return _Outcome(results, rows & (all_hold(checks) | ~rows.all()))
 
-    def _loop(self, program: Vmap, arrays: Sequence[Array], checks: list[Check]) -> list[Array]:
+    def _loop(self, program: Vmap, arrays: Sequence[Array], checks: list[Check]) -> _Outcome:
         inner: list[Check] = []
         dtypes = [jnp.dtype(spec.dtype) for spec in program.outputs]
         carried = program.summed + program.common
 
         def step(totals: dict[int, Array], rows: Sequence[Array]) -> Any:
             given = dict(zip(program.batched, rows, strict=True))
-            results = self._run(program.parent, [given.get(*i) for i in enumerate(arrays)], inner)
+            operands = [given.get(*i) for i in enumerate(arrays)]
+            results, passed = self._run(program.parent, operands, inner)
             new = {i: results[i].astype(totals[i].dtype) for i in carried}
             new |= {i: totals[i] + new[i] for i in program.summed}
             stacked = {i: results[i] for i in program.stacked}
-            return new, (stacked, [check.holds for check in inner])
+            return new, (stacked, passed, [check.holds for check in inner])
 
         zeros = {i: jnp.zeros(program.outputs[i].shape, opmath(dtypes[i])) for i in carried}
-        totals, (stacked, flags) = lax.scan(
+        totals, (stacked, passed, flags) = lax.scan(
             step, zeros, pick(arrays, program.batched), program.size
         )
         checks += (Check(f.all(), c.message) for f, c in zip(flags, inner, strict=True))
-        return [(totals | stacked)[i].astype(dtype) for i, dtype in enumerate(dtypes)]
+        results = [(totals | stacked)[i].astype(dtype) for i, dtype in enumerate(dtypes)]
+        return _Outcome(results, passed)
 
 
 def spoilt(like: Any) -> Array:

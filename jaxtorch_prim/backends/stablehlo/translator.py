@@ -20,6 +20,7 @@ from jaxtorch_prim._compat.torch_operators import OpOverload
 from jaxtorch_prim.backends.outside import inlined
 from jaxtorch_prim.backends.stablehlo import nodes, rules, strides  # noqa: F401 (importing the rules fills the table)
 from jaxtorch_prim.backends.stablehlo.arrays import Array, constant, convert, jax_dtype, struct
+from jaxtorch_prim.backends.stablehlo.row_checks import Passes
 from jaxtorch_prim.backends.stablehlo.rules import random
 from jaxtorch_prim.backends.stablehlo.symbolic import views
 from jaxtorch_prim.backends.stablehlo.symbolic.sizes import Sizes
@@ -50,6 +51,10 @@ class Check(NamedTuple):
 
     holds: Array
     message: str
+
+
+def all_hold(checks: Sequence[Check]) -> Array:
+    return functools.reduce(jnp.logical_and, (check.holds for check in checks), jnp.array(True))
 
 
 # Computes a node's targets from its operands, given why it has no translation.
@@ -168,7 +173,15 @@ class Translator:
 
         return _Run(graph, compute, self._platforms, self._embed).run(inputs)
 
-    def _apply(self, work: Work, operands: Sequence[Array], checks: list[Check]) -> list[Array]:
+    def may_fail(self, node: Node) -> bool:
+        """Whether the node's translation checks anything."""
+        if _is_view(node) or is_outside(node.op):
+            return False
+        translation = self._looked_up(Work(node, frozenset()))
+        return isinstance(translation, _Translation) and bool(translation.messages)
+
+    def _looked_up(self, work: Work) -> _Translation | str:
+        """Returns the node's translation, or why it has none."""
         node, key = work.node, (nodes.signature(work.node), work.unread)
         if key not in self._known:
             # For as long as it is being translated, in case its definition leads back to it.
@@ -183,7 +196,10 @@ class Translator:
                 # Such as a dtype that XLA lacks this operation for. Libtorch has the answer.
                 summary = str(error).strip().partition("\n")[0]
                 self._known[key] = f"{node.op} does not translate with these arguments ({summary})"
-        translation = self._known[key]
+        return self._known[key]
+
+    def _apply(self, work: Work, operands: Sequence[Array], checks: list[Check]) -> list[Array]:
+        translation = self._looked_up(work)
         if isinstance(translation, str):
             raise NoTranslation(translation)
         arrays = translation.function(*operands)
@@ -212,6 +228,10 @@ class Translator:
         if isinstance(op, Require):
             require(op.holds(operands[0]), op.message)
             return []
+        if isinstance(op, Passes):
+            own: list[Check] = []
+            self._apply(Work(op.node, frozenset()), operands, own)
+            return [all_hold(own)]
         if isinstance(op, Rows):
             return self._each_row(work._replace(node=nodes.one_row(node, op)), op, operands, checks)
         args, kwargs = with_leaves((node.args, node.kwargs), operands, Value)
