@@ -178,6 +178,35 @@ class _Uncompiled:
 uncompiled = _Uncompiled()
 
 
+_set_vmap_warnings = optional("torch._C._functorch:_set_vmap_fallback_warning_enabled")
+
+
+class _QuietVmap:
+    """Keeps `torch.vmap` from asking the user to report each operator that it loops over.
+
+    The switch is process-wide, so the last thread to leave puts it back.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._users = 0
+
+    def __enter__(self) -> None:
+        self._count(1)
+
+    def __exit__(self, *exception: object) -> None:
+        self._count(-1)
+
+    def _count(self, step: int) -> None:
+        with self._lock:
+            self._users += step
+            if _set_vmap_warnings:
+                _set_vmap_warnings(not self._users)
+
+
+quiet_vmap = _QuietVmap()
+
+
 def new_leaf(tensor: torch.Tensor, requires_grad: bool) -> torch.Tensor:
     """Returns an alias with this flag, even inside `torch.vmap`, which forbids setting it."""
     if not _transforms_active():

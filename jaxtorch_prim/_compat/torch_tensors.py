@@ -217,6 +217,16 @@ def is_custom_node(node: Any) -> bool:
     return isinstance(node, torch.autograd.function.BackwardCFunction) or "CppNode" in node.name()
 
 
+def is_generic_node(node: Any) -> bool:
+    """Whether an autograd node has the class that torch gives to all that lack one of their own."""
+    return type(node).__name__ == "CppFunction"
+
+
+def function_of(node: Any) -> Any:
+    """The class of the Python Function that made an autograd node, or None."""
+    return getattr(node, "_forward_cls", None)
+
+
 _has_forward_mode = required("torch._C:_is_fwd_grad_enabled")
 
 

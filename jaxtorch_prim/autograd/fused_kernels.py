@@ -25,12 +25,13 @@ aten = torch.ops.aten
 Gradients = Callable[..., Sequence[Any]]
 
 
+def lacks_second_derivative(node: Any) -> bool:
+    return node.name().startswith("ScaledDotProduct") or node.name() in _GRADIENTS
+
+
 def make_twice_differentiable(guard: OperatorGuard, node: Any) -> Any:
-    """Returns the handle of the hook that does it, or None if the node needs none."""
-    is_attention = node.name().startswith("ScaledDotProduct")
-    gradients = _attention_gradients if is_attention else _GRADIENTS.get(node.name())
-    if gradients is None:
-        return None
+    """For a node that lacks a second derivative. Returns the handle of the hook that adds one."""
+    gradients = _GRADIENTS.get(node.name(), _attention_gradients)
     if saved_by(node, "dropout_p"):
         raise DerivativeError(
             "Fused attention with dropout has neither forward mode nor second derivatives. Use "

@@ -1,5 +1,6 @@
-"""Checks at run time that two maps are each other's adjoint: ⟨Av, u⟩ = ⟨v, Aᴴu⟩."""
+"""Checks of linear maps at run time, such as that two are adjoint: ⟨Av, u⟩ = ⟨v, Aᴴu⟩."""
 
+from collections.abc import Callable
 from typing import Literal
 
 import torch
@@ -36,17 +37,59 @@ def require_adjoint(
     message: str,
 ) -> None:
     """Fails the call unless the two inner products agree within rounding."""
-    with torch.no_grad():
-        terms = [
-            sign * (_precise(a) * _precise(b).conj()).real.flatten()
-            for sign, side in ((1, left), (-1, right))
-            for a, b in zip(*side, strict=True)
-        ]
-        flat = torch.cat(terms)
-        epsilon = max(guard.backward.epsilon, *(torch.finfo(t.dtype).eps for t in left[0]))
-        tolerance = min(8 * epsilon**0.5, 0.1) * flat.norm()
-        # Written so that a NaN, which says nothing about linearity, passes.
-        guard.require(~(flat.sum().abs() > tolerance), message)
+    guard.require(are_adjoint(guard, left, right, 0), message)
+
+
+@torch.no_grad()
+def are_adjoint(
+    guard: OperatorGuard,
+    left: tuple[Tensors, Tensors],
+    right: tuple[Tensors, Tensors],
+    batch_rank: int,
+) -> torch.Tensor:
+    """Whether the two inner products agree. Each side's first factor may have a batch axis."""
+    terms = []
+    for sign, side in ((1, left), (-1, right)):
+        for a, b in zip(*side, strict=True):
+            product = sign * (_precise(a) * _precise(b).conj()).real
+            terms.append(product.reshape(*a.shape[:batch_rank], b.numel()))
+    flat = torch.cat(terms, -1)
+    tolerance = min(8 * _epsilon(guard, left[0]) ** 0.5, 0.1) * flat.norm(dim=-1)
+    # Written so that a NaN, which says nothing about linearity, passes.
+    return ~(flat.sum(-1).abs() > tolerance)
+
+
+def is_combination(
+    guard: OperatorGuard, apply: Callable[[Tensors], Tensors], vectors: Tensors, results: Tensors
+) -> bool:
+    """Whether `apply` maps a weighted sum of the rows of `vectors` to that sum of `results`."""
+    narrowest = min((t.real.dtype for t in (*vectors, *results)), key=lambda d: torch.finfo(d).max)
+    count, device = len(vectors[0]), vectors[0].device
+    (weights,) = probes([torch.empty(count, dtype=narrowest, device=device)], "huge")
+    weights = weights.float()
+
+    def weighted(rows: torch.Tensor) -> torch.Tensor:
+        return rows.detach() * weights.view(count, *[1] * (rows.ndim - 1))
+
+    found = apply([weighted(rows).sum(0).to(rows.dtype) for rows in vectors])
+    terms = [*map(weighted, results)]
+    return are_close(guard, found, [rows.sum(0) for rows in terms], terms)
+
+
+@torch.no_grad()
+def are_close(guard: OperatorGuard, found: Tensors, expected: Tensors, like: Tensors) -> bool:
+    """Whether each pair differs by no more than the rounding of a computation of `like`'s size."""
+    pairs = zip(found, expected, strict=True)
+    errors = torch.stack([(_precise(a) - _precise(b)).norm() for a, b in pairs])
+    sizes = torch.stack([_precise(tensor).norm() for tensor in like])
+    epsilon = _epsilon(guard, found)
+    # The second term is for a gradient that is zero in theory, and so holds only rounding errors.
+    tolerances = epsilon**0.5 * sizes + epsilon * sizes.nan_to_num(0, 0).norm()
+    return not (errors > tolerances).any()
+
+
+def _epsilon(guard: OperatorGuard, tensors: Tensors) -> float:
+    return max(guard.backward.epsilon, *(torch.finfo(t.dtype).eps for t in tensors))
 
 
 def _precise(tensor: torch.Tensor) -> torch.Tensor:

@@ -1,13 +1,16 @@
 """`torch.autograd.grad`, with an error wherever it would silently lose part of a derivative."""
 
+import contextlib
+import functools
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 
-from jaxtorch_prim._compat.torch_tensors import is_custom_node, storage_id
-from jaxtorch_prim.autograd.fused_kernels import make_twice_differentiable
+from jaxtorch_prim._compat.torch_modes import quiet_vmap
+from jaxtorch_prim._compat.torch_tensors import is_custom_node, is_generic_node, storage_id
+from jaxtorch_prim.autograd.fused_kernels import lacks_second_derivative, make_twice_differentiable
 from jaxtorch_prim.errors import DerivativeError
 from jaxtorch_prim.guard.facts import NO_FACTS, Discovery, Facts, storages_of_earlier_attempts
 from jaxtorch_prim.guard.operator_guard import REENTRANT_CHECKPOINT, OperatorGuard, Tensors
@@ -17,7 +20,7 @@ from jaxtorch_prim.tracing.recorder import Recorder
 _NO_DERIVATIVE = "torch::autograd::NotImplemented"
 _NEEDS_OPERATORS = (
     "Forward mode and higher derivatives need a backward that is written in differentiable torch "
-    "operators."
+    "operators. For forward mode, a jvp method on the Function will do too."
 )
 _FIRST_ORDER_ONLY = f"jax.grad and jax.vjp work. {_NEEDS_OPERATORS}"
 
@@ -32,87 +35,148 @@ def tracked(guard: OperatorGuard, tensors: Tensors, wrt: Sequence[int]) -> list[
     return tensors
 
 
-def pull_back(
-    guard: OperatorGuard,
-    outputs: Tensors,
-    leaves: Tensors,
-    cotangents: Tensors,
-    *,
-    create_graph: bool = False,
-    retain_graph: bool = False,
-) -> list[torch.Tensor | None]:
-    """Gradients in torch's convention. None for a leaf that no output depends on."""
-    known = set(map(id, leaves))
-    # A view that was taken under `no_grad` says that it requires a gradient, and has none.
-    pairs = [
-        (y, u) for y, u in zip(outputs, cotangents, strict=True) if y.grad_fn or id(y) in known
-    ]
-    if not pairs:
-        return [None] * len(leaves)
-    roots, seeds = zip(*pairs, strict=True)
-    if isinstance(guard, Unwatched) and not guard.facts.has_unusual_tape:
-        return _plain_gradients(guard, roots, leaves, seeds)
-    nodes = list(autograd_nodes(roots))
-    custom = [node for node in nodes if is_custom_node(node)]
-    if any(node.name() == "CheckpointFunctionBackward" for node in custom):
-        raise DerivativeError(REENTRANT_CHECKPOINT)
-    hooks = []
-    if create_graph:
-        hooks += [_refuse_if_opaque(guard, node) for node in custom]
-        hooks += filter(None, (make_twice_differentiable(guard, node) for node in nodes))
-    # A Function may reach leaves through a backward pass of its own, as reversible layers do.
-    # Asking for every leaf makes all such Functions run; they leave their part in `.grad`.
-    found = (node.variable for node in nodes if custom and hasattr(node, "variable"))
-    others = [leaf for leaf in found if id(leaf) not in known and leaf.requires_grad]
-    for leaf in leaves:
-        leaf.requires_grad_().grad = None
-    try:
-        gradients = torch.autograd.grad(
-            roots,
-            [*leaves, *others],
-            seeds,
-            retain_graph=retain_graph or create_graph,
-            create_graph=create_graph,
-            allow_unused=True,
-        )
-    except RuntimeError as error:
-        # A real kernel may have a derivative where its fake has none, so a recording only fails.
-        if isinstance(guard, Recorder):
+class Pullback:
+    """Backward passes from `outputs` to `leaves`. Their gradients are in torch's convention."""
+
+    def __init__(
+        self,
+        guard: OperatorGuard,
+        outputs: Tensors,
+        leaves: Tensors,
+        *,
+        is_transposed: bool = False,
+    ) -> None:
+        """`is_transposed` says that the outputs are gradients, and the leaves their cotangents."""
+        self._guard, self.outputs, self.leaves = guard, outputs, leaves
+        self._is_transposed = is_transposed
+        self._known = set(map(id, leaves))
+        # A view that was taken under `no_grad` says that it requires a gradient, and has none.
+        self._used = [i for i, y in enumerate(outputs) if y.grad_fn or id(y) in self._known]
+        self._roots = [outputs[i] for i in self._used]
+
+    @functools.cached_property
+    def _nodes(self) -> list[Any]:
+        return autograd_nodes(self._roots)
+
+    @functools.cached_property
+    def _custom(self) -> list[Any]:
+        return _nodes_where(is_custom_node, self._nodes)
+
+    @functools.cached_property
+    def _sources(self) -> list[torch.Tensor]:
+        """Returns the leaves, and the others that a pass has to ask for.
+
+        A Function may reach leaves through a backward pass of its own, as reversible layers do.
+        Autograd would skip it if the tape does not lead from it to one of ours. Asking for the
+        leaves below it makes it run, and it leaves its part in `.grad`.
+        """
+        if not self._custom or self._is_transposed:
+            return list(self.leaves)
+        skipped = _nodes_below(_not_leading_to(self._known, self._custom))
+        found = (node.variable for node in skipped if hasattr(node, "variable"))
+        return [*self.leaves, *(leaf for leaf in found if leaf.requires_grad)]
+
+    def expect_several_passes(self) -> None:
+        """Python in a backward pass may bear neither that nor being differentiated."""
+        self._guard.note_python_in_backward({node.name() for node in self._custom})
+
+    def __call__(
+        self, cotangents: Tensors, *, create_graph: bool = False, retain_graph: bool = False
+    ) -> list[torch.Tensor | None]:
+        """Returns None for a leaf that no output depends on."""
+        guard, leaves = self._guard, self.leaves
+        if not self._roots:
+            return [None] * len(leaves)
+        seeds = [cotangents[i] for i in self._used]
+        if isinstance(guard, Unwatched) and not (guard.facts.has_unusual_tape or create_graph):
+            return self._plain_gradients(seeds, retain_graph)
+        self._prepare()
+        try:
+            with self._differentiable() if create_graph else contextlib.nullcontext():
+                gradients = torch.autograd.grad(
+                    self._roots,
+                    self._sources,
+                    seeds,
+                    retain_graph=retain_graph or create_graph,
+                    create_graph=create_graph,
+                    allow_unused=True,
+                )
+        except RuntimeError as error:
+            self._explain(error, create_graph)
             raise
-        if _NO_DERIVATIVE in (node.name() for node in nodes):
+        if not isinstance(guard, Recorder) and (self._custom or any(g is None for g in gradients)):
+            guard.facts |= Facts(has_unusual_tape=True)
+        return [
+            _plus_side_gradient(g, leaf, create_graph)
+            for g, leaf in zip(gradients, leaves, strict=False)
+        ]
+
+    def rows(self, cotangents: Tensors) -> Tensors:
+        """Runs one pass for a batch of cotangents, and keeps the tape."""
+
+        def one_row(*seeds: torch.Tensor) -> Tensors:
+            gradients = torch.autograd.grad(
+                self._roots, self._sources, seeds, retain_graph=True, allow_unused=True
+            )
+            pairs = zip(gradients, self.leaves, strict=False)
+            return [torch.zeros_like(leaf) if g is None else g for g, leaf in pairs]
+
+        if not self._roots:
+            return [leaf.new_zeros(len(cotangents[0]), *leaf.shape) for leaf in self.leaves]
+        self._prepare()
+        with quiet_vmap:
+            gradients = torch.vmap(one_row)(*(cotangents[i] for i in self._used))
+        if any(leaf.grad is not None for leaf in self.leaves):
+            raise self._guard.discover(defeats_torch_vmap=True)
+        return gradients
+
+    def _prepare(self) -> None:
+        if any(node.name() == "CheckpointFunctionBackward" for node in self._custom):
+            raise DerivativeError(REENTRANT_CHECKPOINT)
+        for leaf in self.leaves:
+            leaf.requires_grad_().grad = None
+
+    @contextlib.contextmanager
+    def _differentiable(self) -> Iterator[None]:
+        """Has hooks make sure that autograd can follow a pass."""
+        guard = self._guard
+        self.expect_several_passes()
+        with contextlib.ExitStack() as hooks:
+            if isinstance(guard, Unwatched):
+                hooks.enter_context(guard.watching_imports(self._custom))
+            for node in self._custom:
+                hooks.enter_context(_refuse_if_opaque(guard, node))
+            for node in _nodes_where(lacks_second_derivative, self._nodes):
+                hooks.enter_context(make_twice_differentiable(guard, node))
+            yield
+
+    def _explain(self, error: RuntimeError, create_graph: bool) -> None:
+        """Raises a plainer error, if there is one."""
+        # A real kernel may have a derivative where its fake has none, so a recording only fails.
+        if isinstance(self._guard, Recorder) or isinstance(error, DerivativeError):
+            return
+        if _NO_DERIVATIVE in (node.name() for node in self._nodes):
             raise DerivativeError(
                 f"PyTorch has no derivative for a kernel here ({error}). If that is a backward "
                 "kernel, only jax.grad and jax.vjp work. Otherwise write that part in other "
                 "operators."
             ) from error
         # Autograd rejects an operator, such as one with `out=`, with a plain RuntimeError.
-        if create_graph and custom and type(error) is RuntimeError:
+        if create_graph and self._custom and type(error) is RuntimeError:
             raise DerivativeError(
                 f"A backward pass failed while autograd recorded it ({error}). {_NEEDS_OPERATORS}"
             ) from error
-        raise
-    finally:
-        for hook in hooks:
-            hook.remove()
-    if not isinstance(guard, Recorder) and (custom or any(g is None for g in gradients)):
-        guard.facts |= Facts(has_unusual_tape=True)
-    return [
-        _plus_side_gradient(g, leaf, create_graph)
-        for g, leaf in zip(gradients, leaves, strict=False)
-    ]
 
-
-def _plain_gradients(
-    guard: Unwatched, roots: Tensors, leaves: Tensors, seeds: Tensors
-) -> list[torch.Tensor | None]:
-    """Spares the walk over autograd's graph, which takes a third as long as small kernels do."""
-    try:
-        gradients = torch.autograd.grad(roots, leaves, seeds)
-    except RuntimeError:
-        raise guard.discover(has_unusual_tape=True) from None
-    if any(leaf.grad is not None for leaf in leaves):
-        raise guard.discover(has_unusual_tape=True)
-    return [g if g.layout == torch.strided else g.to_dense() for g in gradients]
+    def _plain_gradients(self, seeds: Tensors, retain_graph: bool) -> list[torch.Tensor | None]:
+        """Spares the walk over the tape, which takes a third as long as small kernels do."""
+        guard, leaves = self._guard, self.leaves
+        try:
+            gradients = torch.autograd.grad(self._roots, leaves, seeds, retain_graph=retain_graph)
+        except RuntimeError:
+            raise guard.discover(has_unusual_tape=True) from None
+        if any(leaf.grad is not None for leaf in leaves):
+            raise guard.discover(has_unusual_tape=True)
+        return [g if g.layout == torch.strided else g.to_dense() for g in gradients]
 
 
 def _plus_side_gradient(
@@ -128,14 +192,46 @@ def _plus_side_gradient(
     return sum(parts[1:], parts[0]) if parts else None
 
 
-def autograd_nodes(roots: Tensors) -> Iterator[Any]:
-    pending: list[Any] = [root.grad_fn for root in roots]
-    seen: set[Any] = {None}
-    while pending:
-        if (node := pending.pop()) not in seen:
-            seen.add(node)
-            yield node
-            pending += (parent for parent, _ in node.next_functions)
+def autograd_nodes(roots: Tensors) -> list[Any]:
+    return _nodes_below(root.grad_fn for root in roots)
+
+
+def _nodes_where(holds: Callable[[Any], bool], nodes: Sequence[Any]) -> list[Any]:
+    """Asks once for each class of node. Only those that C++ extensions define share a class."""
+    samples = {type(node): node for node in nodes}
+    kinds = {kind for kind, node in samples.items() if is_generic_node(node) or holds(node)}
+    return [node for node in nodes if type(node) in kinds and holds(node)]
+
+
+def _not_leading_to(leaf_ids: set[int], nodes: Sequence[Any]) -> Iterator[Any]:
+    """Yields the nodes from which the tape leads to none of these leaves."""
+    leads: dict[Any, bool] = {None: False}
+    for start in nodes:
+        path = [start]
+        while path:
+            node = path[-1]
+            sources = [source for source, _ in node.next_functions]
+            if any(map(leads.get, sources)) or id(getattr(node, "variable", None)) in leaf_ids:
+                leads.update(dict.fromkeys(path, True))
+                break
+            unknown = [source for source in sources if source not in leads]
+            if unknown:
+                path.append(unknown[0])
+            else:
+                leads[path.pop()] = False
+        if not leads[start]:
+            yield start
+
+
+def _nodes_below(starts: Iterable[Any]) -> list[Any]:
+    nodes = [node for node in dict.fromkeys(starts) if node is not None]
+    seen = {None, *nodes}
+    for node in nodes:
+        for source, _ in node.next_functions:
+            if source not in seen:
+                seen.add(source)
+                nodes.append(source)
+    return nodes
 
 
 def _refuse_if_opaque(guard: OperatorGuard, node: Any) -> Any:

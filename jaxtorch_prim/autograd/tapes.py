@@ -15,7 +15,7 @@ import torch
 from jaxtorch_prim._compat.torch_tensors import saved_tensors, storage_id
 from jaxtorch_prim.autograd.pullback import autograd_nodes
 from jaxtorch_prim.guard.operator_guard import Tensors
-from jaxtorch_prim.guard.unwatched import Loan
+from jaxtorch_prim.guard.unwatched import Loan, Unwatched
 
 # For all waiting tapes together, apart from the newest.
 MOST_BYTES = 1 << 30
@@ -37,9 +37,16 @@ class Tape:
     device: torch.device
     # These are the user's, and live on without the tape.
     captured: Tensors
+    has_hooks: bool
+
+    def resume(self, guard: Unwatched) -> None:
+        """Leaves the guard as if its own run had made this tape."""
+        guard.end_loan()
+        guard.loan = self.loan
+        guard.has_hooks |= self.has_hooks
 
     def size(self) -> int:
-        nodes = list(autograd_nodes(self.outputs))
+        nodes = autograd_nodes(self.outputs)
         saved = (tensor for node in nodes for tensor in saved_tensors(node))
         whole = {storage_id(t): t for t in (*self.leaves.values(), *self.outputs, *saved)}
         own = whole.keys() - {0, *map(storage_id, self.captured)}

@@ -18,7 +18,7 @@ from jaxtorch_prim._compat.torch_tensors import (
 )
 from jaxtorch_prim.guard import global_generators
 from jaxtorch_prim.guard.facts import Discovery, Facts, with_discoveries
-from jaxtorch_prim.guard.operator_guard import OperatorGuard, Tensors
+from jaxtorch_prim.guard.operator_guard import BackwardReport, OperatorGuard, Tensors
 from jaxtorch_prim.guard.unwatched import Unwatched, may_run_unwatched
 from jaxtorch_prim.ir.draws import finish_queued_work
 from jaxtorch_prim.programs.call import Call, UnseenChange
@@ -28,6 +28,8 @@ from jaxtorch_prim.runtime.plan import Plan
 from jaxtorch_prim.tracing.recording import Run
 
 _MOST_COMPARED, _MOST_COMPARED_BYTES = 16, 1 << 20
+# Once a call has discovered one of these facts, later calls start with it.
+_REMEMBERED = "has_unusual_tape", "defeats_torch_vmap", "has_single_use_tape", "uses_own_jvp"
 
 
 def plan(program: Program, reason: str, facts: Facts) -> Plan:
@@ -39,7 +41,7 @@ def build(program: Program, facts: Facts, device: torch.device) -> Callable[...,
     assert isinstance(root, Call)
     runner = Runner(facts, device, origin.layout, root.code.captured_tensors())
     runner.has_side_effect = origin.options.has_side_effect
-    runner.stays_watched |= runner.has_side_effect or not program.is_first_order
+    runner.stays_watched |= runner.has_side_effect
     runner.borrowed_count = len(program.copied_inputs)
     return functools.partial(runner.run, program)
 
@@ -61,6 +63,7 @@ class Runner:
         self.has_side_effect = self._is_direct = self._is_proven = False
         # So many of the first operands are copied by the code that binds them into its module.
         self.borrowed_count = 0
+        self._backward = BackwardReport()
 
     @classmethod
     def for_direct_calls(
@@ -85,8 +88,8 @@ class Runner:
                     unseen.check(unseen.program)
 
     def _attempt(self, program: Run, operands: Tensors, facts: Facts) -> Tensors:
-        if facts.has_unusual_tape and not self._facts.has_unusual_tape:
-            self._facts |= Facts(has_unusual_tape=True)
+        if facts is not self._facts:
+            self._facts |= Facts(**{name: getattr(facts, name) for name in _REMEMBERED})
         is_safe = self._is_proven and may_run_unwatched(facts)
         try:
             return (self._unwatched if is_safe else self._watched)(program, operands, facts)
@@ -114,6 +117,7 @@ class Runner:
             finish_queued_work(self._device)
         with generators(), guard.watching(mark_draws=marks_draws):
             results = program(guard, [*operands[:count], *copies])
+        self._backward = self._backward.lasting(guard.backward)
         if is_first:
             self._stop_watching(guard)
         return [_settled(result, not guard.owns(result)) for result in results]
@@ -132,7 +136,7 @@ class Runner:
     def _unwatched(self, program: Run, operands: Tensors, facts: Facts) -> Tensors:
         count = self.borrowed_count
         inputs = [*operands[:count], *[operand.clone() for operand in operands[count:]]]
-        guard = Unwatched(self._device, facts, borrows_inputs=count > 0)
+        guard = Unwatched(self._device, facts, count > 0, self._backward)
         guard.is_direct = self._is_direct
         before, values = self._read_captured(), [t.clone() for t in self._compared]
         results = guard.run(program, inputs)

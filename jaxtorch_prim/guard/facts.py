@@ -38,6 +38,10 @@ class Facts:
     takes_addresses: bool = False
     # Autograd's graph has a custom Function, or misses an input, so it needs a close look.
     has_unusual_tape: bool = False
+    # A backward pass changes what its forward pass saved, so each direction needs a tape.
+    has_single_use_tape: bool = False
+    # A Function's backward cannot be differentiated, and it has a `jvp` of its own.
+    uses_own_jvp: bool = False
     # Why two runs on the same inputs may differ, if they may.
     impurity: str | None = None
 

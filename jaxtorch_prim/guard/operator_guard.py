@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch.utils.checkpoint import CheckpointFunction
+from torch.utils.hooks import RemovableHandle
 
 from jaxtorch_prim._compat.torch_modes import DispatchMode, call_from_mode
 from jaxtorch_prim._compat.torch_operators import CUDNN_RNN, READ_SCALAR, OpOverload
@@ -66,6 +67,7 @@ REENTRANT_CHECKPOINT = (
     "Reentrant checkpointing hides the weights inside it from differentiation. Pass "
     "use_reentrant=False to torch.utils.checkpoint."
 )
+HOOK = "a hook"
 
 
 @dataclasses.dataclass
@@ -83,6 +85,20 @@ class BackwardReport:
     cut_graph: bool = False
     # The largest rounding error among the dtypes that they used.
     epsilon: float = 0.0
+    # The size of the largest gradient, which a batch of directions multiplies.
+    largest_bytes: int = 0
+    # Of the tapes that were differentiated or used several times: the names of their custom
+    # Functions, and `HOOK` if they had any.
+    python_parts: frozenset[str] = frozenset()
+
+    def lasting(self, other: "BackwardReport") -> "BackwardReport":
+        """Returns what this report and another say of the code, and not of one run."""
+        return BackwardReport(
+            needs_check=self.needs_check or other.needs_check,
+            epsilon=max(self.epsilon, other.epsilon),
+            largest_bytes=max(self.largest_bytes, other.largest_bytes),
+            python_parts=self.python_parts | other.python_parts,
+        )
 
 
 @functools.cache
@@ -131,6 +147,9 @@ class OperatorGuard(DispatchMode):
         self.tracked: set[int] = set()
         # The ways in which the code has left autograd's graph, with a value that was on it.
         self.has_read_number = self.has_used_no_grad = False
+        # Whether the code has registered a hook. See `note_hooks`.
+        self.has_hooks = False
+        self._hook_count = RemovableHandle.next_id
         self._key: torch.Tensor | None = None
         self._own: set[int] = {0}
         self._read_only: dict[int, Callable[[], Exception]] = {}
@@ -151,13 +170,24 @@ class OperatorGuard(DispatchMode):
     # What programs tell the guard.
 
     def begin_call(self, key: torch.Tensor | None) -> None:
-        self._key = key
+        self._key, self._hook_count = key, RemovableHandle.next_id
         self.draws.restart()
         self.backward.cut_graph = False
         if self._key is not None and self.seeds_global_generators:
             global_generators.seed(self._key.tolist())
         self._read_only.clear()
         self._forbidden.clear()
+
+    def note_hooks(self) -> None:
+        """Follows a forward pass. A tape does not show its hooks, but torch numbers them all.
+
+        Another thread's hook counts too, which only leads to a check that was not needed.
+        """
+        self.has_hooks |= RemovableHandle.next_id != self._hook_count
+
+    def note_python_in_backward(self, functions: set[str]) -> None:
+        """Takes the names of a tape's custom Functions, before more than one plain pass over it."""
+        self.backward.python_parts |= functions | ({HOOK} if self.has_hooks else set())
 
     def adopt(self, tensors: Iterable[torch.Tensor]) -> None:
         """Declares tensors private to this run."""
@@ -189,6 +219,11 @@ class OperatorGuard(DispatchMode):
     def discover(self, **facts: Any) -> Exception:
         """Returns the error to raise so that the run starts again, with these facts known."""
         return self.stop(Discovery(Facts(**facts)))
+
+    def discover_instead(self, **facts: Any) -> Exception:
+        """As `discover`, for facts that may avoid the error that was to end the run."""
+        self._stop = None
+        return self.discover(**facts)
 
     @contextlib.contextmanager
     def watching(self, *, mark_draws: bool) -> Iterator[None]:
@@ -268,6 +303,9 @@ class OperatorGuard(DispatchMode):
         for tensor in leaves(result, torch.Tensor):
             if (storage := storage_id(tensor)) not in storages:
                 self._own.add(storage)
+                if in_backward and not isinstance(tensor, FakeTensor):
+                    size = tensor.numel() * tensor.element_size()
+                    self.backward.largest_bytes = max(self.backward.largest_bytes, size)
                 # The allocator may have reused the address of a storage that has died.
                 self._read_only.pop(storage, None)
         return result

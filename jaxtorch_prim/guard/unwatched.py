@@ -1,10 +1,12 @@
 """The guard for code that has run under watch once, and now runs at PyTorch's own speed."""
 
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol
 
 import torch
+from torch.utils.hooks import RemovableHandle
 
 from jaxtorch_prim._compat.torch_draws import (
     can_handle_draws,
@@ -15,7 +17,7 @@ from jaxtorch_prim._compat.torch_modes import DispatchMode, call_from_mode
 from jaxtorch_prim._compat.torch_operators import OpOverload
 from jaxtorch_prim._compat.torch_tensors import backward_id
 from jaxtorch_prim.guard.facts import Facts
-from jaxtorch_prim.guard.operator_guard import OperatorGuard, Tensors
+from jaxtorch_prim.guard.operator_guard import BackwardReport, OperatorGuard, Tensors
 from jaxtorch_prim.guard.recurrent import PlainCudnn
 from jaxtorch_prim.ir.draws import Draw
 from jaxtorch_prim.ir.operators import operator
@@ -46,8 +48,12 @@ def may_run_unwatched(facts: Facts) -> bool:
 class Unwatched(OperatorGuard):
     """Sees random operators alone. Whoever finds that it has missed something calls `give_up`."""
 
-    def __init__(self, device: torch.device, facts: Facts, borrows_inputs: bool) -> None:
+    def __init__(
+        self, device: torch.device, facts: Facts, borrows_inputs: bool, watched: BackwardReport
+    ) -> None:
+        """`watched` is what the backward passes of the earlier, watched calls did."""
         super().__init__(device, facts)
+        self._watched = watched
         self.borrows_inputs = borrows_inputs
         # The borrowed weights whose copies must require gradients.
         self.differentiated: frozenset[str] = frozenset()
@@ -56,11 +62,35 @@ class Unwatched(OperatorGuard):
     def begin_call(self, key: torch.Tensor | None) -> None:
         if self.loan is not None:
             self.end_loan()
-        self._key = key
+        self._key, self._hook_count = key, RemovableHandle.next_id
         self.draws.restart()
 
     def protect(self, tensor: torch.Tensor, error: Callable[[], Exception]) -> None:
         """The copy of the module looks for writes when the call ends."""
+
+    def note_python_in_backward(self, functions: set[str]) -> None:
+        """Only Python that a watched call has checked may run unwatched."""
+        super().note_python_in_backward(functions)
+        parts = self.backward.python_parts
+        if not parts <= self._watched.python_parts:
+            raise self.give_up()
+        report, watched = self.backward, self._watched
+        report.needs_check |= watched.needs_check or bool(parts)
+        report.epsilon, report.largest_bytes = watched.epsilon, watched.largest_bytes
+
+    @contextlib.contextmanager
+    def watching_imports(self, nodes: Sequence[Any]) -> Iterator[None]:
+        """Reports values that come from outside torch into these custom nodes, or into a hook."""
+        with contextlib.ExitStack() as stack:
+            spotter = _ImportSpotter(self.backward)
+            if self.facts.leaves_torch and self.has_hooks:
+                stack.enter_context(spotter)
+            elif self.facts.leaves_torch:
+                for node in nodes:
+                    # After an error, autograd's engine restores the thread's modes itself.
+                    stack.enter_context(node.register_prehook(spotter.start))
+                    stack.enter_context(node.register_hook(spotter.end))
+            yield
 
     def end_loan(self) -> None:
         loan, self.loan = self.loan, None
@@ -93,6 +123,23 @@ class Unwatched(OperatorGuard):
         # Our own code takes the place of torch's kernel, so autograd has to see the call first.
         with _BelowAutograd(draw):
             return op(*args, **kwargs)
+
+
+class _ImportSpotter(DispatchMode):
+    def __init__(self, report: BackwardReport) -> None:
+        super().__init__()
+        self._report = report
+
+    def start(self, *gradients: Any) -> None:
+        self.__enter__()
+
+    def end(self, *gradients: Any) -> None:
+        self.__exit__()
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if op is torch.ops.aten.lift_fresh.default:
+            self._report.imported_values |= args[0].is_floating_point() or args[0].is_complex()
+        return call_from_mode(op, args, kwargs or {})
 
 
 class _BelowAutograd(DispatchMode):

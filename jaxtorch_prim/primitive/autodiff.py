@@ -36,12 +36,22 @@ def jvp_rule(
     primitive: Primitive, primals: Sequence[Any], tangents: Sequence[Any], *, program: Program
 ) -> tuple[list[Any], list[Any]]:
     wrt, of = _differentiated(program, [type(tangent) is not ad.Zero for tangent in tangents])
-    results = rebind(primitive, program, primals)
-    pushed = []
-    if of:
-        jvp = program.jvp_from_results(wrt, of)
-        pushed = bind_derived(primitive, jvp, [*primals, *results], pick(tangents, wrt))
+    if of and _hands_over_tape(program):
+        forward, jvp = program.linearize(wrt, of)
+        outputs, count = rebind(primitive, forward, primals), len(program.outputs)
+        results, saved = outputs[:count], outputs[count:]
+    else:
+        results = saved = rebind(primitive, program, primals)
+        jvp = program.jvp_from_results(wrt, of) if of else None
+    pushed = bind_derived(primitive, jvp, [*primals, *saved], pick(tangents, wrt)) if jvp else []
     return results, _with_zeros([*map(jax.typeof, results)], of, pushed)
+
+
+def _hands_over_tape(program: Program) -> bool:
+    """Whether the value's call runs Python, whose tape spares the tangents a forward pass."""
+    root, backend = program.root, program.origin.options.backend
+    # A ticket has no rows, so it cannot be cut into the shards of a data-parallel batch.
+    return root.batch is None and (not backend.runs_graphs or root.trace().graph is None)
 
 
 def linearize_rule(

@@ -81,8 +81,6 @@ def check_output(what: str, found: Spec, expected: Spec) -> None:
 class Call(DerivedByAutograd):
     """The user's code at one signature."""
 
-    is_first_order = True
-
     def __init__(
         self,
         origin: Origin,

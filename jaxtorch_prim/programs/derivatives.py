@@ -9,9 +9,10 @@ from collections.abc import Sequence
 
 import torch
 
-from jaxtorch_prim.autograd import pullback
+from jaxtorch_prim.autograd import own_jvp
+from jaxtorch_prim.autograd.linear_maps import ForwardMap, LinearMap, ReverseMap
 from jaxtorch_prim.autograd.linearity import probes, require_adjoint
-from jaxtorch_prim.autograd.pullback import pull_back, tracked
+from jaxtorch_prim.autograd.pullback import tracked
 from jaxtorch_prim.errors import DerivativeError, StaleTraceError
 from jaxtorch_prim.guard.facts import Facts
 from jaxtorch_prim.guard.operator_guard import OperatorGuard, Tensors
@@ -146,6 +147,8 @@ class Derivative(Child, DerivedByAutograd):
         nested = any(tensor.requires_grad for tensor in tensors)
         primals = tracked(guard, tensors[: self.primal_count], self.wrt)
         leaves, outputs = pick(primals, self.wrt), pick(self.parent(guard, primals), self.of)
+        if self.parent is self.root:
+            guard.note_hooks()
         return self.from_forward(guard, leaves, outputs, tensors[self.primal_count :], nested)
 
     def from_forward(
@@ -160,14 +163,20 @@ class Derivative(Child, DerivedByAutograd):
 
         `nested` says that these results will be differentiated in turn.
         """
+        with self.with_fallback(guard, outputs, nested):
+            return self.at_point(guard, leaves, outputs, nested)(vectors, is_last=True)
+
+    def at_point(
+        self, guard: OperatorGuard, leaves: Tensors, outputs: Tensors, nested: bool
+    ) -> LinearMap:
+        """As `from_forward`, for any number of vectors."""
         raise NotImplementedError
 
-    def _check_connected(
-        self, guard: OperatorGuard, gradients: Sequence[torch.Tensor | None], cut: bool
-    ) -> None:
-        # Further up, a derivative that is constant is common and right.
-        if self.parent is self.root:
-            pullback.check_connected(guard, gradients, cut)
+    def with_fallback(
+        self, guard: OperatorGuard, outputs: Tensors, nested: bool
+    ) -> contextlib.AbstractContextManager[None]:
+        """Surrounds the use of `at_point`. If that fails, it may restart the run another way."""
+        return contextlib.nullcontext()
 
     def _adjoint(self, vectors: Indices, outputs: Indices) -> Program:
         raise NotImplementedError
@@ -197,27 +206,11 @@ class Vjp(Derivative):
     def __init__(self, parent: Program, wrt: Indices, of: Indices) -> None:
         super().__init__(parent, wrt, of, pick(parent.outputs, of), pick(parent.inputs, wrt))
         self.axes = tuple(a.pulled_back(range(self.primal_count), of, wrt) for a in parent.axes)
-        self.is_first_order = parent is parent.root
 
-    def from_forward(
-        self,
-        guard: OperatorGuard,
-        leaves: Tensors,
-        outputs: Tensors,
-        vectors: Tensors,
-        nested: bool,
-    ) -> Tensors:
-        cut = guard.backward.cut_graph
-        # JAX transposes where torch takes the adjoint: they differ by a conjugate on each side.
-        cotangents = [tensor.conj() for tensor in vectors]
-        if nested:
-            # So that a backward which autograd cannot see through shows itself.
-            cotangents = tracked(guard, cotangents, range(len(cotangents)))
-        gradients = pull_back(guard, outputs, leaves, cotangents, create_graph=nested)
-        self._check_connected(guard, gradients, cut)
-        if nested:
-            pullback.check_backward_saw_everything(guard)
-        return [gradient.conj() for gradient in _or_zeros(gradients, leaves)]
+    def at_point(
+        self, guard: OperatorGuard, leaves: Tensors, outputs: Tensors, nested: bool
+    ) -> LinearMap:
+        return ReverseMap(guard, leaves, outputs, nested, self.parent is self.root)
 
     def _adjoint(self, vectors: Indices, outputs: Indices) -> Program:
         return self.parent.derive(Jvp, pick(self.wrt, outputs), pick(self.of, vectors))
@@ -236,44 +229,29 @@ class Jvp(Derivative):
             for axis in parent.axes
         )
 
-    def from_forward(
-        self,
-        guard: OperatorGuard,
-        leaves: Tensors,
-        outputs: Tensors,
-        vectors: Tensors,
-        nested: bool,
-    ) -> Tensors:
-        cut = guard.backward.cut_graph
-        # The VJP is linear in these. They are not zeros, since some formulas take their logarithm.
-        dummies = [probe.requires_grad_() for probe in probes(outputs, "tiny")]
-        gradients = pull_back(guard, outputs, leaves, dummies, create_graph=True)
-        self._check_connected(guard, gradients, cut)
-        if nested:
-            pullback.check_backward_saw_everything(guard)
-        is_custom = guard.backward.needs_check
-        pushed = pull_back(
-            guard,
-            _or_zeros(gradients, leaves),
-            dummies,
-            vectors,
-            create_graph=nested,
-            retain_graph=is_custom,
-        )
-        results = _or_zeros(pushed, outputs)
-        if is_custom:
-            cotangents = probes(outputs, "huge")
-            pulled = pull_back(guard, outputs, leaves, cotangents, retain_graph=True)
-            require_adjoint(
-                guard,
-                (results, cotangents),
-                (vectors, _or_zeros(pulled, leaves)),
-                "A custom backward or a hook is not a linear function that autograd can follow "
-                "(it clips or detaches gradients, or builds a sparse tensor, for example), so "
-                "there is no forward-mode derivative that agrees with it. jax.grad and jax.vjp "
-                "work.",
-            )
-        return results
+    def __call__(self, guard: OperatorGuard, tensors: Tensors) -> Tensors:
+        is_nested = any(tensor.requires_grad for tensor in tensors)
+        if not guard.facts.uses_own_jvp or is_nested or self.parent is not self.root:
+            return super().__call__(guard, tensors)
+
+        def run(inputs: Tensors) -> Tensors:
+            return pick(self.parent(guard, inputs), self.of)
+
+        primals, tangents = tensors[: self.primal_count], tensors[self.primal_count :]
+        return own_jvp.in_forward_mode(guard, run, primals, self.wrt, tangents)
+
+    def at_point(
+        self, guard: OperatorGuard, leaves: Tensors, outputs: Tensors, nested: bool
+    ) -> LinearMap:
+        return ForwardMap(guard, leaves, outputs, nested, self.parent is self.root)
+
+    def with_fallback(
+        self, guard: OperatorGuard, outputs: Tensors, nested: bool
+    ) -> contextlib.AbstractContextManager[None]:
+        # A Function's `jvp` says nothing of higher derivatives.
+        if nested or self.parent is not self.root:
+            return contextlib.nullcontext()
+        return own_jvp.falling_back_to_own_jvp(guard, outputs)
 
     def jvp(self, wrt: Indices, of: Indices) -> Derived:
         if min(wrt) < self.primal_count:
@@ -331,7 +309,3 @@ class Transpose(Child, DerivedByAutograd):
             "jax.vjp to transpose its derivative.",
         )
         return results
-
-
-def _or_zeros(tensors: Sequence[torch.Tensor | None], like: Tensors) -> list[torch.Tensor]:
-    return [torch.zeros_like(x) if t is None else t for t, x in zip(tensors, like, strict=True)]

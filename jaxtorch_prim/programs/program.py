@@ -51,8 +51,6 @@ class Program:
     # Its outputs' shapes come from a trial run, so it must run and check them even if only the
     # shapes are used.
     has_guessed_shapes = False
-    # It needs no more of autograd than a forward pass and one backward pass.
-    is_first_order = False
     # The inputs that it copies before the user's code sees them, if its guard is `Unwatched`.
     copied_inputs: Indices = ()
 
@@ -231,7 +229,7 @@ class Select(Child):
     def __init__(self, parent: Program, keep: Indices) -> None:
         super().__init__(parent, parent.label, parent.inputs, pick(parent.outputs, keep))
         self.keep, self.has_guessed_shapes = keep, parent.has_guessed_shapes
-        self.is_first_order, self.copied_inputs = parent.is_first_order, parent.copied_inputs
+        self.copied_inputs = parent.copied_inputs
         self.linear_inputs, self.residual_inputs = parent.linear_inputs, parent.residual_inputs
         self.axes = tuple(axis.selected(keep) for axis in parent.axes)
 

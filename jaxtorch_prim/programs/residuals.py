@@ -55,8 +55,6 @@ def linearize(call: Program, handover: Handover, of: Indices) -> tuple[Program, 
 class Forward(Child):
     """A call's outputs, followed by the residuals for its derivative."""
 
-    is_first_order = True
-
     def __init__(self, call: Program, handover: Handover) -> None:
         outputs = *call.outputs, *handover.specs
         super().__init__(call, f"forward({call.label})", call.inputs, outputs)
@@ -103,7 +101,9 @@ class Forward(Child):
         leaves, loan, guard.loan = {i: primals[i] for i in wrt}, guard.loan, None
         if loan is not None and guard.borrows_inputs:
             leaves |= {i: loan.leaves[name] for i, name in self._weights.items()}
-        return Tape(leaves, outputs, loan, guard.device, self.origin.versions.tensors)
+        guard.note_hooks()
+        captured = self.origin.versions.tensors
+        return Tape(leaves, outputs, loan, guard.device, captured, guard.has_hooks)
 
     def select(self, keep: Indices) -> Program:
         if self._handover.tapes and max(keep, default=0) < len(self.parent.outputs):
@@ -155,9 +155,8 @@ class WithResiduals(Child):
         self.residual_inputs = tuple(range(first, first + len(taken)))
         self.linear_inputs = tuple(range(first + len(taken), len(inputs)))
         self._plain = self._without_residuals(range(len(inputs)))
-        self.is_first_order = derivative.is_first_order
-        self._tapes = handover.tapes if derivative.is_first_order else None
-        if self._tapes:
+        self.tapes = handover.tapes if derivative.parent is self.root else None
+        if self.tapes:
             self.copied_inputs = tuple(range(first + len(taken)))
 
     def _without_residuals(self, items: Sequence[Any]) -> tuple[Any, ...]:
@@ -167,22 +166,21 @@ class WithResiduals(Child):
         return tuple(i if i < self._first else i - len(self.taken) for i in indices)
 
     def __call__(self, guard: OperatorGuard, tensors: Tensors) -> Tensors:
-        if self._tapes is None:
+        if self.tapes is None:
             return self.parent(guard, self._without_residuals(tensors))
         vjp, first_vector = self.parent, self._first + len(self.taken)
         primals, vectors = tensors[: self._first], tensors[first_vector:]
-        tape = self._tapes.take(tensors[first_vector - 1])
+        tape = self.tapes.take(tensors[first_vector - 1])
         if isinstance(guard, Unwatched):
-            if tape is not None:
-                guard.end_loan()
-                guard.loan = tape.loan
+            if tape is not None and not guard.facts.uses_own_jvp:
+                tape.resume(guard)
                 leaves, outputs = [tape.leaves[i] for i in vjp.wrt], pick(tape.outputs, vjp.of)
                 return vjp.from_forward(guard, leaves, outputs, vectors, False)
             if guard.borrows_inputs:
                 primals, guard.borrows_inputs = [tensor.clone() for tensor in primals], False
         gradients = vjp(guard, [*primals, *vectors])
         if tape is None and may_run_unwatched(guard.facts):
-            self._tapes.note_miss()
+            self.tapes.note_miss()
         return gradients
 
     def _make_trace(self, device_type: str) -> Trace:
@@ -218,7 +216,9 @@ class WithResiduals(Child):
     def jvp(self, wrt: Indices, of: Indices) -> Derived:
         inner = self.parent.jvp(self._in_parent(wrt), of)
         kept = pick(self._plain, inner.kept)
-        if self.handover.tapes or not self.taken:
+        # A forward pass that has to run for its shapes may as well leave a tape.
+        wants_tape = self.handover.joint is None and self.root.has_guessed_shapes
+        if (self.handover.tapes and not wants_tape) or not self.taken:
             return Derived(inner.program, kept)
         higher = inner.program.derive(WithResiduals, self.handover, self.taken)
         return Derived(higher, kept + self.residual_inputs)

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable
 
 import torch
@@ -12,6 +13,7 @@ from jaxtorch_prim.guard.operator_guard import OperatorGuard, Tensors
 from jaxtorch_prim.ir.graph import Graph
 from jaxtorch_prim.passes.vectorise import torch_vmap_is_right, vectorised
 from jaxtorch_prim.programs.axes import Axis
+from jaxtorch_prim.programs.directions import Directions, MappedAxis
 from jaxtorch_prim.programs.origin import Options
 from jaxtorch_prim.programs.program import (
     Child,
@@ -53,7 +55,6 @@ class Vmap(Child):
         super().__init__(parent, f"vmap({parent.label})", inputs, outputs)
         self.linear_inputs, self.residual_inputs = parent.linear_inputs, parent.residual_inputs
         self.has_guessed_shapes = parent.has_guessed_shapes
-        self.is_first_order = parent.is_first_order
         own = Axis(
             size, _leading(len(inputs), batched), _leading(len(outputs), self.stacked), summed
         )
@@ -77,7 +78,22 @@ class Vmap(Child):
     def describe_output(self, position: int) -> str:
         return self.parent.describe_output(position)
 
+    @functools.cached_property
+    def _directions(self) -> Directions | None:
+        """How to evaluate each point once, if it is a derivative whose rows share points."""
+        program: Program = self
+        axes = []
+        while isinstance(program, Vmap):
+            if program.common or not program._may_vectorise:
+                return None
+            axes.append(MappedAxis(program.size, program.batched, program.summed))
+            program = program.parent
+        directions = Directions(program, axes)
+        return directions if directions.shares_points else None
+
     def __call__(self, guard: OperatorGuard, tensors: Tensors) -> Tensors:
+        if self._directions and not (guard.facts.has_single_use_tape or guard.facts.uses_own_jvp):
+            return self._directions(guard, tensors)
         if self._suits_python_vmap and not guard.facts.defeats_torch_vmap:
             rows = set(self.batched)
             axes = tuple(0 if i in rows else None for i in range(len(tensors)))
