@@ -19,8 +19,9 @@ def test_forward_mode_through_a_sparse_tensor_is_refused(backend, jit):
     )
     v = jnp.array([2.0, 3.0])
     assert_close(jit(jax.jacrev(f))(v), jnp.diag(2 * v))
+    assert_close(jit(jax.jacfwd(f))(v), jnp.diag(2 * v))  # Reverse mode computes this one.
     with pytest.raises(AT_ANY_TIME, match="no forward-mode derivative"):
-        jit(jax.jacfwd(f))(v).block_until_ready()
+        jax.block_until_ready(jit(lambda v: jax.jvp(f, (v,), (v,)))(v))
 
 
 NORMS = {
