@@ -87,7 +87,7 @@ def check_repeatable(linear: LinearMap) -> None:
             with same_draws(guard):
                 results = linear(probes(linear.domain, "plain"), is_last=False)
             passes.append([result.detach().clone() for result in results])
-    if len(passes) < 2 or not are_close(guard, *passes, passes[0]):
+    if len(passes) < 2 or not are_close(guard, passes[1], passes[0], passes[0]):
         raise guard.discover_instead(has_single_use_tape=True)
 
 

@@ -10,7 +10,7 @@ from jax.interpreters import ad
 from jaxtorch_prim.primitive.binding import bind_derived, rebind
 from jaxtorch_prim.primitive.sharding import blocks
 from jaxtorch_prim.primitive.sharding.mesh_types import as_cotangent
-from jaxtorch_prim.programs.program import Indices, Program, pick
+from jaxtorch_prim.programs.program import Derived, Indices, Program, pick
 
 
 def _where(flags: Sequence[bool]) -> Indices:
@@ -36,6 +36,7 @@ def jvp_rule(
     primitive: Primitive, primals: Sequence[Any], tangents: Sequence[Any], *, program: Program
 ) -> tuple[list[Any], list[Any]]:
     wrt, of = _differentiated(program, [type(tangent) is not ad.Zero for tangent in tangents])
+    jvp: Derived | None
     if of and _hands_over_tape(program):
         forward, jvp = program.linearize(wrt, of)
         outputs, count = rebind(primitive, forward, primals), len(program.outputs)
