@@ -21,7 +21,7 @@ export PYTHONPATH := $(CURDIR)$(if $(PYTHONPATH),:$(PYTHONPATH))
 WITH_SCRIPTS = PATH="$$(dirname "$$(command -v "$(PYTHON)")"):$$PATH"
 
 .PHONY: help demo test test-all test-cuda build wheel lint lint-python lint-types lint-cpp bench \
-	conformance fuzz fuzz-scenarios stress sanitize gpu-check rehearse docs clean
+	conformance fuzz stress sanitize gpu-check rehearse docs clean
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "make %-12s %s\n", $$1, $$2}' Makefile
@@ -61,10 +61,8 @@ bench: $(call extra,bench) build ## Run the benchmarks; ARGS="--quick" or ARGS="
 conformance: $(call extra,test) build ## Compare with PyTorch, operator by operator
 	"$(PYTHON)" -m conformance $(ARGS)
 
-fuzz: $(call extra,test) build ## Compare with PyTorch, on 5,000 generated programs
+fuzz: $(call extra,test) build ## Compare with PyTorch, on 5,000 generated programs and 2,000 scenarios
 	"$(PYTHON)" -m conformance.fuzz $(ARGS)
-
-fuzz-scenarios: $(call extra,test) build ## The same, on 2,000 generated scripts that change a module
 	"$(PYTHON)" -m conformance.scenarios $(ARGS)
 
 stress: $(call extra,test) build ## Run the long stress test

@@ -1,4 +1,4 @@
-"""The start of `make fuzz-scenarios`, and proof that it finds and shrinks a fault."""
+"""The first scenarios of `make fuzz`, and proof that it finds and shrinks a fault."""
 
 import pytest
 

@@ -16,11 +16,11 @@ from jax.extend.core import Primitive
 from jax.sharding import Sharding
 from torch import nn
 
-from jaxtorch_prim._compat.jax_internals import is_transforming, is_under_vmap
+from jaxtorch_prim._compat.jax_internals import is_transforming
 from jaxtorch_prim.backends.registry import BACKENDS
 from jaxtorch_prim.calls.any_size import call_at_any_size
 from jaxtorch_prim.calls.direct import DirectCalls
-from jaxtorch_prim.calls.gradient_hooks import HookedParameters, hooked_parameters
+from jaxtorch_prim.calls.gradient_hooks import HookedParameters, through_hooks
 from jaxtorch_prim.calls.results import ResultLayout
 from jaxtorch_prim.calls.signatures import CallParser, Invocation
 from jaxtorch_prim.calls.traced import TracedCalls
@@ -289,17 +289,18 @@ class TorchPrimitive:
         return self._invoke(again)
 
     def _through_hooks(self, params: Weights, buffers: Weights, rng: Any) -> Weights:
-        function = hooked_parameters(self._module("apply"), params)
-        if not function.names or self._options.has_side_effect:
+        def run(function: HookedParameters, given: Weights, key: Any) -> Weights:
+            if function not in self._hook_calls:
+                code = dataclasses.replace(self._code, function=function, scan_layers=())
+                options = dataclasses.replace(
+                    self._options, data_parallel=False, vmap_method="auto"
+                )
+                self._hook_calls[function] = TorchPrimitive(code, options, None)
+            return self._hook_calls[function]._run(given, buffers, key, (), {}).result
+
+        if self._options.has_side_effect:
             return params
-        if function not in self._hook_calls:
-            code = dataclasses.replace(self._code, function=function, scan_layers=())
-            options = dataclasses.replace(self._options, data_parallel=False, vmap_method="auto")
-            self._hook_calls[function] = TorchPrimitive(code, options, None)
-        # A hook may read any weight. A key for each row would give this call rows.
-        given = {**jax.lax.stop_gradient(dict(params)), **{n: params[n] for n in function.names}}
-        key = None if is_under_vmap() else rng
-        return {**params, **self._hook_calls[function]._run(given, buffers, key, (), {}).result}
+        return through_hooks(self._module("apply"), params, buffers, rng, run)
 
     def _invoke(self, call: Invocation) -> Outcome:
         layout = call.signature.layout

@@ -284,11 +284,13 @@ def check_connected(
             "extension. Give that part a torch.autograd.Function, or use jax.lax.stop_gradient "
             "if zero is meant."
         )
+    if not (guard.has_read_number or guard.facts.has_lost_gradient or isinstance(guard, Recorder)):
+        raise guard.discover(has_lost_gradient=True)
     if guard.has_read_number:
         raise DerivativeError(
             "The result is not connected to the inputs: the code turns a tensor into a Python "
-            "number, as .item() does. Keep it a tensor, or use jax.lax.stop_gradient if zero is "
-            "meant."
+            "number, as .item() and .tolist() do. Keep it a tensor, or use jax.lax.stop_gradient "
+            "if zero is meant."
         )
     if guard.has_used_no_grad:
         warnings.warn(

@@ -65,7 +65,7 @@ class ResultLayout:
         ]
 
     def _learn(self, skeleton: Skeleton, leaves: dict[Path, Any]) -> None:
-        structure.register_result(skeleton)
+        skeleton = structure.register_result(skeleton)
         self._attributes = dict(_statics(skeleton, _ROOT, in_objects=True))
         self.skeleton, self.paths = skeleton, list(leaves)
 

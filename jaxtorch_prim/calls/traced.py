@@ -40,8 +40,8 @@ class TracedCalls:
     """A wrapper's latest program for each signature.
 
     A program is used again, with all that was derived from it and compiled, if a new recording
-    gives the same graph and nothing within the code's reach has changed. A graph alone would not
-    do: it does not show a `detach`, or what a custom backward reads.
+    gives the same graph and stops the same gradients, and nothing within the code's reach has
+    changed. A recording alone would not do: it does not show what a custom backward reads.
     """
 
     def __init__(

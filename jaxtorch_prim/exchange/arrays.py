@@ -20,7 +20,7 @@ from jaxtorch_prim.exchange import lifetimes
 from jaxtorch_prim.exchange.dtypes import shared_dtype_name
 from jaxtorch_prim.exchange.narrowing import jax_dtype_name, narrow_tensor
 from jaxtorch_prim.kernels.copy import copy_into
-from jaxtorch_prim.pytrees.structure import is_tensor_or_array, register_objects
+from jaxtorch_prim.pytrees.structure import as_pytree, is_tensor_or_array
 
 # What XLA requires of a buffer's address, in bytes. Torch's allocators give at least this.
 _ALIGNMENT = {"cpu": 64, "cuda": 16}
@@ -97,7 +97,7 @@ def _check_copy(copy: object) -> None:
 
 def _flatten(tree: Any) -> tuple[list[Any], list[str], Any]:
     if not is_tensor_or_array(tree):
-        register_objects(tree, is_tensor_or_array)
+        tree = as_pytree(tree, is_tensor_or_array)
     pairs, structure = jax.tree.flatten_with_path(tree)
     names = [f"tree{jax.tree_util.keystr(path)}" if path else "The argument" for path, _ in pairs]
     return [leaf for _, leaf in pairs], names, structure

@@ -42,6 +42,8 @@ class Facts:
     has_single_use_tape: bool = False
     # A Function's backward cannot be differentiated, and it has a `jvp` of its own.
     uses_own_jvp: bool = False
+    # No result has a gradient, so a run must look for the ways out of torch that are no operators.
+    has_lost_gradient: bool = False
     # Why two runs on the same inputs may differ, if they may.
     impurity: str | None = None
 

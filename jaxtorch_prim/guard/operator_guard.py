@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
+from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import CheckpointFunction
 from torch.utils.hooks import RemovableHandle
 
@@ -114,6 +115,19 @@ def _is_int64_limit(value: Any) -> bool:
 @functools.lru_cache(maxsize=64)
 def _has_wrapper_subclass(types: tuple[type, ...]) -> bool:
     return any(hasattr(kind, "__tensor_flatten__") for kind in types)
+
+
+class _ListReads(TorchFunctionMode):
+    """Sees `.tolist()`, which reads a tensor's memory without an operator."""
+
+    def __init__(self, guard: "OperatorGuard") -> None:
+        super().__init__()
+        self._guard = guard
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.Tensor.tolist and torch.is_grad_enabled():
+            self._guard.has_read_number |= args[0].requires_grad
+        return func(*args, **(kwargs or {}))
 
 
 class OperatorGuard(DispatchMode):
@@ -231,8 +245,9 @@ class OperatorGuard(DispatchMode):
         needs_mode = self.facts.has_control_flow_operators
         functions = control_flow.PythonControlFlow() if needs_mode else contextlib.nullcontext()
         layers = recurrent.PlainCudnn() if self.facts.has_cudnn_layers else contextlib.nullcontext()
+        lists = _ListReads(self) if self.facts.has_lost_gradient else contextlib.nullcontext()
         try:
-            with marking, functions, layers, self:
+            with marking, functions, layers, lists, self:
                 yield
         except Exception as error:
             if self._stop is None or self._stop is error:

@@ -17,7 +17,7 @@ from jaxtorch_prim.exchange.narrowing import copy_numpy, jax_dtype_name
 from jaxtorch_prim.jax_in_torch.autograd import JaxCall, apply
 from jaxtorch_prim.jax_in_torch.flat_function import Arrays, FlatFunction
 from jaxtorch_prim.jax_in_torch.nesting import jax_allowed
-from jaxtorch_prim.pytrees.structure import is_tensor_or_array, register_objects
+from jaxtorch_prim.pytrees.structure import as_pytree, is_tensor_or_array
 
 # Compiled code is kept for this many signatures of each function.
 _MAX_SIGNATURES = 256
@@ -77,8 +77,9 @@ def make_torch_function(jax_fn: Callable[..., Any]) -> Callable[..., Any]:
     @hidden_from_dynamo
     def torch_function(*args: Any, **kwargs: Any) -> Any:
         pairs, structure = jax.tree.flatten_with_path((args, kwargs))
-        if register_objects([leaf for _, leaf in pairs], is_tensor_or_array):
-            pairs, structure = jax.tree.flatten_with_path((args, kwargs))
+        if not all(is_tensor_or_array(leaf) for _, leaf in pairs):
+            tree = as_pytree((args, kwargs), is_tensor_or_array)
+            pairs, structure = jax.tree.flatten_with_path(tree)
         tensors, names, constants, signature = [], [], [], []
         for path, leaf in pairs:
             where = ("args", "kwargs")[path[0].idx] + jax.tree_util.keystr(path[1:])

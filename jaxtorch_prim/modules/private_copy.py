@@ -103,6 +103,9 @@ class PrivateCopy:
         bound: Named = {**stand_ins(own, binding.withheld, guard)}
         # A part that is shared with the user keeps its own tensors, unless it is given others.
         shared = {slot.name for slot, is_shared in self._other_slots if is_shared}
+        for name in snapshot.looked_up.keys() & given.keys():
+            raise UnsupportedCodeError(weight_rules.looked_up(name, snapshot.looked_up[name].path))
+        shared |= snapshot.looked_up.keys()
         self._values = {}
         for name, slot in snapshot.weights.items():
             if name in shared and name not in given:

@@ -71,6 +71,14 @@ class Snapshot:
         self.places = Places(self.copied, weight_nodes)
         copied = set(self.copied)
         self.shared = [node for node in nodes.values() if node not in copied]
+        # The weights that a table which is not copied has as keys, or by their ids, and that table.
+        self.looked_up = {
+            name: table
+            for name, slot in self.weights.items()
+            if (node := nodes.get(id(slot.tensor))) and node.shared_by
+            for table in node.referrers
+            if table not in copied and _is_keyed_by(table, node)
+        }
         self.shared_watch = Watch(self.shared)
         self._watch = Watch(self.copied)
         self._weight_state = self._read_weights()
@@ -142,6 +150,12 @@ class Snapshot:
             if is_given or wanted not in (None, weights.is_training(node.value)):
                 return _route(node)
         return None
+
+
+def _is_keyed_by(table: Node, node: Node) -> bool:
+    is_set = table.parent is not None and isinstance(table.parent.value, set)
+    is_set = is_set or isinstance(table.value, frozenset)
+    return is_set or node in table.ids or any(key is node.value for key in table.children)
 
 
 def _has_strides(tensor: torch.Tensor) -> bool:

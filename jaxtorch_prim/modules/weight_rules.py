@@ -95,6 +95,14 @@ def unfollowed_route(route: str) -> str:
     )
 
 
+def looked_up(name: str, table: str) -> str:
+    return (
+        f"'{table}' has the weight '{name}', or its id(), as a key. It belongs to a class or to "
+        "another Python module, so the value that was passed for that weight would not be found "
+        "in it. Keep that table on the module, or key it by the weight's name."
+    )
+
+
 def _shares_memory(name: str, other: str) -> str:
     return (
         f"The torch code writes to the buffer '{name}', which shares memory with '{other}'. In JAX "

@@ -45,6 +45,8 @@ class Copy:
         self._immutable = {id(node.value): node for node in nodes if not node.kind.is_mutable}
         self._mutable = [node for node in nodes if node.kind.is_mutable]
         self._namespaces: dict[int, _Globals] = {}
+        # The originals whose `id()` is held somewhere. A copy holds their counterparts' instead.
+        self._by_id = {id(held.value): held.value for node in nodes for held in node.ids}
         for node in self._mutable:
             if id(node.value) not in self._made:
                 self._make_blank(node)
@@ -55,6 +57,8 @@ class Copy:
 
     def of(self, value: Any) -> Any:
         """Returns the counterpart of any object, which is the object itself if that is shared."""
+        if type(value) is int and value in self._by_id:
+            return id(self.of(self._by_id[value]))
         made = self._made.get(id(value), value)
         if made is value and (node := self._immutable.get(id(value))):
             children = {key: self.of(child) for key, child in node.children.items()}
@@ -105,7 +109,7 @@ class Copy:
 
     def _fill(self, node: Node) -> None:
         made, assign, of = self._made[id(node.value)], node.kind.assign, self.of
-        if type(made) is dict:  # The usual case, without a call for each entry.
+        if type(made) is dict and not node.ids:  # The usual case, without a call for each entry.
             for key, child in node.children.items():
                 own_key = key if type(key) in ATOMS else of(key)
                 made[own_key] = child if type(child) in ATOMS else of(child)
@@ -134,11 +138,15 @@ class Places:
                     self.immutable.add(referrer)
                     held.add(id(referrer.value))
                     pending.append(referrer)
+
+        def is_held(value: Any) -> bool:
+            return (value if type(value) is int else id(value)) in held
+
         for node in holders:
-            if any(id(key) in held for key in node.children if type(key) is not Field):
+            if any(is_held(key) for key in node.children if type(key) is not Field):
                 self.keyed.append(node)
             else:
-                self.entries += ((node, key) for key, x in node.children.items() if id(x) in held)
+                self.entries += ((node, key) for key, x in node.children.items() if is_held(x))
 
 
 class _Globals(dict[str, Any]):

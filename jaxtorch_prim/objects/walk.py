@@ -30,6 +30,9 @@ MOST_OBJECTS = 10_000
 # Every direct call compares the bytes of these NumPy arrays.
 MOST_ARRAY_BYTES = 2 << 20
 
+# No object has a lower address.
+_LEAST_ID = 1 << 16
+
 # Python and torch call these, so the user's code need not name them.
 _ENTRY_POINTS = "forward", "backward", "setup_context", "jvp", "train"
 _CONSTRUCTORS = "__init__", "__new__", "__post_init__"
@@ -43,7 +46,17 @@ _SUPER = Field("__class__", Role.VARIABLE)
 class Node:
     """An object, and what it held when the walk met it."""
 
-    __slots__ = "children", "key", "kind", "names", "parent", "referrers", "shared_by", "value"
+    __slots__ = (
+        "children",
+        "ids",
+        "key",
+        "kind",
+        "names",
+        "parent",
+        "referrers",
+        "shared_by",
+        "value",
+    )
 
     def __init__(self, value: Any, kind: Kind, parent: "Node | None", key: Any) -> None:
         self.value, self.kind = value, kind
@@ -51,6 +64,8 @@ class Node:
         self.parent, self.key = parent, key
         self.children: Children = {}
         self.referrers: list[Node] = []
+        # The objects whose `id()` it holds.
+        self.ids: tuple[Node, ...] = ()
         # The last step of a route to it that no copy can change, if there is such a route.
         self.shared_by: tuple[Node, Any] | None = None
         # If it is set, only the children with these names concern the code.
@@ -103,6 +118,8 @@ class Walk:
         self._waiting: dict[str, list[Node]] = collections.defaultdict(list)
         self._counts = {False: 0, True: 0}
         self._array_bytes = 0
+        # The integers that may be an object's id, with what holds each and under which key.
+        self._large_ints: list[tuple[Node, Any, int]] = []
         self._classes: set[type] = set()
         self._constructed: set[int] = set()
         table = dict(roots)
@@ -112,6 +129,7 @@ class Walk:
         self._data.append(self.root)
         while self._data or self._code:
             self._expand((self._data or self._code).popleft())
+        self._link_ids()
 
     def values(self, cls: type) -> Iterator[Any]:
         """Yields the objects of this class that were found."""
@@ -135,6 +153,8 @@ class Walk:
                     self._meet(node, key, child, is_shared or _is_imported(node, child))
                 if type(key) not in ATOMS and type(key) is not Field:
                     self._meet(node, key, key, is_shared)
+                if type(key) is int or type(child) is int:
+                    self._note_ints(node, key, child)
             self._share_keys(node)
         if type(value) is np.ndarray:
             self._meet(node, VALUE, value.base, True)
@@ -143,6 +163,24 @@ class Walk:
         elif self._follows_code and type(value) not in self._classes:
             self._classes.add(type(value))
             self._meet_classes(node, type(value))
+
+    def _note_ints(self, node: Node, key: Any, child: Any) -> None:
+        large = (x for x in (key, child) if type(x) is int and x > _LEAST_ID)
+        self._large_ints += ((node, key, number) for number in large)
+
+    def _link_ids(self) -> None:
+        """Treats the `id()` of an object as one more route to it, as a weak reference is."""
+        links = []
+        for holder, key, number in self._large_ints:
+            node = self.nodes.get(number)
+            if node is not None and (node.kind.is_mutable or node.kind is kinds.TENSOR):
+                holder.ids += (node,)
+                node.referrers.append(holder)
+                links.append((holder, key, node))
+        # Sharing one object may share the holder of another's id.
+        while shared := [x for x in links if x[0].shared_by and not x[2].shared_by]:
+            for link in shared:
+                self._share(*link)
 
     def _share_keys(self, node: Node) -> None:
         """A key whose hash is of its contents is a value. A half-made copy of it has no hash."""

@@ -32,7 +32,11 @@ def batching_rule(
     if maps_sequentially(options):
         # A scan would gather its rows. On a mesh, the program loops over each shard's instead.
         avals = [*map(jax.typeof, operands)]
-        if free_devices(mesh_of(avals)) == 1 and not any(map(is_sharded, avals)):
+        # It would also sum a shared operand's gradient in that operand's own precision.
+        shared = (spec for i, spec in enumerate(program.inputs) if i not in batched)
+        is_short = any(spec.is_inexact and jnp.dtype(spec.dtype).itemsize < 4 for spec in shared)
+        is_on_one = free_devices(mesh_of(avals)) == 1 and not any(map(is_sharded, avals))
+        if is_on_one and (options.has_side_effect or not is_short):
             return _sequentially(primitive, program, operands, batched, axis.size), out_dims
     elif options.vmap_method != "auto":
         others = 1 if options.vmap_method == "expand_dims" else axis.size

@@ -29,7 +29,7 @@ from jaxtorch_prim.programs.derivatives import (
 from jaxtorch_prim.programs.joint import JointTrace
 from jaxtorch_prim.programs.origin import Origin
 from jaxtorch_prim.programs.program import Derived, Indices, Program, Widened
-from jaxtorch_prim.programs.state import Buffer, without_derivative
+from jaxtorch_prim.programs.state import Buffer, check_still_constant, without_derivative
 from jaxtorch_prim.programs.vmap import Vmap
 from jaxtorch_prim.tracing.recording import record
 from jaxtorch_prim.tracing.trace import Assumptions, Trace
@@ -107,6 +107,7 @@ class Call(DerivedByAutograd):
         self._handovers: dict[Indices, residuals.Handover] = {}
         self._checked_inputs: set[Indices] = set()
         self._with_tangents: dict[Indices, Indices] = {}
+        self._constant_buffers: dict[Indices, list[Buffer]] = {}
         # With out_shapes, the eager backend's value calls run no code ahead of time.
         checks_rows = options.data_parallel and not options.has_side_effect
         self.is_traced = outputs is None or options.backend.runs_graphs or checks_rows
@@ -181,6 +182,8 @@ class Call(DerivedByAutograd):
             return False
         if now.graph is None or not set(now.changed) <= set(then.changed):
             return False
+        if now.gradient_stops != then.gradient_stops:
+            return False
         self._recorded_key = self._recorded_key or graph_key(then.graph)
         return graph_key(now.graph) == self._recorded_key
 
@@ -230,6 +233,8 @@ class Call(DerivedByAutograd):
             for position, result in enumerate(results):
                 self._check_output(position, Spec.of(result))
             self._checked_types = types
+        if self._constant_buffers and guard.tracked:
+            check_still_constant(guard, self._constant_buffers, tensors, results)
         if guard.call_results is None:
             guard.call_results = results
         return results
@@ -277,7 +282,8 @@ class Call(DerivedByAutograd):
                 for i, name in enumerate(layout.buffer_names, -len(layout.buffer_names))
                 if self.outputs[i].is_inexact
             ]
-            constant = {b.output for b in without_derivative(self, self._joint_trace(wrt), buffers)}
+            found = without_derivative(self, self._joint_trace(wrt), buffers)
+            self._constant_buffers[wrt], constant = found, {buffer.output for buffer in found}
             self._with_tangents[wrt] = tuple(i for i in inexact if i not in constant)
         return self._with_tangents[wrt]
 

@@ -5,14 +5,15 @@ refuses it.
 """
 
 import collections
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from jaxtorch_prim.autograd.pullback import tracked
+from jaxtorch_prim.errors import DerivativeError
 from jaxtorch_prim.guard.operator_guard import OperatorGuard, Tensors
 from jaxtorch_prim.programs.derivatives import Vjp
 from jaxtorch_prim.programs.joint import JointTrace
-from jaxtorch_prim.programs.program import Program
+from jaxtorch_prim.programs.program import Indices, Program
 from jaxtorch_prim.tracing.trial import try_out
 
 
@@ -46,6 +47,28 @@ def without_derivative(call: Program, joint: JointTrace, buffers: Sequence[Buffe
         if kind in ("running_mean", "running_var") or not _takes_gradients(call, group)
         for buffer in group
     ]
+
+
+def check_still_constant(
+    guard: OperatorGuard,
+    constant: Mapping[Indices, Sequence[Buffer]],
+    inputs: Tensors,
+    outputs: Tensors,
+) -> None:
+    """Raises if this run's branch connects a buffer that JAX was told has no derivative.
+
+    `constant` has those buffers, by the inputs that are differentiated.
+    """
+    wrt = tuple(i for i, tensor in enumerate(inputs) if tensor.requires_grad)
+    for buffer in constant.get(wrt, ()):
+        if outputs[buffer.output].requires_grad:
+            raise guard.stop(
+                DerivativeError(
+                    f"On this branch, the new value of the buffer '{buffer.name}' has a gradient. "
+                    "It had none when the call was traced, so JAX would lose it. Detach that "
+                    "value, or replace the branch with torch.where."
+                )
+            )
 
 
 def _takes_gradients(call: Program, buffers: Sequence[Buffer]) -> bool:

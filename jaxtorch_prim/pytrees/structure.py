@@ -8,6 +8,7 @@ Its tensors are leaves, and the rest of it is static.
 import collections
 import contextlib
 import dataclasses
+import operator
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator
@@ -21,7 +22,7 @@ from jaxtorch_prim._compat.torch_modules import buffer_table, parameter_table
 from jaxtorch_prim.errors import InvalidTypeError, InvalidValueError
 from jaxtorch_prim.objects import instances
 from jaxtorch_prim.objects.walk import holds
-from jaxtorch_prim.pytrees import containers
+from jaxtorch_prim.pytrees import containers, stand_ins
 from jaxtorch_prim.pytrees.containers import REGISTERED, Packed, Parts
 from jaxtorch_prim.pytrees.skeleton import (
     Alias,
@@ -196,23 +197,50 @@ def _first_weight(module: torch.nn.Module) -> Any:
     return next((x for table in tables for _, x in table.items() if x is not None), None)
 
 
-def register_result(skeleton: Skeleton) -> None:
-    """Lets the containers and objects in a result pass through JAX's transformations."""
+def register_result(skeleton: Skeleton) -> Skeleton:
+    """Lets the containers and objects in a result pass through JAX's transformations.
+
+    Returns the skeleton to build the result from.
+    """
+    skeleton = _with_stand_ins(skeleton)
     for branch in _branches(skeleton):
         if branch.build is None and not dataclasses.is_dataclass(branch.kind):
             _fillable.add(branch.kind)
         _register(branch)
+    return skeleton
 
 
-def register_objects(tree: Any, is_wanted: IsLeaf) -> bool:
-    """Makes pytrees of whatever JAX takes for a leaf and holds such a thing. Says if any did."""
-    count = len(REGISTERED)
+def as_pytree(tree: Any, is_wanted: IsLeaf) -> Any:
+    """Makes pytrees of whatever JAX takes for a leaf and holds such a thing.
+
+    Returns the tree itself, unless it has objects that need a stand-in.
+    """
     # JAX would rebuild a named tuple with its own __new__.
-    for leaf in jax.tree.leaves(tree, is_leaf=containers.is_unregistered_namedtuple):
+    found, structure = jax.tree.flatten(tree, is_leaf=containers.is_unregistered_namedtuple)
+    has_stand_ins = False
+    for i, leaf in enumerate(found):
         if not is_tensor_or_array(leaf) and holds(leaf, is_wanted):
-            for branch in _branches(flatten(leaf, _FOR_JAX, ("tree",), {})):
+            leaves: dict[Path, Any] = {}
+            original = flatten(leaf, _FOR_JAX, ("tree",), leaves)
+            skeleton = _with_stand_ins(original)
+            for branch in _branches(skeleton):
                 _register(branch)
-    return len(REGISTERED) > count
+            if skeleton is not original:
+                found[i], has_stand_ins = unflatten(skeleton, iter(leaves.values())), True
+    return jax.tree.unflatten(structure, found) if has_stand_ins else tree
+
+
+def _with_stand_ins(node: Skeleton) -> Skeleton:
+    """Replaces the standard classes that JAX would meet. It never looks inside an object."""
+    if not isinstance(node, Branch):
+        return node
+    if node.build is not None and node.build not in containers.OBJECT_BUILDS:
+        children = tuple(map(_with_stand_ins, node.children))
+        if any(map(operator.is_not, children, node.children)):
+            node = node._replace(children=children)
+    if stand_ins.is_standard(node.kind) and _is_unknown_to_jax(node.build, node.kind):
+        return node._replace(kind=stand_ins.subclass_of(node.kind))
+    return node
 
 
 def _branches(skeleton: Skeleton) -> Iterator[Branch]:
@@ -222,17 +250,19 @@ def _branches(skeleton: Skeleton) -> Iterator[Branch]:
             yield from _branches(child)
 
 
+def _is_unknown_to_jax(build: Any, kind: Any) -> bool:
+    if build not in (None, *containers.CONTAINER_BUILDS) or kind in (set, tuple, list, dict):
+        return False
+    if build is containers.build_namedtuple:
+        return kind not in REGISTERED and containers.has_own_constructor(kind)
+    return not (jax.tree_util.is_tree_node(kind) or issubclass(kind, torch.nn.Module))
+
+
 def _register(branch: Branch) -> None:
     build, kind = branch.build, branch.kind
     if build is containers.build_registered:
         build, kind = None, kind[0]
-    if build not in (None, *containers.CONTAINER_BUILDS) or kind in (set, tuple, list, dict):
-        return
-    if build is containers.build_namedtuple:
-        is_known = kind in REGISTERED or not containers.has_own_constructor(kind)
-    else:
-        is_known = jax.tree_util.is_tree_node(kind) or issubclass(kind, torch.nn.Module)
-    if is_known:
+    if not _is_unknown_to_jax(build, kind) or stand_ins.is_standard(kind):
         return
     with _registering, contextlib.suppress(ValueError):  # Someone else has just registered it.
         if build is None:

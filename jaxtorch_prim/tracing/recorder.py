@@ -70,6 +70,8 @@ class Recorder(OperatorGuard):
         self._is_users_code = is_users_code
         self.assumptions, self.is_provisional = assumptions, False
         self.nodes: list[Node] = []
+        # What a graph does not show: each Value that is detached, and each node under `no_grad`.
+        self.gradient_stops: list[Value | int | None] = []
         # Once the code has seeded torch: the real generator's state, and the graph's.
         self._own_seed: tuple[torch.Tensor, torch.Tensor] | None = None
         self._one_hot = OneHotSpotter()
@@ -209,7 +211,10 @@ class Recorder(OperatorGuard):
         return self.execute(SeededDraw(op), (running, *args), kwargs)
 
     def execute(self, op: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        if not torch.is_grad_enabled():
+            self.gradient_stops.append(len(self.nodes))
         if op is _DETACH and isinstance(args[0], TracedTensor):
+            self.gradient_stops.append(getattr(args[0], "graph_value", None))
             # A third of all calls: autograd detaches what it saves.
             return self._alias(args[0], new_traced(args[0].tensor_type, args[0]))
         is_draw = isinstance(op, (Draw, SeededDraw))

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -100,6 +100,14 @@ def continue_recording(recorder: Recorder, run: Run, inputs: Sequence[Spec]) -> 
         is_provisional=recorder.is_provisional,
         captured=captured,
         changed=changed_paths(recorder),
+        gradient_stops=_gradient_stops(recorder, recorded),
+    )
+
+
+def _gradient_stops(recorder: Recorder, graph: Graph) -> Hashable:
+    numbers: dict[Any, int] = {value: ~i for i, value in enumerate(graph.values())}
+    return tuple(
+        stop if type(stop) is int else numbers.get(stop) for stop in recorder.gradient_stops
     )
 
 

@@ -44,6 +44,8 @@ class Trace:
     captured: tuple[torch.Tensor, ...] = ()
     # The paths of the Python state that the code changed, and that has been put back.
     changed: tuple[str, ...] = ()
+    # Equal for two recordings of one graph if they use `detach` and `no_grad` in the same places.
+    gradient_stops: Hashable = None
     # What stopped it was a flag or an integer, for which a trial run may have an answer.
     wants_answers: bool = False
     # For a mapped program without a graph: the program for one row has one, and can run in a loop.

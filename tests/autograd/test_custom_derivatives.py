@@ -124,14 +124,14 @@ OPAQUE = {
 @pytest.mark.parametrize("backend", ["eager", "auto"])
 @pytest.mark.parametrize("name", OPAQUE)
 @pytest.mark.parametrize("derive", [slope, jax.hessian, lambda f: jax.grad(jax.grad(f))])
-def test_opaque_backward_is_right_or_refused(derive, name, backend, jit):
+def test_an_opaque_backward_has_no_second_derivative(derive, name, backend, jit):
     f = make_primitive(lambda x: OPAQUE[name](x) + x**3, backend=backend)
-    try:
-        found = np.asarray(jit(derive(f))(0.5))
-    except Exception as error:
-        assert "jax.grad and jax.vjp work" in str(error)
+    if derive is slope and name.endswith("_factor"):
+        # Autograd sees how the result depends on the cotangent, which is all that a JVP needs.
+        assert_close(jit(slope(f))(0.5), np.cos(0.5) + 0.75)
     else:
-        assert_close(found, derive(lambda x: jnp.sin(x) + x**3)(0.5))
+        with pytest.raises(Exception, match=r"jax\.grad and jax\.vjp work"):
+            jit(derive(f))(0.5).block_until_ready()
     assert_close(jax.grad(f)(0.5), np.cos(0.5) + 0.75)
 
 
@@ -189,19 +189,14 @@ def test_graph_backend_refuses_code_that_needs_values(function, jit):
 
 @pytest.mark.filterwarnings("ignore:None of the inputs have requires_grad")
 @pytest.mark.parametrize("first", [nn.Identity, lambda: nn.Linear(3, 3)])
-def test_reentrant_checkpoint_never_loses_a_weight_gradient(first, backend, jit):
+def test_reentrant_checkpointing_is_refused(first, backend, jit):
     def run(module, x):
         return checkpoint(module[1], module[0](x), use_reentrant=True).sum()
 
     module, x = nn.Sequential(first(), nn.Linear(3, 2)).to(DEVICE), normal(4, 3)
     f = make_primitive(module, method=run, backend=backend)
-    run(module, tensor(x, requires_grad=True)).backward()
-    try:
-        found = jax.block_until_ready(jit(jax.grad(f.apply))(f.params(), x))
-    except Exception as error:
-        assert "use_reentrant=False" in str(error)
-    else:
-        assert_close(found, {name: p.grad for name, p in module.named_parameters()})
+    with pytest.raises(Exception, match="use_reentrant=False"):
+        jax.block_until_ready(jit(jax.grad(f.apply))(f.params(), x))
 
 
 def test_a_backward_kernel_without_a_derivative_is_refused_by_name():

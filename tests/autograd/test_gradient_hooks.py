@@ -42,6 +42,26 @@ def test_it_clips_the_sum_over_shards(clipped):
     assert_close(gradient(f.params(), rows), torch_gradients(clipped, x))
 
 
+def in_two_calls(f, params, x):
+    return f.apply(params, x[:4]).sum() + f.eval().apply(dict(params), x[4:]).sum()
+
+
+def in_a_scan(f, params, x):
+    steps = jax.lax.scan(lambda _, row: (None, f.apply(params, row)), None, x[1:])[1]
+    return steps.sum() + jax.checkpoint(lambda row: f.apply(params, row))(x[0]).sum()
+
+
+@pytest.mark.parametrize("loss", [in_two_calls, in_a_scan])
+@pytest.mark.parametrize(
+    "gradient", [jax.grad, lambda g: jax.jit(jax.grad(g)), lambda g: jax.grad(jax.jit(g))]
+)
+def test_it_clips_the_sum_over_calls(loss, gradient, clipped):
+    f, x = make_primitive(clipped), 2 * normal(8, 3)
+    with jax.checking_leaks():
+        found = gradient(lambda params, x: loss(f, params, x))(f.params(), x)
+    assert_close(found, torch_gradients(clipped, x))
+
+
 def test_it_reads_the_weights_of_its_call(any_backend):
     module, x = nn.Linear(3, 1, device=DEVICE), normal(3)
     module.weight.register_hook(lambda gradient: gradient + module.bias.detach())

@@ -46,14 +46,11 @@ def test_dynamic_rope_within_its_length_is_accepted():
     assert_value_and_gradient(llama(rope_type="dynamic", factor=2.0), logits, tokens(4))
 
 
-def test_dynamic_rope_that_grows_is_right_or_refused_by_name():
+def test_dynamic_rope_that_grows_is_refused_by_name():
     model = llama(rope_type="dynamic", factor=2.0)
-    twin, f = copy.deepcopy(model), make_primitive(model, method=logits)
-    buffers = f.buffers()
+    f = make_primitive(model, method=logits)
     with pytest.raises((RuntimeError, ValueError), match="max_seq_len_cached"):
-        for length in (8, 8, 6):
-            found, buffers = f.apply_stateful({}, buffers, tokens(length))
-            close(found, logits(twin, as_torch(tokens(length))))
+        f.apply_stateful({}, f.buffers(), tokens(8))
     assert model.model.rotary_emb.max_seq_len_cached == 4
 
 

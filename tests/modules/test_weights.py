@@ -161,7 +161,8 @@ def test_weight_overwritten_right_after_dispatch(linear, backend):
             nn.init.normal_(linear.weight)
             found = np.asarray(queued)
         except Exception as error:
-            assert "f.apply" in str(error)
+            # A direct call has ended by then. A compiled one races with the write, and may lose.
+            assert backend == "graph" and "f.apply" in str(error)
         else:
             assert_close(found, expected)
 

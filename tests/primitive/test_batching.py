@@ -142,3 +142,10 @@ def test_awkward_code_equals_a_loop(name, backend):
     mapped = jax.vmap(f, (1, None))(xs, y)
     assert mapped.dtype == loop.dtype
     assert_close(mapped, loop, rtol=4 * np.finfo(loop.dtype).eps)
+
+
+def test_a_sequential_map_sums_short_gradients_in_float32(any_backend, jit):
+    f = make_primitive(torch.mul, backend=any_backend, vmap_method="sequential")
+    rows = jnp.ones(1024, jnp.bfloat16)
+    gradient = jax.grad(lambda weight: jax.vmap(f, (None, 0))(weight, rows).sum())
+    assert jit(gradient)(rows[0]) == 1024

@@ -13,6 +13,7 @@ from hazards import at_call_time, fails, finish
 from isolation import isolated
 
 from jaxtorch_prim import make_primitive
+from jaxtorch_prim._compat import torch_tensors
 from support import DEVICE, assert_close, normal, tensor
 
 # 40 MB: the allocator unmaps so large a block when it is freed, so a stale pointer faults.
@@ -103,13 +104,17 @@ def run_on_a_large_array_then_free_it(f):
         finish(jnp.full, LARGE, 9.0)
 
 
-def assert_valid_or_revoked(kept, value=1, read=lambda kept: kept):
-    try:
-        ends = read(kept).flatten()[[0, -1]].tolist()
-    except RuntimeError as error:
-        assert "Clone a tensor" in str(error)
+def assert_holds(kept, value):
+    assert kept.flatten()[[0, -1]].tolist() == [value, value]
+
+
+def assert_is_safe(kept, backend):
+    """A graph lends XLA's memory. Newer torch then swaps a copy in, and older torch raises."""
+    if backend == "graph" and torch_tensors.can_revoke_storage() and not torch_tensors._swap_memory:
+        with pytest.raises(RuntimeError, match="Clone a tensor"):
+            assert_holds(kept(), 1)
     else:
-        assert ends == [value, value]
+        assert_holds(kept(), 1)
 
 
 KEEPS = {
@@ -122,12 +127,12 @@ KEEPS = {
 
 @pytest.mark.parametrize("what", KEEPS)
 @isolated
-def test_a_kept_input_holds_valid_data_or_raises(backend, what):
+def test_a_kept_input_is_a_copy_or_is_taken_back(backend, what):
     keep, read = KEEPS[what]
     kept = []
     op = at_call_time(lambda x: kept.append(keep(x)) or x + 1)
     run_on_a_large_array_then_free_it(make_primitive(op, backend=backend))
-    assert_valid_or_revoked(kept[-1], read=read)
+    assert_is_safe(lambda: read(kept[-1]), backend)
 
 
 @isolated
@@ -138,7 +143,7 @@ def test_a_kept_result_is_apart_from_the_array_that_jax_gets(backend):
     kept[-1].fill_(5)
     assert result[-1] == 2
     result.delete()
-    assert_valid_or_revoked(kept[-1], 5)
+    assert_holds(kept[-1], 5)
 
 
 @isolated
@@ -179,8 +184,13 @@ def test_every_frame_of_a_kept_exception_can_be_read(backend, escapes):
         if isinstance(leaf, torch.Tensor)
     ]
     assert len(tensors) > 1
+    assert_is_safe(lambda: innermost.f_locals["x"], backend)
+    # The library's frames hold XLA's operands as well as copies. Only the former are taken back.
     for held in tensors:
-        assert_valid_or_revoked(held)
+        try:
+            assert_holds(held, 1)
+        except RuntimeError as error:
+            assert "Clone a tensor" in str(error)
 
 
 def test_a_module_that_caches_its_input_keeps_nothing(backend):

@@ -131,7 +131,7 @@ def test_a_result_with_another_structure_is_named():
         finish(jax.jit(f), -jnp.ones(2))
 
 
-def test_a_shape_that_depends_on_values_is_right_or_an_error(backend):
+def test_a_shape_that_depends_on_values_is_an_error(backend):
     f = make_primitive(lambda x: x[x > 0], backend=backend)
     with fails(r"result is float32\[2\]|depends on values"):
         finish(jax.jit(f), jnp.array([1.0, -1.0, 2.0]))
