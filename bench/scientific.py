@@ -1,5 +1,6 @@
 """Workloads from scientific libraries. Each reads values somewhere, and is used as it comes."""
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -110,3 +111,47 @@ def ode(method: str, quick: bool) -> Workload:
     field = nn.Sequential(nn.Linear(8, 64), nn.Tanh(), nn.Linear(64, 8))
     name = f"torchdiffeq's {method}, {len(times)} times"
     return Workload(name, _Scalar(loss, field), lambda: (_normal(32, 8),))
+
+
+def neighbours(
+    positions: torch.Tensor, batch: torch.Tensor, cutoff: float = 3.0
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The pairs of atoms in one molecule that are within the cutoff, and their distances."""
+    distances = torch.cdist(positions.detach(), positions.detach())
+    is_other = ~torch.eye(len(batch), dtype=torch.bool, device=batch.device)
+    edges = ((distances < cutoff) & (batch[:, None] == batch) & is_other).nonzero().T
+    return edges, (positions[edges[0]] - positions[edges[1]]).norm(dim=-1)
+
+
+def molecules(atoms: int, *batch: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """Positions near a lattice, and atomic numbers."""
+    side = math.ceil(atoms ** (1 / 3))
+    points = torch.cartesian_prod(*[torch.arange(side, device=DEVICE) * 1.4] * 3)[:atoms]
+    elements = torch.tensor([1, 6, 1, 7, 1, 8], device=DEVICE).repeat(atoms)[:atoms]
+    return points + 0.1 * _normal(*batch, atoms, 3), elements
+
+
+def schnet_model() -> nn.Module:
+    from torch_geometric.nn import SchNet
+
+    return SchNet(64, 64, 3, 25, 3.0, interaction_graph=neighbours).to(DEVICE)
+
+
+def schnet(quick: bool) -> Workload:
+    atoms = 5 if quick else 27
+    model = _Scalar(lambda net, x, z: net(z, x).sum(), schnet_model())
+    return Workload(f"SchNet with a neighbour list, {atoms} atoms", model, lambda: molecules(atoms))
+
+
+def spline_flow(quick: bool) -> Workload:
+
+    from nflows import distributions, flows, transforms
+
+    def layer() -> nn.Module:
+        spline = transforms.MaskedPiecewiseRationalQuadraticAutoregressiveTransform
+        return spline(8, 32, num_bins=8, tails="linear", tail_bound=2.0)
+
+    layers = [x for _ in range(1 if quick else 3) for x in (layer(), transforms.ReversePermutation(8))]
+    flow = flows.Flow(transforms.CompositeTransform(layers), distributions.StandardNormal([8]))
+    model = _Scalar(lambda net, x: net.log_prob(x).sum(), flow)
+    return Workload("nflows' spline flow with tails", model, lambda: (_normal(64, 8),))

@@ -9,6 +9,7 @@ import itertools
 import secrets
 import threading
 import weakref
+from typing import Any
 
 import torch
 
@@ -61,9 +62,9 @@ class Tapes:
     So pullbacks that are never called cost no memory, and a `scan` gets the room that it uses.
     """
 
-    def __init__(self) -> None:
-        self._waiting: dict[int, Tape] = {}
-        self._room = 0
+    def __init__(self, room: int = 0) -> None:
+        self._waiting: dict[int, Any] = {}
+        self._room = room
         # How many forward passes have lost their tapes, and not yet been missed.
         self._lost = 0
 

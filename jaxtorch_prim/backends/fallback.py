@@ -1,11 +1,11 @@
-"""Runs a graph that holds only for some values, and the user's Python for the others."""
+"""Runs a graph that holds only for some values, and leaves the others to `paths`."""
 
 import functools
 from collections.abc import Callable
 
 import torch
 
-from jaxtorch_prim.backends import eager
+from jaxtorch_prim.backends import paths
 from jaxtorch_prim.guard.operator_guard import Tensors
 from jaxtorch_prim.programs.program import Program
 from jaxtorch_prim.runtime.plan import Placement, Plan
@@ -14,15 +14,19 @@ from jaxtorch_prim.runtime.plan import Placement, Plan
 _MOST_SKIPPED = 255
 
 
-def with_fallback(program: Program, plan: Plan) -> Plan:
+def with_fallback(program: Program, plan: Plan, plan_graph: paths.PlanGraph) -> Plan:
     """The graph must not write to an operand, so that a failed attempt changes nothing."""
     assert not plan.placement.aliases
-    return plan._replace(build=functools.partial(_build, program, plan), has_fallback=True)
+    return plan._replace(
+        build=functools.partial(_build, program, plan, plan_graph), has_fallback=True
+    )
 
 
-def _build(program: Program, plan: Plan, device: torch.device) -> Callable[..., Tensors]:
-    run_graph = plan.build(device) if plan.hides_operands else _on_copies(plan.build(device))
-    run_python = eager.build(program, program.facts() | plan.facts, device)
+def _build(
+    program: Program, plan: Plan, plan_graph: paths.PlanGraph, device: torch.device
+) -> Callable[..., Tensors]:
+    run_graph = paths.built(plan, device)
+    run_other_path = paths.build(program, plan.facts, plan_graph, device)
     count = len(program.inputs)
     # A backward graph checks its ticket first, and has to follow its forward pass.
     most_skipped = 0 if program.residual_inputs else _MOST_SKIPPED
@@ -43,16 +47,11 @@ def _build(program: Program, plan: Plan, device: torch.device) -> Callable[..., 
             else:
                 failures = 0
                 return results
-        results = run_python(*operands[:count])
+        results = run_other_path(*operands[:count])
         _fill(plan.placement, operands[count:], results)
         return results
 
     return run
-
-
-def _on_copies(run: Callable[..., Tensors]) -> Callable[..., Tensors]:
-    """A graph with a custom operator may cut its operands off from their memory when it fails."""
-    return lambda *operands: run(*(operand.clone() for operand in operands))
 
 
 def _fill(placement: Placement, buffers: Tensors, results: Tensors) -> None:

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from jaxtorch_prim.backends import eager
+from jaxtorch_prim.backends import eager, paths
 from jaxtorch_prim.backends.fallback import with_fallback
 from jaxtorch_prim.backends.outside import lower_in_pieces
 from jaxtorch_prim.guard.facts import NO_FACTS
@@ -47,12 +47,14 @@ class LibtorchBackend:
             return eager.plan(program, f"backend={self.name!r} was asked for", program.facts())
         if device_type == "cuda" and not torch.cuda.is_available():
             return eager.plan(program, "torch has no CUDA device to trace for", program.facts())
+        if not self.needs_graph and paths.has_no_fixed_graph(program, device_type):
+            return paths.plan(program, device_type, self.plan_graph)
         trace = program.trace(device_type)
         if trace.graph and trace.may_fall_back:
             plan = self.plan_graph(program, trace, device_type, for_one_row)
             if plan.placement.aliases:
                 plan = self.plan_graph(program, trace, device_type, for_one_row=True)
-            return with_fallback(program, plan)
+            return with_fallback(program, plan, self.plan_graph)
         if trace.graph:
             return self.plan_graph(program, trace, device_type, for_one_row)
         if trace.runs_by_rows:
@@ -72,6 +74,8 @@ class LibtorchBackend:
 
     def _calls_jax(self, program: Program, device_type: str) -> bool:
         can_trace = self.runs_graphs and (device_type != "cuda" or torch.cuda.is_available())
+        if can_trace and paths.has_no_fixed_graph(program, device_type):
+            return False
         graph = program.trace(device_type).graph if can_trace else None
         return graph is not None and any(is_outside(node.op) for node in graph.nodes)
 

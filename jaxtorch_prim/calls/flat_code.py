@@ -19,7 +19,7 @@ from jaxtorch_prim.calls.results import ResultLayout
 from jaxtorch_prim.calls.signatures import Signature
 from jaxtorch_prim.calls.weak_types import weakly_typed
 from jaxtorch_prim.calls.wrapped_code import WrappedCode, run_code
-from jaxtorch_prim.errors import UnsupportedCodeError
+from jaxtorch_prim.errors import TracingError, UnsupportedCodeError
 from jaxtorch_prim.guard.operator_guard import OperatorGuard, Tensors
 from jaxtorch_prim.guard.unwatched import Unwatched
 from jaxtorch_prim.ir.spec import Spec
@@ -195,6 +195,8 @@ class FlatCode:
         """Runs the code ahead of time. With `after`, it starts from what that run has left."""
         log, given = guard.undo_log, self._begin(guard, tensors)
         assert log is not None
+        if not log.is_ahead:
+            self.side_effects.begin(is_direct=False)
         log.cover(self.snapshot.walk, self.snapshot.shared)
         copy = after.copy if after else PrivateCopy(self.snapshot, self._binding)
         copy.binding = self._binding
@@ -216,7 +218,12 @@ class FlatCode:
         finally:
             changes = watch.changes()
             log.changes += changes
-            self.side_effects.harmless |= {change.path for change in changes}
+            paths = {change.path for change in changes}
+            if log.is_ahead:
+                self.side_effects.harmless |= paths
+        unchecked = paths - self.side_effects.harmless | paths & self.side_effects.suspect
+        if unchecked and not log.is_ahead:
+            raise guard.stop(TracingError(f"it changes {min(unchecked)} on this path alone"))
         results += self._new_buffers(state, given, guard)
         return Rehearsal(results, copy, assigned, changes)
 

@@ -28,6 +28,8 @@ from jaxtorch_prim.pytrees.skeleton import (
     unflatten,
     with_statics,
 )
+from jaxtorch_prim.tracing.recorder import Recorder
+from jaxtorch_prim.tracing.symbolic_numbers import as_plain_number
 
 _ROOT: Path = ("result",)
 _NUMBERS = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}
@@ -80,9 +82,13 @@ class ResultLayout:
         if copy and any(kind_of(static.value) for _, static in static_nodes(skeleton, _ROOT)):
             originals = copy.originals()
             skeleton = with_statics(skeleton, lambda value: originals.get(id(value), value))
+        if isinstance(guard, Recorder) and guard.sizes.sites:
+            guard.fix_shapes([*filter(_is_tensor, tensors.values())])
+            skeleton = with_statics(skeleton, as_plain_number)
         for path, value in tensors.items():
-            if dtype := _NUMBERS.get(type(value)):
-                tensors[path] = torch.tensor(value, dtype=dtype, device=guard.device)
+            if dtype := _NUMBERS.get(value.__class__):
+                make = torch.tensor if type(value) in _NUMBERS else torch.scalar_tensor
+                tensors[path] = make(value, dtype=dtype, device=guard.device)
         loose = ((path, x.value) for path, x in _statics(skeleton, _ROOT, in_objects=False))
         for path, value in [*tensors.items(), *loose]:
             _check_is_tensor(path, value)
@@ -136,7 +142,7 @@ def _is_tensor(value: Any) -> bool:
     return isinstance(value, torch.Tensor)
 
 
-_RULES = structure.Rules(lambda x: _is_tensor(x) or type(x) in _NUMBERS, _is_tensor, _is_tensor)
+_RULES = structure.Rules(lambda x: _is_tensor(x) or x.__class__ in _NUMBERS, _is_tensor, _is_tensor)
 _SHAPE_RULES = structure.Rules(_has_shape_and_dtype)
 
 

@@ -2,7 +2,7 @@
 
 import contextvars
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import TypeVar
 
 import torch
@@ -44,12 +44,15 @@ class Facts:
     uses_own_jvp: bool = False
     # No result has a gradient, so a run must look for the ways out of torch that are no operators.
     has_lost_gradient: bool = False
+    # The places where it makes a size that depends on values, and then needs it as a plain number.
+    fixed_sizes: frozenset[Hashable] = frozenset()
     # Why two runs on the same inputs may differ, if they may.
     impurity: str | None = None
 
     def __or__(self, other: "Facts") -> "Facts":
         either = {name: own or getattr(other, name) for name, own in vars(self).items()}
         either["writes_buffers"] = self.writes_buffers | other.writes_buffers
+        either["fixed_sizes"] = self.fixed_sizes | other.fixed_sizes
         return Facts(**either)
 
 

@@ -5,10 +5,11 @@ import pickle
 import random
 import threading
 import types
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 import numpy as np
 
+from jaxtorch_prim.guard.undo import UndoLog
 from jaxtorch_prim.ir.draws import GLOBAL_GENERATORS
 from jaxtorch_prim.objects.kinds import GLOBAL_GENERATOR_OBJECTS
 from jaxtorch_prim.objects.walk import Walk
@@ -17,8 +18,8 @@ IMPURITY = "it draws from NumPy's or Python's global generator"
 
 
 @contextlib.contextmanager
-def kept(impurities: list[str], walks: Sequence[Walk]) -> Iterator[None]:
-    """Adds to `impurities` if the code draws. `walks` show, by the end, what it can reach.
+def kept(impurities: list[str], log: UndoLog) -> Iterator[None]:
+    """Adds to `impurities` if the code draws. The log shows, by the end, what it can reach.
 
     Another thread may be drawing too, and its draws must not be undone. So while there are other
     threads, the code is taken to have drawn only if a generator is within its reach.
@@ -27,10 +28,11 @@ def kept(impurities: list[str], walks: Sequence[Walk]) -> Iterator[None]:
     try:
         yield
     finally:
-        is_alone = threading.active_count() == 1
-        if states() != before and (is_alone or any(map(_leads_to_a_generator, walks))):
+        is_alone = log.is_ahead and threading.active_count() == 1
+        if states() != before and (is_alone or any(map(_leads_to_a_generator, log.walks))):
             impurities.append(IMPURITY)
-            restore(before)
+            if log.is_ahead:
+                restore(before)
 
 
 def _leads_to_a_generator(walk: Walk) -> bool:

@@ -21,9 +21,14 @@ _DATA = (torch.Tensor, np.ndarray, numbers.Number, tuple, list, dict)
 
 
 class UndoLog:
-    """For one run ahead of time, which may be paused and continued."""
+    """For one run ahead of time, which may be paused and continued.
 
-    def __init__(self) -> None:
+    A compiled call may record too, while the user's own thread goes on and makes changes of its
+    own. Such a run is not ahead of time. It takes back only the changes that hold fake tensors.
+    """
+
+    def __init__(self, *, is_ahead: bool = True) -> None:
+        self.is_ahead = is_ahead
         # The objects that the run shares with the user, by their ids.
         self._nodes: dict[int, Node] = {}
         self._watches: list[Watch] = []
@@ -56,6 +61,8 @@ class UndoLog:
     def undo(self) -> None:
         changes = [change for watch in self._watches for change in watch.changes()]
         self._undone = without_set_up(changes)
+        if not self.is_ahead:
+            self._undone = [c for c in changes if _has_fake_tensors(c.appended or c.new)]
         for change in self._undone:
             change.assign(change.old)
         for node in self._nodes.values():

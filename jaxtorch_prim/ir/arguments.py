@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+from jaxtorch_prim.ir.formulas import Formula
+
 # Equality tells their values apart exactly, and none of them equals a value of another.
 _EXACT = frozenset(
     {int, str, type(None), torch.dtype, torch.device, torch.layout, torch.memory_format}
@@ -38,7 +40,7 @@ def frozen(tree: Any, kind: type, describe: Callable[[Any], Hashable]) -> Hashab
         return dict, tuple(tree), frozen(tuple(tree.values()), kind, describe)
     if isinstance(tree, (float, complex)):
         return cls, struct.pack("dd", tree.real, tree.imag)
-    if isinstance(tree, int):
+    if isinstance(tree, (int, Formula)):
         return cls, tree
     return _Identity(tree)
 

@@ -1,6 +1,7 @@
 """A graph: the operators that PyTorch ran, in order, with in-place writes left as they were."""
 
 import dataclasses
+import functools
 import hashlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -11,6 +12,7 @@ from jaxtorch_prim._compat.torch_modes import no_dispatch_modes
 from jaxtorch_prim._compat.torch_operators import LAZY_ZEROS, NEG_VIEW, OpOverload
 from jaxtorch_prim.ir import operator_table as table
 from jaxtorch_prim.ir import sizes
+from jaxtorch_prim.ir.formulas import Formula, typical
 from jaxtorch_prim.ir.operators import operator
 from jaxtorch_prim.ir.spec import Spec
 from jaxtorch_prim.ir.trees import leaves, map_leaves
@@ -22,8 +24,8 @@ aten = torch.ops.aten
 class Value:
     """A tensor in a graph. Values with the same `storage` are views of one another.
 
-    Any size may be a symbol (see `sizes`). Nothing changes a Value or a Node. They are not frozen
-    only because a frozen dataclass takes three times as long to make.
+    Any size may be a symbol (see `sizes`) or a `Formula`. Nothing changes a Value or a Node. They
+    are not frozen only because a frozen dataclass takes three times as long to make.
     """
 
     shape: tuple[int, ...]
@@ -37,6 +39,16 @@ class Value:
     def layout(self) -> tuple[object, ...]:
         """Everything about it but its storage."""
         return self.shape, self.strides, self.offset, self.dtype, self.device
+
+    @property
+    def is_varying(self) -> bool:
+        """Whether its shape depends on values."""
+        return Formula in map(type, self.shape)
+
+    @property
+    def symbols(self) -> list[str]:
+        """Those that its shape follows from."""
+        return [name for size in self.shape if type(size) is Formula for name in size.symbols]
 
     @property
     def span(self) -> int:
@@ -70,10 +82,12 @@ class Value:
         return Value(shape, sizes.contiguous_strides(shape), 0, self.dtype, self.device, object())
 
     def on_meta(self) -> torch.Tensor:
-        """Returns a tensor with its layout, and no memory."""
+        """Returns a tensor with its layout, and no memory. A formula has its typical value."""
+        shape, strides = ([*map(typical, axes)] for axes in (self.shape, self.strides))
+        size = sizes.span(shape, strides, typical(self.offset))
         with no_dispatch_modes():
-            whole = torch.empty(self.span, dtype=self.dtype, device="meta")
-            return whole.as_strided(self.shape, self.strides, self.offset if self.span else 0)
+            whole = torch.empty(size, dtype=self.dtype, device="meta")
+            return whole.as_strided(shape, strides, typical(self.offset) if size else 0)
 
     def _is_packed(self, order: Sequence[int]) -> bool:
         step = 1
@@ -82,6 +96,22 @@ class Value:
                 return 0 in self.shape
             step *= self.shape[axis]
         return self.offset == 0
+
+
+@dataclasses.dataclass(eq=False, slots=True)
+class Number(Value):
+    """A Python number that a graph computes, such as the size of a selection. It is no tensor."""
+
+    formula: Formula
+
+    @property
+    def symbols(self) -> list[str]:
+        return list(self.formula.symbols)
+
+    @staticmethod
+    def of(formula: Formula) -> "Number":
+        dtype = {int: torch.int64, float: torch.float64, bool: torch.bool}[formula.kind]
+        return Number((), (), 0, dtype, torch.device("cpu"), object(), formula)
 
 
 @dataclasses.dataclass(eq=False, slots=True)
@@ -171,6 +201,12 @@ class Graph:
     @property
     def written(self) -> set[object]:
         return {storage for node in self.nodes for storage in node.writes}
+
+    @functools.cached_property
+    def is_varying(self) -> bool:
+        """Whether some size or argument in it depends on values."""
+        results = (value for node in self.nodes for value in node.results)
+        return any(type(value) is Number or value.is_varying for value in results)
 
     @property
     def addressed_by_stride(self) -> set[object]:

@@ -5,6 +5,7 @@ treats specially.
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,9 +15,11 @@ from jaxtorch_prim._compat.torch_operators import OpOverload
 from jaxtorch_prim.errors import UnsupportedCodeError
 from jaxtorch_prim.ir import operator_table as table
 from jaxtorch_prim.ir.draws import Draw, SeededDraw
+from jaxtorch_prim.ir.formulas import FUNCTIONS
 from jaxtorch_prim.ir.graph import Node, Value, paired
 from jaxtorch_prim.ir.layouts import restrided
 from jaxtorch_prim.ir.operators import operator
+from jaxtorch_prim.ir.ragged_rows import RaggedRows
 from jaxtorch_prim.ir.trees import leaves, map_leaves, with_leaves
 
 
@@ -39,6 +42,15 @@ class Require:
         return "require"
 
 
+class BrokenAssumption(UnsupportedCodeError):
+    """The call takes another path through the code than its graph does."""
+
+    def __init__(self, message: str, holds: torch.Tensor | None = None) -> None:
+        """In a batch, `holds` shows which rows keep to the graph's path."""
+        super().__init__(message)
+        self.holds = holds
+
+
 @dataclasses.dataclass(frozen=True)
 class Assume(Require):
     """The rest of the graph is right only if this holds. It must raise before the call ends."""
@@ -46,8 +58,73 @@ class Assume(Require):
     # Ends the sentence "It assumes that ...".
     claim: str = ""
 
+    @staticmethod
+    def that(claim: str, expected: int = True) -> "Assume":
+        message = (
+            f"The graph holds only if {claim}, and in this call that is false. backend='auto' "
+            "takes the other path for such a call, and gives PyTorch's own result or error."
+        )
+        return Assume(message, expected, claim)
+
+    def __call__(self, found: Any) -> None:
+        """Takes a tensor, or the value of a `Number`."""
+        if isinstance(found, torch.Tensor) and found.ndim:
+            if not (holds := self.holds(found)).all():
+                raise BrokenAssumption(self.message, holds)
+        elif (found.item() if isinstance(found, torch.Tensor) else found) != self.expected:
+            raise BrokenAssumption(self.message)
+
     def __str__(self) -> str:
         return f"assume[{self.expected}]"
+
+
+@dataclasses.dataclass(frozen=True)
+class Measure:
+    """Gives one size of a tensor, as a `Number`."""
+
+    axis: int
+
+    def __call__(self, tensor: torch.Tensor) -> int:
+        return tensor.shape[self.axis]
+
+    def __str__(self) -> str:
+        return f"size[{self.axis}]"
+
+
+@dataclasses.dataclass(frozen=True)
+class Evaluate:
+    """Computes a `Number` from others."""
+
+    # From `Formula.as_function`.
+    source: str
+
+    @property
+    def function(self) -> Callable[..., Any]:
+        return _function_of(self.source)
+
+    def __call__(self, *numbers: Any) -> Any:
+        return self.function(*numbers)
+
+    def __str__(self) -> str:
+        return f"({self.source})"
+
+
+_function_of = functools.lru_cache(maxsize=4096)(lambda source: eval(source, dict(FUNCTIONS)))
+
+
+@dataclasses.dataclass(frozen=True)
+class AssumeShape:
+    """Checks a shape that the recording could only guess."""
+
+    def __call__(self, tensor: torch.Tensor, shape: Sequence[int]) -> None:
+        if tensor.shape != tuple(shape):
+            raise BrokenAssumption(
+                f"An operator gave the shape {list(tensor.shape)}, where the graph holds only for "
+                f"{list(shape)}. backend='auto' takes another path for such a call."
+            )
+
+    def __str__(self) -> str:
+        return "assume_shape"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -180,7 +257,10 @@ def is_outside(op: Any) -> bool:
     return is_outside(op.op) if isinstance(op, (Rows, Pure)) else isinstance(op, Outside)
 
 
-KINDS = OpOverload, Draw, SeededDraw, Require, Rows, Pure, Function, Outside
+KINDS = (
+    *(OpOverload, Draw, SeededDraw, Require, Rows, Pure, Function, Outside),
+    *(Measure, Evaluate, AssumeShape, RaggedRows),
+)
 
 
 class _Position(int):

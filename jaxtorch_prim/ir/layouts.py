@@ -72,6 +72,12 @@ def in_format_of(like: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
     return tensor.movedim(1, -1).clone(memory_format=torch.contiguous_format).movedim(-1, 1)
 
 
+def in_memory_order(tensor: torch.Tensor, order: Sequence[int]) -> torch.Tensor:
+    """The tensor, copied unless it is dense with its axes in this order, from the slowest."""
+    inverse = sorted(range(len(order)), key=order.__getitem__)
+    return tensor.permute(order).contiguous().permute(inverse)
+
+
 def restrided(tensor: torch.Tensor, strides: Sequence[int]) -> torch.Tensor:
     """The tensor with these strides, copied if it has others."""
     if tensor.stride() == strides:

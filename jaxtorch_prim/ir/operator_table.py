@@ -164,6 +164,65 @@ DRAWN_ON_DEVICE = Operators(
     }
 )
 
+# Sizes that depend on values.
+
+# The number of rows in their results depends on their operands' values.
+SELECTIONS = Operators(
+    "nonzero.default repeat_interleave.Tensor bincount.default _unique.default _unique2.default",
+    "unique_dim.default unique_consecutive.default unique_dim_consecutive.default",
+)
+# They make a tensor from sizes and numbers alone.
+FACTORIES = Operators("empty.memory_format empty_strided.default zeros ones full")
+# They work along their `dim` or `dims`, and treat each position of the other axes alike and apart.
+BY_DIM = Operators(
+    "sum.dim_IntList mean.dim amax amin max.dim min.dim argmax argmin prod.dim_int any.dim any.dims",
+    "all.dim all.dims var.correction std.correction var_mean.correction std_mean.correction",
+    "logsumexp linalg_vector_norm count_nonzero nansum median.dim kthvalue topk sort linalg_cross",
+    "_softmax _safe_softmax _log_softmax _softmax_backward_data _log_softmax_backward_data",
+    "cumsum cumsum_ cumprod logcumsumexp cummax cummin flip glu glu_backward cat stack",
+    "slice select slice_backward select_backward slice_scatter select_scatter squeeze.dim",
+    "squeeze.dims split split_with_sizes unbind unsafe_split unsafe_split_with_sizes",
+    "gather scatter scatter_ scatter_add scatter_add_ scatter_reduce scatter_reduce_",
+)
+# They work on so many of the last axes, and treat each position of the others alike and apart.
+BY_LAST_AXES = Operators(
+    values={
+        "searchsorted.Tensor": 1,
+        """bmm.default tril triu linalg_inv_ex.default linalg_cholesky_ex.default
+        _linalg_det.default _linalg_eigh.default""": 2,
+    }
+)
+# Each element of their result is one of their first operand's.
+REARRANGES = Operators(
+    RESHAPES,
+    SQUEEZES,
+    TRANSPOSES,
+    "clone permute expand select slice unbind index.Tensor index_select gather flip",
+)
+# They are pointwise, although no tag says so.
+ELEMENTWISE = Operators(
+    COPIES,
+    IDENTITIES,
+    LAZY_VIEWS,
+    "copy copy_ fill fill_ zero zero_ masked_fill masked_fill_ where rsub floor_divide complex polar",
+    "native_dropout_backward log_sigmoid_forward log_sigmoid_backward softplus_backward",
+    "elu elu_ elu_backward leaky_relu leaky_relu_ leaky_relu_backward hardtanh hardtanh_",
+    "hardtanh_backward gelu gelu_backward hardswish hardswish_backward mish_backward",
+)
+# Their results' sizes are among their operands' or their arguments, whatever those are.
+KEEPS_SIZES = Operators(
+    FACTORIES,
+    BY_DIM,
+    ELEMENTWISE,
+    MATRIX_PRODUCTS,
+    RESHAPES,
+    TRANSPOSES,
+    INDEX_PUTS,
+    "permute unsqueeze expand index.Tensor index_select index_add index_add_ index_copy index_copy_",
+    "embedding embedding_dense_backward mv dot sum.default mean.default max.default min.default",
+    "any.default all.default native_layer_norm native_layer_norm_backward arange.default",
+)
+
 # Which results can go into memory that the kernel is given.
 
 # One pass that reads each element before it writes it, so `out` may be an operand too.

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from jaxtorch_prim._compat.torch_symbolic import is_always_true
+from jaxtorch_prim.ir.formulas import Formula
 from jaxtorch_prim.ir.trees import leaves
 
 SYMBOLS: Any = torch.SymInt, torch.SymFloat, torch.SymBool
@@ -31,7 +32,7 @@ def contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:
     strides, step = [], 1
     for size in reversed(shape):
         strides.append(step)
-        step *= max(size, 1)
+        step *= size if isinstance(size, Formula) else max(size, 1)
     return tuple(reversed(strides))
 
 

@@ -36,6 +36,9 @@ class Batched(Protocol):
     def rows(self, value: Value) -> torch.Tensor:
         """Returns the value with a batch axis, whether or not its rows differ."""
 
+    def shape(self, value: Value) -> list[Any]:
+        """Returns one row's shape, as torch takes it."""
+
     def total(self, value: Value) -> torch.Tensor:
         """Returns the sum of its rows, where possible without computing them one by one."""
 
@@ -83,13 +86,6 @@ def batched(graph: Batched, node: Node) -> Any:
         return graph.read(source).as_strided(
             (graph.size, *value.shape), (step, *value.strides), value.offset
         )
-    if node.op is aten.addmm.default and not node.kwargs:
-        bias, left, right = node.args
-        if len(bias.shape) == 1 and not graph.is_batched(bias) and not graph.is_batched(right):
-            product = torch.addmm(
-                graph.read(bias), graph.read(left).flatten(0, 1), graph.read(right)
-            )
-            return product.view(graph.size, *node.result.shape)
     if node.op in table.CPU_ATTENTION:
         return _batched_attention(graph, node)
     if node.op in table.GPU_ATTENTION or node.op in table.GPU_ATTENTION_BACKWARD:
@@ -106,6 +102,18 @@ def batched(graph: Batched, node: Node) -> Any:
         rank = len(node.args[0].shape)
         args = map_leaves(lambda value: _aligned(graph, value, rank).contiguous(), node.args, Value)
         return node.op(*args)
+    return for_any_sizes(graph, node)
+
+
+def for_any_sizes(graph: Batched, node: Node) -> Any:
+    """As `batched`, for a node whose sizes may depend on values that all rows share."""
+    if node.op is aten.addmm.default and not node.kwargs:
+        bias, left, right = node.args
+        if len(bias.shape) == 1 and not graph.is_batched(bias) and not graph.is_batched(right):
+            product = torch.addmm(
+                graph.read(bias), graph.read(left).flatten(0, 1), graph.read(right)
+            )
+            return product.view(graph.size, *graph.shape(node.result))
     return None
 
 
@@ -185,10 +193,10 @@ def summed(graph: Batched, node: Node, value: Value) -> torch.Tensor | None:
     """The sum of the rows of one of the node's results, or None if there is no shorter way."""
     op, args = node.op, node.args
     if op in table.LINEAR:
-        return op(graph.total(args[0]), *args[1:], **node.kwargs)
+        return op(graph.total(args[0]), *map_leaves(graph.read, args[1:], Value), **node.kwargs)
     if op in table.RESHAPES:
-        return graph.total(args[0]).reshape(value.shape)
-    if op is aten.add.Tensor and len(node.operands) == 2:
+        return graph.total(args[0]).reshape(graph.shape(value))
+    if op is aten.add.Tensor and len(node.operands) == 2 and type(args[1]) is Value:
         return op(graph.total(args[0]), graph.total(args[1]), **node.kwargs)
     # Not from float16, in which the sum could overflow.
     if op is TO_COPY and args[0].dtype in _WIDE_RANGE:

@@ -3,7 +3,7 @@
 import collections
 import dataclasses
 from collections.abc import Hashable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -109,29 +109,44 @@ def also_computed_by(graph: Graph, other: Graph) -> dict[Value, Value]:
 
     The two start with the same inputs. Later writes to a value's memory are not compared.
     """
-    numbers: dict[str, int] = {}
+    recipes = Recipes()
+    theirs = {number: value for value, number in reversed(recipes.numbered(other).values.items())}
+    own = recipes.numbered(graph).values
+    return {value: theirs[number] for value, number in own.items() if number in theirs}
 
-    def number(recipe: object) -> int:
-        return numbers.setdefault(repr(recipe), len(numbers))
 
-    def numbered(graph: Graph) -> dict[Value, int]:
-        found = {value: number(i) for i, value in enumerate(graph.inputs)}
+class Numbered(NamedTuple):
+    values: dict[Value, int]
+    nodes: dict[Node, int]
+
+
+class Recipes:
+    """Gives one number to the values, and the nodes, that graphs get in one way from their inputs."""
+
+    def __init__(self) -> None:
+        self._numbers: dict[str, int] = {}
+
+    def _number(self, recipe: object) -> int:
+        return self._numbers.setdefault(repr(recipe), len(self._numbers))
+
+    def numbered(self, graph: Graph) -> Numbered:
+        number, steps = self._number, {}
+        found = {value: number((i, value.shape)) for i, value in enumerate(graph.inputs)}
         found |= {value: number(_constant_digest(t)) for value, t in graph.constants.items()}
         last_writes: dict[object, int] = {}
         for node in graph.nodes:
             call = node.args, node.kwargs
             given = map_leaves(lambda v: (found[v], last_writes.get(v.storage)), call, Value)
-            made = map_leaves(lambda value: value.layout, node.result, Value)
+            # Each recording has its own names for symbols.
+            made = map_leaves(lambda v: v.is_varying or v.layout, node.result, Value)
             # A JAX function's name says nothing of the arrays that it closes over.
-            step = number((id(node.op) if is_outside(node.op) else str(node.op), given, made))
+            name = id(node.op) if is_outside(node.op) else str(node.op)
+            steps[node] = step = number((name, given, made))
             found.update((value, number((step, i))) for i, value in enumerate(node.results))
             for i, value in enumerate(node.operands):
                 if value.storage in node.writes:
                     last_writes[value.storage] = number((step, "writes", i))
-        return found
-
-    theirs = {number: value for value, number in reversed(numbered(other).items())}
-    return {value: theirs[number] for value, number in numbered(graph).items() if number in theirs}
+        return Numbered(found, steps)
 
 
 def _constant_digest(tensor: torch.Tensor) -> Any:

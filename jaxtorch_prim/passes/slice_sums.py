@@ -57,6 +57,7 @@ def _sums(graph: Graph) -> dict[Value, _Sum]:
         node.result: node
         for node in graph.nodes
         if node.op in _VIEWS and not node.kwargs and node.args[0].storage not in written
+        if len(node.operands) == 1  # The others are sizes that depend on values.
     }
     # For the values that may hold -0.0, a slice outside which they do not.
     bounds = dict(paddings)

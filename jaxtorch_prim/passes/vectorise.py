@@ -4,6 +4,7 @@ A node that torch cannot vectorise loops over the rows alone, and the rest stay 
 result is again a plain graph, so `torch.vmap` costs nothing at run time.
 """
 
+import dataclasses
 import warnings
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -14,22 +15,32 @@ from jaxtorch_prim._compat.torch_operators import OpOverload, has_batching_rule
 from jaxtorch_prim.errors import TracingError
 from jaxtorch_prim.guard.operator_guard import Tensors
 from jaxtorch_prim.ir import operator_table as table
-from jaxtorch_prim.ir.graph import Graph, Node, Value, paired
+from jaxtorch_prim.ir.formulas import Formula
+from jaxtorch_prim.ir.graph import Graph, Node, Number, Value, paired
 from jaxtorch_prim.ir.interpreter import Interpreter
 from jaxtorch_prim.ir.kinds import (
+    Assume,
+    AssumeShape,
+    Evaluate,
+    Measure,
     Require,
     Rows,
     returned_operand,
     written_positions,
     written_values,
 )
+from jaxtorch_prim.ir.layouts import in_memory_order
 from jaxtorch_prim.ir.spec import Spec
 from jaxtorch_prim.ir.trees import map_leaves, with_leaves
 from jaxtorch_prim.ir.verify import graph_pass
 from jaxtorch_prim.passes import batch_rules
 from jaxtorch_prim.passes.functionalise import reads_what_it_writes
+from jaxtorch_prim.passes.ragged import nodes as ragged_nodes
+from jaxtorch_prim.passes.ragged import reducing
+from jaxtorch_prim.passes.ragged.layout import Ragged
 from jaxtorch_prim.tracing.recorder import Recorder
 from jaxtorch_prim.tracing.recording import record_internal
+from jaxtorch_prim.tracing.trace import Assumptions
 
 aten = torch.ops.aten
 
@@ -43,17 +54,36 @@ def vectorised(
     size: int,
     summed: Sequence[int],
     common: Sequence[int],
+    has_fallback: bool = False,
 ) -> Graph:
     """Returns the graph for `size` rows of the `batched` inputs, or raises TracingError.
 
     Its outputs are stacked, except for those that are `summed` over the rows or `common` to them.
+    With `has_fallback`, it may assume that a size which depends on values is neither 0 nor 1.
     """
+    is_varying = graph.is_varying
+    graph = _with_sized_views_apart(graph) if is_varying else graph
 
     def run(recorder: Recorder, tensors: Tensors) -> Tensors:
         with torch.no_grad():
             return _Vectoriser(graph, recorder, batched, size, summed, common).run(tensors)
 
-    return record_internal(run, inputs, device_type)
+    return record_internal(run, inputs, device_type, Assumptions(has_fallback, is_varying))
+
+
+def _with_sized_views_apart(graph: Graph) -> Graph:
+    """Gives `shared.expand(n)` a storage of its own, since it has rows where `shared` has none."""
+    written, names, nodes = graph.written, {}, []
+    for original in graph.nodes:
+        node = original.renamed(names)
+        for value in set(original.results).difference(original.allocations):
+            source = names.get(original.operands[0], original.operands[0])
+            is_sized = any(isinstance(operand, Number) for operand in node.operands)
+            if value.storage not in written and (is_sized or source.storage is not value.storage):
+                names[value] = value.in_storage(object() if is_sized else source.storage)
+        nodes.append(node.renamed(names))
+    outputs = [names.get(value, value) for value in graph.outputs]
+    return dataclasses.replace(graph, nodes=nodes, outputs=outputs)
 
 
 def dependent_storages(graph: Graph, inputs: Iterable[int]) -> set[object]:
@@ -70,14 +100,27 @@ def dependent_storages(graph: Graph, inputs: Iterable[int]) -> set[object]:
     return dependent
 
 
+def _dependent_symbols(graph: Graph, dependent: set[object]) -> set[str]:
+    """Returns those that a node finds from dependent operands."""
+    is_dependent: dict[str, bool] = {}
+    for node in graph.nodes if graph.is_varying else ():
+        for name in (name for value in node.results for name in value.symbols):
+            is_dependent.setdefault(name, any(v.storage in dependent for v in node.operands))
+    return {name for name, flag in is_dependent.items() if flag}
+
+
 def torch_vmap_is_right(graph: Graph, batched: Iterable[int]) -> bool:
     """Whether the code that this graph came from can be left to `torch.vmap`."""
     dependent = dependent_storages(graph, batched)
     # A batch changes strides, and with them whether `contiguous` hands a write a view or a copy.
-    return dependent.isdisjoint(graph.written) and not any(
-        batch_rules.torch_rule_is_wrong(node, lambda value: value.storage in dependent)
-        for node in graph.nodes
-        if any(value.storage in dependent for value in node.operands)
+    return (
+        not graph.is_varying
+        and dependent.isdisjoint(graph.written)
+        and not any(
+            batch_rules.torch_rule_is_wrong(node, lambda value: value.storage in dependent)
+            for node in graph.nodes
+            if any(value.storage in dependent for value in node.operands)
+        )
     )
 
 
@@ -101,6 +144,7 @@ class _Vectoriser(Interpreter[torch.Tensor]):
         self._producers = {value: node for node in graph.nodes for value in node.results}
         self._order = {node: i for i, node in enumerate(graph.nodes)}
         self._last_write = {s: i for node, i in self._order.items() for s in node.writes}
+        self._ragged = Ragged(self, recorder, _dependent_symbols(graph, self._batched))
 
     def constant(self, tensor: torch.Tensor) -> torch.Tensor:
         return self._recorder.as_fake(tensor)
@@ -113,14 +157,29 @@ class _Vectoriser(Interpreter[torch.Tensor]):
     # What batch rules use.
 
     def is_batched(self, value: Value) -> bool:
+        if isinstance(value, Number):
+            return self._ragged.is_ragged(value.formula)
         return value.storage in self._batched
 
     def rows(self, value: Value) -> torch.Tensor:
         return (
             self.read(value)
             if self.is_batched(value)
-            else self.read(value).expand(self.size, *value.shape)
+            else self.read(value).expand(self.size, *self.shape(value))
         )
+
+    def shape(self, value: Value) -> list[Any]:
+        return self._ragged.shape(value)
+
+    def producer(self, value: Value) -> Node | None:
+        return None if value.storage in self._written else self._producers.get(value)
+
+    def read(self, value: Value) -> Any:
+        if not isinstance(value, Number):
+            return self.known[value]
+        number = value.formula
+        is_ragged = self._ragged.is_ragged(number)
+        return self._ragged.for_each_row(number) if is_ragged else self._ragged.common(number)
 
     def total(self, value: Value) -> torch.Tensor:
         if not self.is_batched(value):
@@ -128,7 +187,10 @@ class _Vectoriser(Interpreter[torch.Tensor]):
         node = self._producers.get(value)
         # The operands are read again here, at the end, so they must still hold what they did.
         if node and self._is_final(node, value):
-            total = batch_rules.summed(self, node, value)
+            if self._ragged.touches(node):
+                total = reducing.summed(self._ragged, node)
+            else:
+                total = batch_rules.summed(self, node, value)
             if total is not None:
                 return total
         return self.read(value).sum(0)
@@ -141,22 +203,73 @@ class _Vectoriser(Interpreter[torch.Tensor]):
     # One node.
 
     def run_node(self, node: Node) -> None:
+        if isinstance(node.result, Number):
+            return self._note_symbol(node, node.result.formula)
+        if isinstance(node.op, AssumeShape):
+            return self._assume_shape(node.args[0])
         has_rows = any(map(self.is_batched, node.operands)) and node.op not in table.SHAPE_ONLY
         if has_rows and node.writes and reads_what_it_writes(node):
             raise TracingError(
                 f"torch would not see the overlap of {node.op}'s operands in a batch"
             )
+        if self._ragged.touches(node) and not isinstance(node.op, Require):
+            return self._run_ragged(node)
         result = self._vectorised(node) if has_rows else self._as_it_is(node)
         allocated = set(node.allocations)
         for value, tensor in paired(node.result, result):
+            if value.is_varying and not has_rows:
+                self._ragged.note_shared(value.shape, tensor.tensor_type.shape)
             if self.is_batched(value):
-                if has_rows and tensor.shape != (self.size, *value.shape):
+                if has_rows and not self._has_rows_of(tensor, value):
                     raise TracingError(f"{node.op} has a result whose rows have another shape")
-                if value in allocated and value.storage in self._laid_out:
+                if value in allocated and (value.storage in self._laid_out or not has_rows):
                     tensor = self._in_traced_layout(tensor, value)
             self.define(value, tensor)
 
+    def _has_rows_of(self, tensor: Any, value: Value) -> bool:
+        """Two formulas may differ and yet be equal in every call."""
+        found, wanted = tensor.tensor_type.shape, (self.size, *value.shape)
+        pairs = zip(found, wanted, strict=False)
+        return len(found) == len(wanted) and all(a == b or type(b) is Formula for a, b in pairs)
+
+    def _note_symbol(self, node: Node, symbol: Formula) -> None:
+        """Other numbers are computed from the symbols, when they are read."""
+        if isinstance(node.op, (Evaluate, Measure)):
+            return
+        source, ragged = self.read(node.args[0]), self._ragged
+        if ragged.is_ragged(symbol):
+            ragged.values[symbol.text] = source.reshape(self.size).to(torch.int64, copy=True)
+        else:
+            new = self._recorder.sizes.new_symbol(is_size=symbol.is_natural)
+            self._recorder.sizes.define(new, node.op, self._recorder.value(source))
+            ragged.shared[symbol.text] = new
+
+    def _assume_shape(self, value: Value) -> None:
+        has_rows = self.is_batched(value) and not self._ragged.axes(value)
+        self._recorder.assume_shape(self.read(value), [self.size] * has_rows + self.shape(value))
+
+    def _run_ragged(self, node: Node) -> None:
+        pairs = paired(node.result, ragged_nodes.vectorised(self._ragged, node))
+        for value, tensor in pairs:
+            # Only a later write could tell a view from a copy.
+            if self._last_write.get(value.storage, -1) > self._order[node]:
+                if value in node.allocations:
+                    is_stacked = not self._ragged.axes(value)
+                    tensor = self._in_traced_layout(tensor, value) if is_stacked else tensor
+                    tensor = tensor.clone() if self._is_alias(tensor, node.operands) else tensor
+                elif not self._is_alias(tensor, node.operands[:1]):
+                    raise TracingError(f"{node.op} is no view of ragged rows, and is written to")
+            self.define(value, tensor)
+
+    def _is_alias(self, tensor: torch.Tensor, values: Sequence[Value]) -> bool:
+        storage = self._recorder.value(tensor).storage
+        tensors = (self.read(value) for value in values if not isinstance(value, Number))
+        return any(self._recorder.value(other).storage is storage for other in tensors)
+
     def _in_traced_layout(self, tensor: torch.Tensor, value: Value) -> torch.Tensor:
+        if value.is_varying:
+            order = [0, *(axis + 1 for axis in value.memory_order)]
+            return in_memory_order(tensor.expand(self.size, *self.shape(value)), order)
         shape, strides = (self.size, *value.shape), (value.span, *value.strides)
         if value.offset:
             raise TracingError("a new tensor starts inside its storage")
@@ -165,15 +278,29 @@ class _Vectoriser(Interpreter[torch.Tensor]):
         return tensor.new_empty_strided(shape, strides).copy_(tensor)
 
     def _as_it_is(self, node: Node) -> Any:
+        if isinstance(node.op, Assume) and isinstance(number := node.args[0], Number):
+            formula = number.formula.substituted(self._ragged.shared)
+            return self._recorder.sizes.assume(node.op, formula)
+
         def one_row(value: Value) -> torch.Tensor:
             if not self.is_batched(value):
                 return self.read(value)
             return self.read(value).new_empty_strided(value.shape, value.strides)
 
         args, kwargs = map_leaves(one_row, (node.args, node.kwargs), Value)
-        if isinstance(node.op, OpOverload):
+        # A selection may have been given a plain size, which its own kernel would not have.
+        is_fixed = node.op in table.SELECTIONS and not node.results[0].is_varying
+        if isinstance(node.op, OpOverload) and not is_fixed:
             return self._view_safely(node)(*args, **kwargs)
-        return self._emit(node, node.op, args, kwargs, self._recorder.blank)
+        return self._emit(node, node.op, args, kwargs, self._blank)
+
+    def _blank(self, value: Value, *leading: int) -> torch.Tensor:
+        if leading or value.is_varying:
+            for name in sorted(set(value.symbols) - self._ragged.shared.keys()):
+                self._ragged.shared[name] = self._recorder.sizes.new_symbol()
+            shape = self._recorder.sizes.as_formulas(self.shape(value))
+            value = value.row_major((*leading, *shape))
+        return self._recorder.blank(value)
 
     def _view_safely(self, node: Node) -> Callable[..., Any]:
         """Batching changes strides, so a view that nothing writes through may have to copy."""
@@ -187,7 +314,10 @@ class _Vectoriser(Interpreter[torch.Tensor]):
     def _vectorised(self, node: Node) -> Any:
         if isinstance(node.op, Require):
             return self._recorder.check(node.op, self.read(node.args[0]))
-        if (result := batch_rules.batched(self, node)) is not None:
+        # Most of those rules read plain sizes.
+        is_plain = not any(value.is_varying for value in (*node.operands, *node.results))
+        own_rules = batch_rules.batched if is_plain else batch_rules.for_any_sizes
+        if (result := own_rules(self, node)) is not None:
             return result
         has_rule = isinstance(node.op, OpOverload) and has_batching_rule(node.op)
         is_wrong = node.addresses_by_stride or batch_rules.torch_rule_is_wrong(
@@ -198,7 +328,7 @@ class _Vectoriser(Interpreter[torch.Tensor]):
             try:
                 return self._with_torch_rule(node)
             except (RuntimeError, ValueError, IndexError, AssertionError):
-                del self._recorder.nodes[recorded:]
+                self._recorder.rewind(recorded)
         return self._row_by_row(node)
 
     def _with_torch_rule(self, node: Node) -> Any:
@@ -216,7 +346,7 @@ class _Vectoriser(Interpreter[torch.Tensor]):
             warnings.filterwarnings("ignore", "There is a performance drop")
             results = torch.vmap(one_row)(*map(self.read, mapped))
         for value, tensor in zip(node.results, results, strict=True):
-            if (tensor.shape[1:], tensor.dtype) != (value.shape, value.dtype):
+            if tensor.dtype != value.dtype or not self._has_rows_of(tensor, value):
                 raise ValueError("the batching rule disagrees with the operator")
         self._check_aliasing(node, results)
         return with_leaves(node.result, results, Value)
@@ -225,7 +355,7 @@ class _Vectoriser(Interpreter[torch.Tensor]):
         """Wherever writes make it matter, a rule must alias just what the operator does."""
         storage = lambda tensor: self._recorder.value(tensor).storage  # noqa: E731
         for value, tensor in zip(node.results, results, strict=True):
-            for operand in node.operands:
+            for operand in (v for v in node.operands if not isinstance(v, Number)):
                 matters = not self._laid_out.isdisjoint((value.storage, operand.storage))
                 aliased = storage(tensor) is storage(self.read(operand))
                 if matters and aliased != (value.storage is operand.storage):
@@ -240,14 +370,15 @@ class _Vectoriser(Interpreter[torch.Tensor]):
             if is_view and value.storage in self._laid_out:
                 raise TracingError(f"{node.op} has no batching rule, and is written through")
         args, kwargs = self.arguments(node)
-        strides = tuple(v.strides if self.is_batched(v) else None for v in node.operands)
+        tensors = [(i, v) for i, v in enumerate(node.operands) if not isinstance(v, Number)]
+        # A row with a stride of 0 is left in the layout that it has.
+        layouts = ((0,) if Formula in map(type, v.strides) else v.strides for _, v in tensors)
+        strides = (
+            s if self.is_batched(v) else None for s, (_, v) in zip(layouts, tensors, strict=True)
+        )
         written = written_positions(node)
-        loop = Rows(node.op, self.size, strides, tuple(i in written for i in range(len(strides))))
-
-        def stacked(value: Value) -> torch.Tensor:
-            return self._recorder.blank(value.row_major((self.size, *value.shape)))
-
-        return self._emit(node, loop, args, kwargs, stacked)
+        loop = Rows(node.op, self.size, tuple(strides), tuple(i in written for i, _ in tensors))
+        return self._emit(node, loop, args, kwargs, lambda value: self._blank(value, self.size))
 
     def _emit(
         self, node: Node, op: Any, args: Any, kwargs: Any, allocate: Callable[[Value], torch.Tensor]

@@ -12,6 +12,8 @@ _MOST_MULTIPLICATIONS = 1 << 21
 
 def is_small(graph: Graph) -> bool:
     """Decides by shapes, and never by timing: the number of threads can change a sum's rounding."""
+    if graph.is_varying:
+        return False
     return all(_is_small(node) for node in graph.nodes if not getattr(node.op, "is_view", False))
 
 

@@ -5,6 +5,8 @@ import operator
 from collections.abc import Callable, Hashable, Sequence
 from typing import Protocol
 
+import torch
+
 from jaxtorch_prim._compat.torch_tensors import is_write_to_leaf
 from jaxtorch_prim.autograd.tapes import Tapes
 from jaxtorch_prim.errors import (
@@ -97,7 +99,9 @@ class Call(DerivedByAutograd):
         options, self.code = origin.options, code
         has_fallback = options.backend.runs_graphs and not options.backend.needs_graph
         self._known = like.facts() if like else NO_FACTS
-        self._assumptions = like.assumptions() if like else Assumptions(has_fallback)
+        self._assumptions = (
+            like.assumptions() if like else Assumptions(has_fallback, options.backend.runs_graphs)
+        )
         self._first_argument = origin.layout.first_argument
         # The shapes and dtypes of results that have passed the check.
         self._checked_types: Sequence[object] | None = None
@@ -117,7 +121,9 @@ class Call(DerivedByAutograd):
             if trace.graph is None and options.backend.needs_graph:
                 raise self.cannot_trace(trace)
             self.outputs, self._outputs_known = trace.outputs or (), True
-            is_guessed = not trace.graph or bool(trace.assumptions.answers and has_fallback)
+            is_guessed = not trace.graph or (
+                has_fallback and (bool(trace.assumptions.answers) or trace.graph.is_varying)
+            )
             self.has_guessed_shapes = is_guessed and any(spec.shape for spec in self.outputs)
         if not self.is_traced:
             origin.versions.add((), runs_python=True)
@@ -195,18 +201,21 @@ class Call(DerivedByAutograd):
         answers, plain = tried.answers, tried.trace
         if plain.facts.impurity:
             return plain
-        if not self._assumptions.has_fallback:
-            flags = (site for site, answer in answers.items() if isinstance(answer, bool))
+        example = None
+        if self._assumptions.has_fallback:
+            example = tried.values.tensors(self.inputs, torch.device(device_type))
+        else:
+            flags = (site for site, (answer,) in answers.items() if isinstance(answer, bool))
             checks = [
                 s for s in flags if raises_if_flipped(self, self.inputs, device_type, tried, s)
             ]
             answers = {site: answers[site] for site in checks}
         assumptions = self._assumptions._replace(answers=answers)
-        trace = record(self, self.inputs, device_type, plain.facts, assumptions)
+        trace = record(self, self.inputs, device_type, plain.facts, assumptions, example)
         if trace.graph is None:
             facts = plain.facts | Facts(leaves_torch=trace.facts.leaves_torch)
             return dataclasses.replace(
-                plain, obstacle=trace.obstacle, cause=trace.cause, facts=facts
+                plain, obstacle=trace.obstacle, cause=trace.cause, facts=facts, wants_answers=False
             )
         changed = tuple(dict.fromkeys(plain.changed + trace.changed))
         return dataclasses.replace(trace, captured=plain.captured + trace.captured, changed=changed)
@@ -297,8 +306,10 @@ class Call(DerivedByAutograd):
     def _handover(self, wrt: Indices) -> residuals.Handover | None:
         if wrt not in self._handovers:
             backend = self.origin.options.backend
-            joint = self._joint_trace(wrt) if backend.runs_graphs else None
-            if joint and joint.forward.graph:
+            # XLA cannot hold a residual whose size depends on values.
+            graph = self.trace().graph if backend.runs_graphs else None
+            joint = self._joint_trace(wrt) if graph and not graph.is_varying else None
+            if joint and joint.forward.graph and not joint.forward.graph.is_varying:
                 tapes = Tapes() if joint.forward.may_fall_back else None
                 self._handovers.setdefault(wrt, residuals.Handover(wrt, joint, tapes))
             elif not backend.needs_graph:
@@ -352,7 +363,8 @@ class ShardCall(_ResizedCall):
         super().__init__(whole.origin, whole.code, inputs, outputs, whole)
         self._whole = whole
         # What the whole batch answered says nothing of one shard.
-        if whole.is_traced and (traced := whole.trace().graph) and not whole.assumptions().answers:
+        traced = whole.trace().graph if whole.is_traced else None
+        if traced and not (whole.assumptions().answers or traced.is_varying):
             batched = {i for axis in axes for i, dim in enumerate(axis.inputs) if dim is not None}
             self._check_promise(traced, batched)
 

@@ -58,7 +58,7 @@ class JointTrace:
         # A backward pass may change what the forward pass saved, so a tape serves only once.
         self._unused = [tape] if tape.trace.graph else []
         self._backward: dict[tuple[type, Indices, Indices], Backward] = {}
-        if tape.trace.graph:
+        if tape.trace.graph and not tape.trace.graph.is_varying:
             graph, self.residuals = cutting.with_residuals(tape.trace.graph, len(call.outputs))
             self.forward = tape.trace.rewritten(lambda _: graph)
 

@@ -33,6 +33,19 @@ class Widened(NamedTuple):
     leading: tuple[int | None, ...]
 
 
+class Bare(NamedTuple):
+    """A program with no residuals, which takes the inputs at `kept` of one that has them."""
+
+    program: "Program"
+    kept: Indices
+    # For each output of the other, its position among this one's, or None for a residual.
+    outputs: tuple[int | None, ...]
+    # The `Handover` that those residuals belong to, and its ticket's position in the other's
+    # outputs or inputs, if it has one.
+    handover: Any = None
+    ticket: int | None = None
+
+
 class Program:
     """An immutable flat torch computation. Equal derivations of one program are one object.
 
@@ -63,6 +76,8 @@ class Program:
         self.outputs = tuple(outputs)
         self._key: Hashable = None
         self._traces: dict[str, Trace] = {}
+        # By device type, the graphs that calls have recorded for the paths that they took.
+        self.paths: dict[str, Any] = {}
         self._children: weakref.WeakValueDictionary[Hashable, Any] = weakref.WeakValueDictionary()
 
     def __repr__(self) -> str:
@@ -129,6 +144,18 @@ class Program:
     def _make_trace(self, device_type: str) -> Trace:
         return record(self, self.inputs, device_type, self.facts(), self.assumptions())
 
+    def trace_path(self, device_type: str, operands: Tensors) -> Trace:
+        """Records the path that these real operands take, during a compiled call."""
+        assumptions = self.assumptions()._replace(has_symbols=True, answers={})
+        how = device_type, self.facts(), assumptions, operands
+        trace = record(self, self.inputs, *how, is_ahead=False)
+        self.origin.versions.add(trace.captured, runs_python=True)
+        return trace
+
+    def trace_along(self, path: Trace, device_type: str) -> Trace:
+        """Returns its trace, given one of the program for a single row."""
+        return path
+
     def cannot_trace(self, trace: Trace) -> TracingError:
         """Returns the error of a backend that needs a graph."""
         error = TracingError(
@@ -178,6 +205,9 @@ class Program:
     def select(self, keep: Indices) -> "Program":
         """Computes only these outputs."""
         return self if len(keep) == len(self.outputs) else self.derive(Select, keep)
+
+    def bare(self) -> Bare:
+        return Bare(self, tuple(range(len(self.inputs))), tuple(range(len(self.outputs))))
 
     def unbatched_residuals(self, batched: Indices) -> Indices:
         """The outputs that are residuals and depend on none of these inputs."""
@@ -259,6 +289,17 @@ class Select(Child):
 
     def select(self, keep: Indices) -> Program:
         return self.parent.select(pick(self.keep, keep))
+
+    def bare(self) -> Bare:
+        whole = self.parent.bare()
+        if whole.handover is None:
+            return super().bare()
+        if None not in whole.outputs:
+            return whole._replace(
+                program=whole.program.select(self.keep), outputs=tuple(range(len(self.keep)))
+            )
+        ticket = self.keep.index(whole.ticket) if whole.ticket in self.keep else None
+        return whole._replace(outputs=pick(whole.outputs, self.keep), ticket=ticket)
 
     def unbatched_residuals(self, batched: Indices) -> Indices:
         return positions(self.keep, self.parent.unbatched_residuals(batched))

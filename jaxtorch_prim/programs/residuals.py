@@ -6,6 +6,7 @@ as a cache: whatever is not in it, or cannot use it, is recomputed. So they neve
 """
 
 import dataclasses
+import threading
 from collections.abc import Sequence
 from typing import Any
 
@@ -24,7 +25,7 @@ from jaxtorch_prim.passes.tickets import TICKET, checking_ticket, with_blank_tic
 from jaxtorch_prim.passes.vectorise import dependent_storages
 from jaxtorch_prim.programs.derivatives import Jvp, Vjp
 from jaxtorch_prim.programs.joint import JointTrace
-from jaxtorch_prim.programs.program import Child, Derived, Indices, Program, pick
+from jaxtorch_prim.programs.program import Bare, Child, Derived, Indices, Program, pick
 from jaxtorch_prim.tracing.recorder import Recorder
 from jaxtorch_prim.tracing.trace import Trace
 
@@ -36,6 +37,10 @@ class Handover:
     wrt: Indices
     joint: JointTrace | None
     tapes: Tapes | None
+    # What graphs keep for a ticket, as the Python keeps tapes.
+    kept: Tapes = dataclasses.field(default_factory=lambda: Tapes(room=1))
+    # Set once a backward pass is known to run the Python in every call, and so to want tapes.
+    backward_lacks_graph: threading.Event = dataclasses.field(default_factory=threading.Event)
 
     @property
     def specs(self) -> list[Spec]:
@@ -105,6 +110,18 @@ class Forward(Child):
         captured = self.origin.versions.tensors
         return Tape(leaves, outputs, loan, guard.device, captured, guard.has_hooks)
 
+    def bare(self) -> Bare:
+        count, handover = len(self.parent.outputs), self._handover
+        outputs = (*range(count), *[None] * len(handover.specs))
+        program = self.parent.derive(UnderAutograd, handover.wrt)
+        return Bare(
+            program,
+            tuple(range(len(self.inputs))),
+            outputs,
+            handover,
+            len(outputs) - 1 if handover.tapes else None,
+        )
+
     def select(self, keep: Indices) -> Program:
         if self._handover.tapes and max(keep, default=0) < len(self.parent.outputs):
             return self.parent.select(keep)
@@ -139,6 +156,19 @@ class Forward(Child):
         dependent = dependent_storages(graph, batched)
         residuals = range(len(self.parent.outputs), len(self.outputs))
         return tuple(i for i in residuals if graph.outputs[i].storage not in dependent)
+
+
+class UnderAutograd(Child):
+    """A call that runs just the operators that the forward part of its derivative does."""
+
+    is_first_order = True
+
+    def __init__(self, call: Program, wrt: Indices) -> None:
+        super().__init__(call, call.label, call.inputs, call.outputs)
+        self._wrt = wrt
+
+    def __call__(self, guard: OperatorGuard, tensors: Tensors) -> Tensors:
+        return self.parent(guard, tracked(guard, tensors, self._wrt))
 
 
 class WithResiduals(Child):
@@ -197,12 +227,18 @@ class WithResiduals(Child):
             if not has_ticket:
                 return using_residuals(graph, self._first, residuals, found)
             # A blank ticket shows that the forward graph has checked these already.
-            nodes = [node for node in graph.nodes if not isinstance(node.op, Assume)]
+            checked = {node.op for node in joint.forward.require_graph().nodes if node.is_check}
+            nodes = [n for n in graph.nodes if not (isinstance(n.op, Assume) and n.op in checked)]
             graph = dataclasses.replace(graph, nodes=nodes)
             graph = using_residuals(graph, self._first, residuals, found)
             return checking_ticket(graph, self._first + len(residuals))
 
         return trace.rewritten(rewrite)
+
+    def bare(self) -> Bare:
+        ticket = self.residual_inputs[-1] if self.handover.tapes else None
+        outputs = tuple(range(len(self.outputs)))
+        return Bare(self.parent, self._plain, outputs, self.handover, ticket)
 
     def repeated(self) -> list[Node] | None:
         """Returns the forward pass's work that its graph does again, or None if it has no graph."""

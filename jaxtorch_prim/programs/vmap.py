@@ -16,11 +16,13 @@ from jaxtorch_prim.programs.axes import Axis
 from jaxtorch_prim.programs.directions import Directions, MappedAxis
 from jaxtorch_prim.programs.origin import Options
 from jaxtorch_prim.programs.program import (
+    Bare,
     Child,
     Derived,
     Indices,
     Program,
     Select,
+    pick,
     positions,
     without,
 )
@@ -133,7 +135,15 @@ class Vmap(Child):
         return [result.to(dtype) for result, dtype in zip(results, dtypes, strict=True)]
 
     def _make_trace(self, device_type: str) -> Trace:
-        row = self.parent.trace(device_type)
+        return self._mapped_trace(self.parent.trace(device_type), device_type)
+
+    def trace_along(self, path: Trace, device_type: str) -> Trace:
+        row = self.parent.trace_along(path, device_type)
+        if device_type in self._traces and row is self.parent.trace(device_type):
+            return self.trace(device_type)
+        return self._mapped_trace(row, device_type)
+
+    def _mapped_trace(self, row: Trace, device_type: str) -> Trace:
         if row.graph is None:
             return row
         if self._may_vectorise:
@@ -146,7 +156,8 @@ class Vmap(Child):
     def vectorise(self, graph: Graph, device_type: str) -> Graph:
         """Maps a graph with the parent's inputs and outputs. Any further outputs are stacked."""
         how = self.inputs, self.batched, self.size, self.summed, self.common
-        return vectorised(graph, device_type, *how)
+        has_fallback = not self.origin.options.backend.needs_graph
+        return vectorised(graph, device_type, *how, has_fallback)
 
     def _mapped(
         self, inner: Derived, batched: Indices, vectors: Indices, summed: Indices
@@ -183,6 +194,14 @@ class Vmap(Child):
     def select(self, keep: Indices) -> Program:
         modes = positions(keep, self.summed), positions(keep, self.common)
         return self.parent.select(keep).derive(Vmap, self.batched, self.size, *modes)
+
+    def bare(self) -> Bare:
+        row = self.parent.bare()
+        if row.handover is None:
+            return super().bare()
+        summed = tuple(i for i in pick(row.outputs, self.summed) if i is not None)
+        mapped = row.program.derive(Vmap, positions(row.kept, self.batched), self.size, summed, ())
+        return row._replace(program=mapped)
 
     def unbatched_residuals(self, batched: Indices) -> Indices:
         return self.parent.unbatched_residuals(batched)

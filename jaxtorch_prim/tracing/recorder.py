@@ -6,6 +6,7 @@ break the eager calls that XLA's threads are making at the same time.
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -21,13 +22,14 @@ from jaxtorch_prim.guard.operator_guard import CAPTURED_WRITE, OperatorGuard, Te
 from jaxtorch_prim.ir import operator_table as table
 from jaxtorch_prim.ir.draws import Draw, SeededDraw
 from jaxtorch_prim.ir.graph import Graph, Node, Value, contents_digest, mark_literal
-from jaxtorch_prim.ir.kinds import Assume, Outside, Require
+from jaxtorch_prim.ir.kinds import Assume, AssumeShape, Outside, Require
 from jaxtorch_prim.ir.operators import operator
 from jaxtorch_prim.ir.sizes import same_sizes, symbols_in
 from jaxtorch_prim.ir.spec import Spec
 from jaxtorch_prim.ir.trees import leaves, map_leaves
 from jaxtorch_prim.ir.verify import graph_pass
-from jaxtorch_prim.tracing import literals, result_types, sites, value_reads
+from jaxtorch_prim.tracing import literals, result_types, sites, value_reads, varying_calls
+from jaxtorch_prim.tracing.answers import Answers
 from jaxtorch_prim.tracing.quirks import relayouts, subscripts, workspaces
 from jaxtorch_prim.tracing.quirks.one_hot import OneHotSpotter
 from jaxtorch_prim.tracing.trace import NO_ASSUMPTIONS, Assumptions
@@ -35,9 +37,11 @@ from jaxtorch_prim.tracing.traced_tensors import (
     NOT_STRIDED,
     TensorType,
     TracedTensor,
+    VaryingTensor,
     is_strided,
     new_traced,
 )
+from jaxtorch_prim.tracing.varying_sizes import VaryingSizes
 
 aten = torch.ops.aten
 
@@ -54,8 +58,8 @@ class Recorder(OperatorGuard):
     Whatever depends on literals alone is computed for real, and becomes a constant. So the code
     can branch on it, and a mask that it keeps in a cache of its own is no fake tensor.
 
-    The sizes of its inputs may be symbols. Then so are those of the Values and arguments that
-    follow from them.
+    The sizes of its inputs may be torch's symbols, and those that depend on values are formulas.
+    Then so are those of the Values and arguments that follow from them.
     """
 
     def __init__(
@@ -65,10 +69,12 @@ class Recorder(OperatorGuard):
         assumptions: Assumptions = NO_ASSUMPTIONS,
         *,
         is_users_code: bool = True,
+        example: Tensors | None = None,
     ) -> None:
+        """`example` has real values for the inputs, which answer what `assumptions` do not."""
         super().__init__(device, facts)
         self._is_users_code = is_users_code
-        self.assumptions, self.is_provisional = assumptions, False
+        self.is_provisional = False
         self.nodes: list[Node] = []
         # What a graph does not show: each Value that is detached, and each node under `no_grad`.
         self.gradient_stops: list[Value | int | None] = []
@@ -81,12 +87,33 @@ class Recorder(OperatorGuard):
         self._inputs: list[Value] = []
         self.constants: dict[Value, torch.Tensor] = {}
         self._reads = value_reads.ValueReads()
-        self.wants_answers = False
+        so_far = Graph(self._inputs, self.constants, self.nodes, [])
+        self.answers, self.wants_answers = Answers(assumptions, so_far, example), False
+        self.sizes = VaryingSizes(self)
+        self._varying = varying_calls.Outcomes(self.sizes, self._indexed_device)
         # Those that stand for several tensors, of which a resize would change only one.
         self._aliased: set[Value] = set()
         # These two hold on to their tensors, so that no id or storage's address is used twice.
         self._traced: list[TracedTensor] = []
         self._stand_ins: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
+
+    @property
+    def assumptions(self) -> Assumptions:
+        return self.answers.assumptions
+
+    def begin_call(self, key: torch.Tensor | None) -> None:
+        super().begin_call(key)
+        self.answers.restart()
+
+    def cannot_answer(self, error: Exception) -> Exception:
+        """As `stop`, for a question that a real run could answer."""
+        self.wants_answers = True
+        return self.stop(error)
+
+    def rewind(self, node_count: int) -> None:
+        """Drops the nodes after so many, whose results nothing may use."""
+        self.sizes.forget(self.nodes[node_count:])
+        del self.nodes[node_count:]
 
     def placeholders(self, specs: Iterable[Spec]) -> list[torch.Tensor]:
         """Returns fake tensors that are further inputs of the graph."""
@@ -101,7 +128,8 @@ class Recorder(OperatorGuard):
     def blank(self, like: Value) -> torch.Tensor:
         """A fake tensor that no node has produced yet."""
         device = self._local(like.device)
-        tensor = new_traced(TensorType.new(like.shape, like.dtype, device, like.strides))
+        kind = TensorType.new(like.shape, like.dtype, device, like.strides)
+        tensor = new_traced(kind, None, self.sizes)
         self.adopt([tensor])
         return tensor
 
@@ -111,6 +139,7 @@ class Recorder(OperatorGuard):
         if self._subscripts.would_differ(outputs, ()):
             raise self.stop(TracingError(subscripts.REASON))
         fakes = [*map(self.as_fake, outputs)]
+        self.fix_shapes(fakes)
         if not all(map(self.owns, fakes)):
             raise self.stop(TracingError(_UNKNOWN_TENSOR))
         values = [*map(self.value, fakes)]
@@ -124,6 +153,12 @@ class Recorder(OperatorGuard):
                 inputs[i] = dataclasses.replace(value, storage=object())
                 copies.append(Node(aten.clone.default, (inputs[i],), {}, value))
         return Graph(inputs, dict(self.constants), copies + self.nodes, values)
+
+    def fix_shapes(self, results: Tensors) -> None:
+        """Sees to it that these tensors have plain numbers for sizes, as JAX's arrays do."""
+        for result in leaves(results, VaryingTensor):
+            for size in result.tensor_type.shape:
+                self.sizes.decide(size)
 
     @contextlib.contextmanager
     def watching(self, *, mark_draws: bool) -> Iterator[None]:
@@ -158,6 +193,8 @@ class Recorder(OperatorGuard):
         """Records a call on fake tensors, whose fake result `compute` gives."""
         node_args = map_leaves(self.value, tuple(args), torch.Tensor)
         node_kwargs = map_leaves(self.value, kwargs, torch.Tensor) if kwargs else {}
+        if self.sizes.sites:
+            node_args, node_kwargs = self.sizes.as_numbers((node_args, node_kwargs))
         writes = frozenset(self.value(t).storage for t in written) if written else _NO_WRITES
         result = compute()
         values = map_leaves(self._define, result, torch.Tensor)
@@ -165,6 +202,8 @@ class Recorder(OperatorGuard):
         # A result without tensors is a fact about shapes, which the trace has used up.
         if node.results or result is None:
             self.nodes.append(node)
+        for value in node.results if self.sizes.sites else ():
+            self.sizes.measure(value)
         return result
 
     def require(self, holds: torch.Tensor, message: str) -> None:
@@ -178,6 +217,10 @@ class Recorder(OperatorGuard):
     def assume(self, op: Assume, tensor: torch.Tensor) -> None:
         self.is_provisional = True
         self.check(op, tensor)
+
+    def assume_shape(self, tensor: torch.Tensor, shape: Sequence[Any]) -> None:
+        self.is_provisional = True
+        self.emit(AssumeShape(), [tensor, list(shape)], {}, lambda: None)
 
     def fake_of(self, constant: Value) -> torch.Tensor:
         return next(fake for _, fake in self._stand_ins.values() if self.value(fake) is constant)
@@ -216,11 +259,18 @@ class Recorder(OperatorGuard):
         if op is _DETACH and isinstance(args[0], TracedTensor):
             self.gradient_stops.append(getattr(args[0], "graph_value", None))
             # A third of all calls: autograd detaches what it saves.
-            return self._alias(args[0], new_traced(args[0].tensor_type, args[0]))
+            return self._alias(args[0], new_traced(args[0].tensor_type, args[0], self.sizes))
         is_draw = isinstance(op, (Draw, SeededDraw))
         base = op.op if is_draw else op  # type: ignore[attr-defined]
         if not isinstance(base, OpOverload):
             raise self.stop(TracingError(f"it calls the higher-order operator {op}"))
+        is_varying = bool(self.sizes.sites) and varying_calls.is_varying(args, kwargs)
+        if is_varying:
+            args, kwargs = self.sizes.as_formulas((args, kwargs))
+            if (
+                simpler := varying_calls.simplified(self, self._reads, op, args, kwargs)
+            ) is not None:
+                return simpler
         info, args = operator(base), workspaces.with_own_workspaces(self.execute, op, args)
         tensors = leaves((*args, kwargs), torch.Tensor)
         real = [tensor for tensor in tensors if not isinstance(tensor, TracedTensor)]
@@ -230,7 +280,7 @@ class Recorder(OperatorGuard):
         self._check_views(base, args, tensors, written)
         if (classes := self._one_hot.classes_compared(base, args)) is not None:
             self._check_classes(args[0], classes)
-        is_all_real = len(real) == len(tensors) and not is_draw
+        is_all_real = len(real) == len(tensors) and not (is_draw or is_varying)
         if base.namespace == "profiler" or (is_all_real and self._is_foldable(base, args, kwargs)):
             return super().execute(base, args, kwargs)
         if base is _LIFT_FRESH:
@@ -253,23 +303,29 @@ class Recorder(OperatorGuard):
             a, b = map(self.value, args)
             return a.storage is b.storage and a.layout == b.layout
         try:
-            outcome = result_types.outcome(
-                op, args, kwargs, self._indexed_device, self._is_users_code
-            )
+            if is_varying:
+                args, outcome, is_exact = self._varying.outcome(op, args, kwargs)
+            else:
+                outcome = result_types.outcome(
+                    op, args, kwargs, self._indexed_device, self._is_users_code
+                )
         except DATA_DEPENDENT_ERRORS as error:
             if is_draw or changed:
                 raise self.stop(error) from None
             return self._read_values(base, args, kwargs, error)
         except TracingError as error:
             raise self.stop(error) from None
+        compute = functools.partial(outcome.apply, tensors, self.sizes)
         if base in table.IDENTITIES:
-            return self._alias(args[0], outcome.apply(tensors))
+            return self._alias(args[0], compute())
         if info.changes_only_layout and base not in table.RESIZES:
             # As the plain view, since a Value has one layout for good.
-            return self.emit(self._as_view(base), args, kwargs, lambda: outcome.apply(tensors))
+            return self.emit(self._as_view(base), args, kwargs, compute)
         for position, like in outcome.new_layouts.items():
             self._check_resize(base, self.value(tensors[position]), like.shape)
-        result = self.emit(op, args, kwargs, lambda: outcome.apply(tensors), changed)
+        result = self.emit(op, args, kwargs, compute, changed)
+        for tensor in leaves(result, TracedTensor) if is_varying and not is_exact else ():
+            self.assume_shape(tensor, tensor.tensor_type.shape)
         if base in table.DETERMINANTS:
             return workspaces.determinant(self.execute, base, result, self._factors(args[0]))
         return result
@@ -288,7 +344,7 @@ class Recorder(OperatorGuard):
 
     def _read_values(self, op: OpOverload, args: Any, kwargs: Any, error: Exception) -> Any:
         is_long = self.assumptions.has_fallback and len(self.nodes) > value_reads.MOST_NODES
-        if is_long and backward_id() == self._outer_backward:
+        if is_long and op in value_reads.READS and backward_id() == self._outer_backward:
             raise self.stop(
                 TracingError(
                     f"it reads a value after more than {value_reads.MOST_NODES:,} operators, at "

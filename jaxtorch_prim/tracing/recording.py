@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import traceback
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
@@ -23,6 +24,7 @@ from jaxtorch_prim.guard.operator_guard import OperatorGuard, Tensors
 from jaxtorch_prim.guard.undo import UndoLog
 from jaxtorch_prim.ir.draws import GLOBAL_GENERATORS, Draw, finish_queued_work
 from jaxtorch_prim.ir.graph import Graph
+from jaxtorch_prim.ir.kinds import is_outside
 from jaxtorch_prim.ir.pruning import pruned
 from jaxtorch_prim.ir.spec import Spec
 from jaxtorch_prim.objects import kinds
@@ -39,21 +41,46 @@ def record(
     device_type: str,
     facts: Facts = NO_FACTS,
     assumptions: Assumptions = NO_ASSUMPTIONS,
+    example: Tensors | None = None,
+    *,
+    is_ahead: bool = True,
 ) -> Trace:
-    """Runs `run(recorder, fake_tensors)`. Raises UnsupportedCodeError where no backend would do."""
+    """Runs `run(recorder, fake_tensors)`. Raises UnsupportedCodeError where no backend would do.
 
-    def attempt(facts: Facts) -> Trace:
-        recorder = Recorder(torch.device(device_type), facts, assumptions)
-        return continue_recording(recorder, run, inputs)
+    `example` has real inputs, whose path the graph takes where `assumptions` leave that open. A
+    recording that is not ahead of time runs beside the user's own thread: see `UndoLog`.
+    """
+    recorders: list[Recorder] = []
 
-    return with_discoveries(attempt, facts)
+    def attempt(assumptions: Assumptions, facts: Facts) -> Trace:
+        recorders[:] = [Recorder(torch.device(device_type), facts, assumptions, example=example)]
+        recorders[0].undo_log = UndoLog(is_ahead=is_ahead)
+        return continue_recording(recorders[0], run, inputs)
+
+    first = None
+    try:
+        first = with_discoveries(functools.partial(attempt, assumptions), facts)
+    except UnsupportedCodeError:
+        if not recorders[0].sizes.sites:
+            raise
+    if first and (first.graph or first.wants_answers or not recorders[0].sizes.sites):
+        return first
+    # A symbol may be at fault, as for an operator that takes only plain numbers.
+    plain = functools.partial(attempt, assumptions._replace(has_symbols=False))
+    second = with_discoveries(plain, facts)
+    if first is None or second.graph or second.wants_answers:
+        return second
+    return dataclasses.replace(second, obstacle=first.obstacle, cause=first.cause)
 
 
-def record_internal(run: Run, inputs: Sequence[Spec], device_type: str) -> Graph:
+def record_internal(
+    run: Run, inputs: Sequence[Spec], device_type: str, assumptions: Assumptions = NO_ASSUMPTIONS
+) -> Graph:
     """Records the package's own code, and folds no constants. Raises TracingError if it fails."""
 
     def attempt(facts: Facts) -> Trace:
-        recorder = Recorder(torch.device(device_type), facts, is_users_code=False)
+        recorder = Recorder(torch.device(device_type), facts, assumptions, is_users_code=False)
+        recorder.undo_log = UndoLog(is_ahead=False)
         return continue_recording(recorder, run, inputs)
 
     return with_discoveries(attempt, Facts(writes_literals=True)).require_graph()
@@ -64,9 +91,9 @@ def continue_recording(recorder: Recorder, run: Run, inputs: Sequence[Spec]) -> 
     impurities: list[str] = []
     failure = None
     try:
-        with leaving_no_mark(recorder, impurities):
+        with leaving_no_mark(recorder, impurities) as log:
             tensors = recorder.placeholders(inputs)
-            with recorder.watching(mark_draws=True):
+            with recorder.watching(mark_draws=log.is_ahead or recorder.facts.steers_generator):
                 recorded = recorder.finish(sites.start(run, recorder, tensors))
     except (UnsupportedCodeError, Discovery):
         raise
@@ -88,6 +115,8 @@ def continue_recording(recorder: Recorder, run: Run, inputs: Sequence[Spec]) -> 
     if facts.impurity:
         return Trace(None, facts.impurity, facts=facts)
     graph = pruned(recorded, recorded.outputs)
+    if graph.is_varying and any(is_outside(node.op) for node in graph.nodes):
+        return Trace(None, "it calls JAX, and has sizes that depend on values", facts=facts)
     if needs_key := _keyless_draws(graph):
         raise missing_key(needs_key[0].op)
     facts |= Facts(has_idle_draws=bool(_keyless_draws(recorded)))
@@ -97,7 +126,7 @@ def continue_recording(recorder: Recorder, run: Run, inputs: Sequence[Spec]) -> 
         outputs=outputs,
         facts=facts,
         assumptions=recorder.assumptions,
-        is_provisional=recorder.is_provisional,
+        is_provisional=recorder.is_provisional or graph.is_varying,
         captured=captured,
         changed=changed_paths(recorder),
         gradient_stops=_gradient_stops(recorder, recorded),
@@ -143,7 +172,7 @@ def _failed(error: Exception, facts: Facts) -> Trace:
 
 
 @contextlib.contextmanager
-def leaving_no_mark(guard: OperatorGuard, impurities: list[str]) -> Iterator[None]:
+def leaving_no_mark(guard: OperatorGuard, impurities: list[str]) -> Iterator[UndoLog]:
     """Puts the user's objects and generators back. Adds to `impurities` if the code drew."""
     log = guard.undo_log = guard.undo_log or UndoLog()
     finish_queued_work(guard.device)
@@ -155,11 +184,11 @@ def leaving_no_mark(guard: OperatorGuard, impurities: list[str]) -> Iterator[Non
         quiet_fake_tensors(),
         uncompiled,
         _unoptimised_torchscript(),
-        global_generators.kept(impurities, log.walks),
+        global_generators.kept(impurities, log),
     ):
         try:
             log.redo()
-            yield
+            yield log
         finally:
             log.undo()
             drawn = (change for change in log.changes if change.node.kind is kinds.GENERATOR)

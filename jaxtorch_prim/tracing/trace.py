@@ -18,8 +18,11 @@ class Assumptions(NamedTuple):
 
     # A call that its graph fails on can run the Python instead.
     has_fallback: bool = False
-    # By site, the flags and integers that a trial run read. The graph checks each one that it uses.
-    answers: Mapping[Hashable, int] = types.MappingProxyType({})
+    # Whether a size that depends on values becomes a symbol. Otherwise it is an obstacle.
+    has_symbols: bool = False
+    # The flags and integers that a real run read, in order for each site, and the values of the
+    # symbols that conditions have asked for. The graph checks each answer that it uses.
+    answers: Mapping[Hashable, tuple[int, ...]] = types.MappingProxyType({})
 
 
 NO_ASSUMPTIONS = Assumptions()

@@ -15,15 +15,17 @@ import torch
 from jaxtorch_prim._compat import torch_fakes
 from jaxtorch_prim._compat.torch_tensors import is_zero_tensor, storage_id
 from jaxtorch_prim.errors import TracingError
+from jaxtorch_prim.ir.formulas import Formula
 from jaxtorch_prim.ir.graph import Value
 from jaxtorch_prim.ir.sizes import contiguous_strides, same_sizes, span, symbols_in
 from jaxtorch_prim.ir.trees import leaves, map_leaves, with_leaves
 from jaxtorch_prim.tracing.quirks import probing
+from jaxtorch_prim.tracing.symbolic_numbers import Questions, SizeNode, symbolic
 
 NOT_STRIDED = "it uses a sparse, nested or quantized tensor"
 
 
-@dataclasses.dataclass(frozen=True, eq=False, slots=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class TensorType:
     """All that a kernel can see of a tensor, except for its values. Any size may be a symbol.
 
@@ -45,6 +47,14 @@ class TensorType:
     @property
     def sizes(self) -> tuple[int, ...]:
         return *self.shape, *self.strides, self.offset, self.storage_bytes
+
+    @functools.cached_property
+    def has_formulas(self) -> bool:
+        return Formula in map(type, self.sizes)
+
+    def laid_out(self, shape: Any, strides: Any, offset: Any, storage_bytes: Any) -> "TensorType":
+        flags = self.is_conj, self.is_neg, self.is_zero
+        return _interned(shape, strides, offset, self.dtype, self.device, storage_bytes, *flags)
 
     @staticmethod
     def of(
@@ -72,7 +82,8 @@ class TensorType:
         strides: Sequence[int] | None = None,
     ) -> "TensorType":
         """Returns the type of a tensor that has a storage to itself. By default it is row-major."""
-        shape = torch.Size(shape)  # So that no NumPy integer is remembered for a Python one.
+        if Formula not in map(type, shape):
+            shape = torch.Size(shape)  # So that no NumPy integer is remembered for a Python one.
         strides = contiguous_strides(shape) if strides is None else tuple(strides)
         size = span(shape, strides, 0) * dtype.itemsize
         return _interned(tuple(shape), strides, 0, dtype, device, size, False, False, False)
@@ -112,6 +123,9 @@ class TracedTensor(torch_fakes.WrapperFake):
         outcome = infer(lambda *call: run_fake_kernel(op, *call), args, kwargs or {})
         return outcome.apply(leaves((args, kwargs), TracedTensor))
 
+    def item(self) -> Any:
+        return _like_python(torch.Tensor.item(self))
+
     def __reduce_ex__(self, protocol: object) -> NoReturn:
         raise TracingError("it copies or pickles a tensor's memory (use clone instead)")
 
@@ -129,16 +143,50 @@ class TracedTensor(torch_fakes.WrapperFake):
     data = property(torch.Tensor.data.__get__, _assign_data)  # type: ignore[attr-defined]
 
 
-def new_traced(like: TensorType, base: TracedTensor | None = None) -> TracedTensor:
-    """Returns a tensor in `base`'s storage, or else in a new one."""
-    tensor = torch_fakes.new_wrapper(TracedTensor, like, base)
+def _like_python(number: Any) -> Any:
+    node = getattr(number, "node", None)
+    return symbolic(node.questions, node.number) if type(node) is SizeNode else number
+
+
+def _giving_numbers(method: Callable[..., Any]) -> Callable[..., Any]:
+    def wrapped(*args: Any, **kwargs: Any) -> Any:
+        found = method(*args, **kwargs)
+        is_several = isinstance(found, tuple)
+        return type(found)(map(_like_python, found)) if is_several else _like_python(found)
+
+    return wrapped
+
+
+class VaryingTensor(TracedTensor):
+    """One whose type has formulas. The code gets them as numbers that behave like Python's."""
+
+    __slots__ = ()
+    shape = property(_giving_numbers(torch.Tensor.size))  # type: ignore[assignment]
+    size = _giving_numbers(torch.Tensor.size)
+    stride = _giving_numbers(torch.Tensor.stride)
+    numel = nelement = _giving_numbers(torch.Tensor.numel)
+
+
+def new_traced(
+    like: TensorType, base: TracedTensor | None = None, questions: Questions | None = None
+) -> TracedTensor:
+    """Returns a tensor in `base`'s storage, or else in a new one. Formulas need `questions`."""
+    if questions is not None and like.has_formulas:
+        sizes = map_leaves(
+            lambda formula: torch.SymInt(SizeNode(questions, formula)),
+            (like.shape, like.strides, like.offset, like.storage_bytes),
+            Formula,
+        )
+        tensor = torch_fakes.new_wrapper(VaryingTensor, like.laid_out(*sizes), base)
+    else:
+        tensor = torch_fakes.new_wrapper(TracedTensor, like, base)
     tensor.tensor_type, tensor.graph_value = like, None
     tensor.graph_storage = object() if base is None else base.graph_storage
     return tensor
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
-class _Result:
+class Result:
     """One tensor in a result. `source` counts through the operands, and then the new tensors."""
 
     # None if it is the source itself, as an in-place operator's result is.
@@ -151,26 +199,26 @@ class _Result:
 class Outcome:
     """What one call does to tensors of given types."""
 
-    # The call's result, with a `_Result` for each tensor.
+    # The call's result, with a `Result` for each tensor.
     result: Any
     # By position, the operands whose layout it changes, as `resize_` and `t_` do.
     new_layouts: dict[int, TensorType]
 
-    def apply(self, operands: list[TracedTensor]) -> Any:
+    def apply(self, operands: list[TracedTensor], questions: Questions | None = None) -> Any:
         """Returns the call's result for these operands."""
         for position, like in self.new_layouts.items():
             torch_fakes.set_layout(operands[position], like)
             operands[position].tensor_type = like
         tensors = operands.copy()
 
-        def made(result: _Result) -> TracedTensor | None:
+        def made(result: Result) -> TracedTensor | None:
             source = None if result.source is None else tensors[result.source]
             if result.tensor_type is None:
                 return source
-            tensors.append(new_traced(result.tensor_type, source))
+            tensors.append(new_traced(result.tensor_type, source, questions))
             return tensors[-1]
 
-        return map_leaves(made, self.result, _Result)
+        return map_leaves(made, self.result, Result)
 
 
 def run_fake_kernel(op: Any, args: Any, kwargs: dict[str, Any], fake_mode: Any) -> Any:
@@ -207,14 +255,14 @@ def infer(kernel: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Outc
         if not same_sizes(layout, like.sizes[:-1]):
             new_layouts[position] = TensorType.of(fake)
 
-    def noted(tensor: torch.Tensor) -> _Result:
+    def noted(tensor: torch.Tensor) -> Result:
         for position, fake in enumerate(fakes):
             if tensor is fake:
-                return _Result(None, position)
+                return Result(None, position)
         storages = [*map(storage_id, fakes)]
         source = storages.index(storage_id(tensor)) if storage_id(tensor) in storages else None
         types.append(TensorType.of(tensor, is_zero=source is not None and types[source].is_zero))
         fakes.append(tensor)
-        return _Result(types[-1], source)
+        return Result(types[-1], source)
 
     return Outcome(map_leaves(noted, result, torch.Tensor), new_layouts)

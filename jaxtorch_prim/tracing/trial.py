@@ -33,10 +33,10 @@ class Trial(OperatorGuard):
         self.reads: dict[Hashable, set[Any]] = {}
 
     @property
-    def answers(self) -> dict[Hashable, int]:
+    def answers(self) -> dict[Hashable, tuple[int, ...]]:
         """The flags and integers that were the same each time that a site was reached."""
         steady = ((site, *found) for site, found in self.reads.items() if len(found) == 1)
-        return {site: answer for site, answer in steady if isinstance(answer, int)}
+        return {site: (answer,) for site, answer in steady if isinstance(answer, int)}
 
     def call_jax(self, parts: Any, tensors: Tensors, results: Any) -> Any:
         self.adopt(made := Outside(*parts)(*tensors))
@@ -78,7 +78,7 @@ def candidates(examples: Sequence[Example]) -> Iterator[Values]:
 class Tried(NamedTuple):
     trace: Trace
     values: Values
-    answers: dict[Hashable, int]
+    answers: dict[Hashable, tuple[int, ...]]
 
 
 def try_out(

@@ -1,9 +1,10 @@
 """Lets a recording go on where the code reads values, which fake tensors do not have.
 
-A value that comes from constants is computed. For a flag or a count that depends on the operands,
-the recording takes the answer that a trial run got, and the graph checks it.
+A value that comes from constants is computed. A size or an integer that depends on the operands
+becomes a symbol. For a flag, the recording takes a real run's answer, and the graph checks it.
 """
 
+import itertools
 from collections.abc import Iterable
 from typing import Any, Protocol
 
@@ -16,9 +17,12 @@ from jaxtorch_prim.ir import operator_table as table
 from jaxtorch_prim.ir.graph import Node, Value
 from jaxtorch_prim.ir.kinds import Assume
 from jaxtorch_prim.ir.trees import leaves, map_leaves
-from jaxtorch_prim.tracing import sites
+from jaxtorch_prim.tracing import selections, sites
+from jaxtorch_prim.tracing.answers import Answers
 from jaxtorch_prim.tracing.known_values import KnownValues
-from jaxtorch_prim.tracing.trace import Assumptions
+from jaxtorch_prim.tracing.quirks import subscripts
+from jaxtorch_prim.tracing.symbolic_numbers import SizeNode
+from jaxtorch_prim.tracing.varying_sizes import VaryingSizes
 
 aten = torch.ops.aten
 
@@ -41,7 +45,8 @@ class Recording(Protocol):
     """What this needs of the recorder."""
 
     facts: Facts
-    assumptions: Assumptions
+    answers: Answers
+    sizes: VaryingSizes
     constants: dict[Value, torch.Tensor]
     nodes: list[Node]
 
@@ -60,18 +65,28 @@ class ValueReads:
     def __init__(self) -> None:
         self.known = KnownValues()
         self._pinned: set[Value] = set()
+        # For a mask: how many nodes there were after its positions were found, and those.
+        self._positions: dict[Value, tuple[int, list[torch.Tensor]]] = {}
 
-    def answer(self, recorder: Recording, op: OpOverload, args: Any, kwargs: Any) -> Any:
+    def answer(self, recorder: Any, op: OpOverload, args: Any, kwargs: Any) -> Any:
         """Returns the result of a call that fake tensors have refused, or `UNANSWERED`."""
         self.known.catch_up(recorder.constants, recorder.nodes)
         if all(recorder.value(t) in self.known for t in leaves((args, kwargs), torch.Tensor)):
             return self._computed(recorder, op, args, kwargs)
         if op is aten.masked_select.default and args[0].ndim:
-            shape = torch.broadcast_shapes(args[0].shape, args[1].shape)
-            source, mask = (recorder.execute(aten.expand.default, (t, shape), {}) for t in args)
+            source, mask = _broadcast(recorder, *args)
             return self.answer(recorder, aten.index.Tensor, (source, [mask]), {})
         if op is aten.index.Tensor:
-            return self._indexed(recorder, *args)
+            indices = self.without_masks(recorder, *args)
+            return UNANSWERED if indices is None else recorder.execute(op, (args[0], indices), {})
+        assumptions = recorder.answers.assumptions
+        if assumptions.has_symbols and op in table.SELECTIONS:
+            return selections.recorded(recorder, op, args, kwargs)
+        is_integer = op is READ_SCALAR and subscripts.holds_integers(args[0])
+        if is_integer and assumptions.has_symbols and assumptions.has_fallback:
+            symbol = recorder.sizes.new_symbol(is_size=False)
+            recorder.sizes.define(symbol, op, recorder.value(args[0]))
+            return torch.SymInt(SizeNode(recorder.sizes, symbol))
         return _assumed(recorder, op, args, kwargs) if op in READS else UNANSWERED
 
     def _computed(self, recorder: Recording, op: OpOverload, args: Any, kwargs: Any) -> Any:
@@ -101,42 +116,60 @@ class ValueReads:
         else:
             same = recorder.execute(aten.eq.Tensor, pair, {})
         claim = f"the captured tensor that is read at {sites.place()} keeps its values"
-        recorder.assume(Assume(_BROKEN.format(claim), True, claim), same)
+        recorder.assume(Assume.that(claim), same)
 
-    def _indexed(self, recorder: Recording, source: torch.Tensor, indices: Any) -> Any:
-        """Replaces masks that are constants by the positions that they select."""
+    def without_masks(self, recorder: Recording, source: Any, indices: Any) -> list[Any] | None:
+        """Returns the indices, with the positions that each mask selects in its place."""
         replaced = []
         for index in indices:
-            if index is None or index.dtype not in (torch.bool, torch.uint8):
+            if not is_mask(index):
                 replaced.append(index)
                 continue
-            covered = source.shape[len(replaced) :][: index.ndim]
-            if not index.ndim or index.shape != covered or recorder.value(index) not in self.known:
-                return UNANSWERED
-            found = self._computed(recorder, aten.nonzero.default, (index,), {})
-            replaced += recorder.execute(aten.unbind.int, (found, 1), {})
-        return recorder.execute(aten.index.Tensor, (source, replaced), {})
+            covered = source.tensor_type.shape[len(replaced) :][: index.ndim]
+            if not index.ndim or not recorder.sizes.expect_same(index.tensor_type.shape, covered):
+                return None
+            replaced += self._selected(recorder, index)
+        return replaced
+
+    def _selected(self, recorder: Recording, mask: torch.Tensor) -> list[torch.Tensor]:
+        """A mask that is used again selects as many elements, and at the same positions."""
+        value = recorder.value(mask)
+        since, positions = self._positions.get(value, (0, []))
+        if not positions or any(value.storage in node.writes for node in recorder.nodes[since:]):
+            found = recorder.execute(aten.nonzero.default, (mask,), {})
+            columns = ((found, 1, axis) for axis in range(mask.ndim))
+            positions = [recorder.execute(aten.select.int, column, {}) for column in columns]
+        self._positions[value] = len(recorder.nodes), positions
+        return positions
 
 
-_BROKEN = (
-    "The graph holds only if {}, and in this call that is false. backend='auto' runs the Python "
-    "for such a call, and gives PyTorch's own result or error."
-)
+def is_mask(index: Any) -> bool:
+    return index is not None and index.dtype in (torch.bool, torch.uint8)
+
+
+def _broadcast(recorder: Recording, *tensors: Any) -> list[torch.Tensor]:
+    shapes = (tensor.tensor_type.shape[::-1] for tensor in tensors)
+    axes = itertools.zip_longest(*shapes, fillvalue=1)
+    shape = tuple(second if first == 1 else first for first, second in axes)[::-1]
+    return [
+        t if t.tensor_type.shape == shape else recorder.execute(aten.expand.default, (t, shape), {})
+        for t in tensors
+    ]
 
 
 def _assumed(recorder: Recording, op: OpOverload, args: Any, kwargs: Any) -> Any:
     if op is aten.equal.default and args[0].shape != args[1].shape:
         return False
-    answer = recorder.assumptions.answers.get(sites.site())
-    if answer is None:
-        return UNANSWERED
     tensor = args[0]
     if op is not READ_SCALAR:
         compare = aten.eq.Tensor if op is aten.equal.default else aten.isclose.default
         tensor = recorder.execute(aten.all.default, (recorder.execute(compare, args, kwargs),), {})
+    if tensor.is_floating_point() or tensor.is_complex():
+        return UNANSWERED
+    answer = recorder.answers.read(sites.site(), recorder.value(tensor))
     is_flag = tensor.dtype == torch.bool
-    if tensor.is_floating_point() or tensor.is_complex() or is_flag != isinstance(answer, bool):
+    if answer is None or is_flag != isinstance(answer, bool):
         return UNANSWERED
     claim = f"the {'condition' if is_flag else 'integer'} at {sites.place()} is {answer}"
-    recorder.assume(Assume(_BROKEN.format(claim), answer, claim), tensor)
+    recorder.assume(Assume.that(claim, answer), tensor)
     return answer

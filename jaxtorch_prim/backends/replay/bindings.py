@@ -11,7 +11,8 @@ import torch
 
 from jaxtorch_prim._compat.torch_modes import DispatchMode, clean_thread_state
 from jaxtorch_prim._compat.torch_operators import OpOverload, bindings, kernel
-from jaxtorch_prim.ir.graph import Node, Value
+from jaxtorch_prim.ir.formulas import typical
+from jaxtorch_prim.ir.graph import Node, Number, Value
 from jaxtorch_prim.ir.operators import operator
 from jaxtorch_prim.ir.trees import map_leaves
 
@@ -40,8 +41,11 @@ def fastest(op: OpOverload, node: Node) -> Callable[..., Any]:
     return general
 
 
-def _stand_in(value: Value) -> torch.Tensor:
-    return torch.empty(value.shape, dtype=value.dtype, device="meta")
+def _stand_in(value: Value) -> Any:
+    if isinstance(value, Number):
+        return value.formula.typical
+    shape = [max(typical(size), 0) for size in value.shape]
+    return torch.empty(shape, dtype=value.dtype, device="meta")
 
 
 def _first_call(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> str | None:

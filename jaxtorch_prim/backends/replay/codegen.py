@@ -18,16 +18,16 @@ from jaxtorch_prim.guard.operator_guard import Tensors
 from jaxtorch_prim.ir import operator_table as table
 from jaxtorch_prim.ir.arguments import frozen
 from jaxtorch_prim.ir.draws import Draw
-from jaxtorch_prim.ir.graph import Graph, Node, Value
+from jaxtorch_prim.ir.graph import Graph, Node, Number, Value
 from jaxtorch_prim.ir.interpreter import Interpreter
-from jaxtorch_prim.ir.kinds import Function
-from jaxtorch_prim.ir.layouts import restrided
+from jaxtorch_prim.ir.kinds import Evaluate, Function, Measure
+from jaxtorch_prim.ir.layouts import in_memory_order, restrided
 from jaxtorch_prim.ir.verify import graph_pass
 from jaxtorch_prim.runtime.device_copies import on_device
 
 aten = torch.ops.aten
 
-_shape_and_dtype = operator.attrgetter("shape", "dtype")
+_shape_and_dtype = operator.attrgetter("__class__", "shape", "dtype")
 _KEPT_TENSOR = (
     "This tensor was an input of a custom operator under jaxtorch_prim, and XLA has taken its "
     "memory back. Clone a tensor to keep it past the call."
@@ -89,7 +89,7 @@ class _Writer(Interpreter[str]):
         super().__init__(graph)
         self._device = device
         self._counter = itertools.count()
-        self._globals: dict[str, Any] = {"restrided": restrided}
+        self._globals: dict[str, Any] = {"restrided": restrided, "in_memory_order": in_memory_order}
         # The global that holds what to call, by operator and arguments. Layers share theirs.
         self._callees: dict[Hashable, str] = {}
         self._written = graph.written
@@ -137,6 +137,8 @@ class _Writer(Interpreter[str]):
         arguments += [f"{name}={self._literal(item)}" for name, item in node.kwargs.items()]
         if node.op in table.RESHAPES and node.args[0].storage not in self._written:
             call = f"{arguments[0]}.reshape({arguments[1]})"
+        elif isinstance(node.op, Measure):
+            call = f"{arguments[0]}.shape[{node.op.axis}]"
         elif node.op is aten.view_as_real.default and node.args[0].storage not in self._written:
             # Unlike its fake, a kernel may return a lazy conjugate, as `linalg.solve` does.
             call = f"{self._global(torch.view_as_real)}({arguments[0]}.resolve_conj())"
@@ -147,8 +149,10 @@ class _Writer(Interpreter[str]):
             self.known[node.result], dead = self.known[dead[0]], dead[1:]
         lines = [f"{self._target(node.result)} = {call}" if node.results else call]
         for value in node.allocations:
-            if value.storage in self._exact_layout:
-                name = self.known[value]
+            name = self.known[value]
+            if value.storage in self._exact_layout and value.is_varying:
+                lines.append(f"{name} = in_memory_order({name}, {value.memory_order})")
+            elif value.storage in self._exact_layout and not isinstance(value, Number):
                 lines.append(f"{name} = restrided({name}, {value.strides})")
         if dead:
             lines.append(f"del {', '.join(self.known[value] for value in dead)}")
@@ -164,7 +168,8 @@ class _Writer(Interpreter[str]):
 
     def output(self, position: int, value: Value) -> str:
         # DLPack drops lazy conjugation and negation.
-        resolved = ".resolve_conj().resolve_neg()" if self._has_lazy_values else ""
+        is_lazy = self._has_lazy_values and not isinstance(value, Number)
+        resolved = ".resolve_conj().resolve_neg()" if is_lazy else ""
         return self.known[value] + (".clone()" if value.storage in self._borrowed else resolved)
 
     def _target(self, result: Any) -> str:
@@ -205,6 +210,8 @@ def _lifetimes(nodes: list[Node], needed: set[Value]) -> dict[Node, list[Value]]
 def _callable(node: Node) -> Callable[..., Any]:
     if isinstance(node.op, Function):
         return node.op.call
+    if isinstance(node.op, Evaluate):
+        return node.op.function
     if isinstance(node.op, Draw):
         return node.op.on_device(*node.args, **node.kwargs) or node.op
     call = fastest(node.op, node) if isinstance(node.op, OpOverload) else node.op

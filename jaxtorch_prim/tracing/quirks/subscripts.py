@@ -24,10 +24,10 @@ _MASKS = (torch.bool, torch.uint8)
 
 def is_position(item: object) -> bool:
     """Whether it is an integer whose value only a run will know."""
-    return isinstance(item, TracedTensor) and item.ndim == 0 and _holds_integers(item)
+    return isinstance(item, TracedTensor) and item.ndim == 0 and holds_integers(item)
 
 
-def _holds_integers(tensor: torch.Tensor) -> bool:
+def holds_integers(tensor: torch.Tensor) -> bool:
     return not (tensor.is_floating_point() or tensor.is_complex() or tensor.dtype in _MASKS)
 
 
@@ -104,7 +104,7 @@ def _first_position(table: torch.Tensor, index: Any) -> tuple[Any, Any] | None:
 def _is_plain(item: object) -> bool:
     """Whether it takes one axis, unless it is None or an ellipsis."""
     if isinstance(item, torch.Tensor):
-        return _holds_integers(item)
+        return holds_integers(item)
     if isinstance(item, list):
         return all(type(entry) is int for entry in item)
     return item is None or item is ... or type(item) in (int, slice) or isinstance(item, np.integer)

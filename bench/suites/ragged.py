@@ -1,0 +1,174 @@
+"""`vmap` and second derivatives of libraries whose sizes depend on values, as they come.
+
+Each case has a target against every right way that PyTorch has, and so against the fastest.
+"""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import torch
+
+from bench import scientific
+from bench.case import DEVICE, OURS, Case, Run, Target, as_array
+from jaxtorch_prim import make_primitive
+
+BY_HAND = "PyTorch, batched by hand"
+BATCHED_AUTOGRAD = "PyTorch, batched autograd"
+LOOP = "PyTorch, in a loop"
+# How many batches of data a run goes through.
+_BATCHES = 4
+
+Function = Callable[..., Any]
+
+
+def _case(
+    name: str,
+    draw: Callable[[], torch.Tensor],
+    ours: Callable[[], Function],
+    in_torch: dict[str, Function],
+    bound: float,
+    *,
+    with_memory: bool = False,
+) -> Case:
+    batches = [draw() for _ in range(_BATCHES)]
+
+    def from_jax() -> Run:
+        step, arrays = jax.jit(ours()), [*map(as_array, batches)]
+        return lambda: [jax.block_until_ready(step(x)) for x in arrays]
+
+    def plain(function: Function) -> Callable[[], Run]:
+        return lambda: lambda: [function(x) for x in batches]
+
+    contenders = {way: plain(function) for way, function in in_torch.items()} | {OURS: from_jax}
+    kinds = (False, True) if with_memory else (False,)
+    # A loop needs the least memory, at any speed, so memory is set against the first way alone.
+    ways = [(way, kind) for kind in kinds for way in list(in_torch)[: 1 if kind else None]]
+    targets = tuple(Target(way, 1 / bound, memory=kind) for way, kind in ways)
+    return Case(name, contenders, calls=_BATCHES, targets=targets, tolerance=1e-3)
+
+
+def _gradient(function: Function, **options: bool) -> Function:
+    def gradient(x: torch.Tensor) -> torch.Tensor:
+        x = x.detach().requires_grad_()
+        return torch.autograd.grad(function(x).sum(), x, **options)[0]
+
+    return gradient
+
+
+def _looped(function: Function) -> Function:
+    return lambda rows: torch.stack([function(row) for row in rows])
+
+
+def ani_cases(quick: bool) -> Iterator[Case]:
+    from torchani.arch import simple_ani
+
+    atoms, replicas = (4, 3) if quick else (9, 32)
+    potential = simple_ani(("H", "C", "N", "O"), "wb97x-631gd").requires_grad_(False).to(DEVICE)
+    example, elements = scientific.molecules(atoms)
+
+    def energies(x: torch.Tensor) -> torch.Tensor:
+        return potential((elements.expand(len(x), -1), x)).energies
+
+    def energy(x: torch.Tensor) -> torch.Tensor:
+        return energies(x[None])[0]
+
+    def wrapped() -> Function:
+        def method(net: Any, x: torch.Tensor, z: torch.Tensor) -> torch.Tensor:
+            return net((z[None], x[None])).energies[0]
+
+        f = make_primitive(potential, method=method, example_args=(example, elements))
+        return lambda x: f(x, as_array(elements))
+
+    def hessian_by_hand(x: torch.Tensor) -> torch.Tensor:
+        """One copy of the molecule for each coordinate."""
+        copies = x.expand(x.numel(), -1, -1).clone().requires_grad_()
+        (forces,) = torch.autograd.grad(energies(copies).sum(), copies, create_graph=True)
+        basis = torch.eye(x.numel(), device=DEVICE).view_as(copies)
+        return torch.autograd.grad(forces, copies, basis)[0].view(*x.shape, *x.shape)
+
+    yield _case(
+        f"TorchANI, {atoms} atoms: forces of {replicas} replicas",
+        lambda: scientific.molecules(atoms, replicas)[0],
+        lambda: jax.vmap(jax.grad(wrapped())),
+        {BY_HAND: _gradient(energies)},
+        1.2,
+    )
+    yield _case(
+        f"TorchANI, {atoms} atoms: the Hessian",
+        lambda: scientific.molecules(atoms)[0],
+        lambda: jax.hessian(wrapped()),
+        {
+            BATCHED_AUTOGRAD: lambda x: torch.autograd.functional.hessian(energy, x, vectorize=True),
+            BY_HAND: hessian_by_hand,
+        },
+        1.2,
+    )
+
+
+def schnet_cases(quick: bool) -> Iterator[Case]:
+    atoms, count = (4, 3) if quick else (12, 16)
+    model, elements = scientific.schnet_model(), scientific.molecules(atoms)[1]
+    batch = torch.arange(count, device=DEVICE).repeat_interleave(atoms)
+    named = dict(model.named_parameters())
+
+    def by_hand(x: torch.Tensor) -> list[torch.Tensor]:
+        x = x.flatten(0, 1).detach().requires_grad_()
+        energy = model(elements.repeat(count), x, batch).sum()
+        (forces,) = torch.autograd.grad(energy, x, create_graph=True)
+        loss = (forces - x.detach()).square().mean()
+        return list(torch.autograd.grad(loss, [*named.values()], materialize_grads=True))
+
+    def ours() -> Function:
+        f, z = make_primitive(model), as_array(elements)
+
+        def loss(weights: list[jax.Array], x: jax.Array) -> jax.Array:
+            params = dict(zip(named, weights, strict=True))
+            forces = jax.vmap(jax.grad(lambda x: f.apply(params, z, x).sum()))(x)
+            return ((forces - x) ** 2).mean()
+
+        weights = [*map(as_array, named.values())]
+        return lambda x: jax.grad(loss)(weights, x)
+
+    yield _case(
+        f"SchNet with a neighbour list: the weights' gradient of a loss on forces, batch {count}",
+        lambda: scientific.molecules(atoms, count)[0],
+        ours,
+        {BY_HAND: by_hand},
+        1.2,
+    )
+
+
+def flow_cases(quick: bool) -> Iterator[Case]:
+    model = scientific.spline_flow(quick).model.requires_grad_(False)
+
+    def ours() -> Function:
+        f = make_primitive(model)
+        return jax.vmap(jax.grad(lambda x: f(x[None])))
+
+    yield _case(
+        "nflows' spline flow with tails: gradients of 16 chains",
+        lambda: torch.randn(16, 8, device=DEVICE),
+        ours,
+        {BY_HAND: _gradient(model)},
+        1.0,
+    )
+
+
+def pair_cases(quick: bool) -> Iterator[Case]:
+    atoms, replicas = (8, 3) if quick else (300, 16)
+    energy = scientific.pair_potential(0, quick).model
+
+    def by_hand(x: torch.Tensor) -> torch.Tensor:
+        rows, first, second = (torch.cdist(x, x) < 2.5).triu(1).nonzero(as_tuple=True)
+        attraction = (x[rows, first] - x[rows, second]).norm(dim=-1) ** -6
+        return 4 * (attraction**2 - attraction).sum()
+
+    yield _case(
+        f"A pair potential on {atoms} atoms: forces of {replicas} replicas",
+        lambda: scientific.molecules(atoms, replicas)[0],
+        lambda: jax.vmap(jax.grad(make_primitive(energy))),
+        {BY_HAND: _gradient(by_hand), LOOP: _looped(_gradient(energy))},
+        1.2,
+        with_memory=True,
+    )

@@ -1,0 +1,129 @@
+"""Rules for operators that combine the elements along a ragged axis."""
+
+import math
+from typing import Any
+
+import torch
+
+from jaxtorch_prim.ir.graph import Node, Value
+from jaxtorch_prim.ir.kinds import Require
+from jaxtorch_prim.passes.ragged.layout import Ragged, Segments, need
+from jaxtorch_prim.passes.ragged.table import argument, rule, working_axes
+
+aten = torch.ops.aten
+
+_NOT_EMPTY = Require("The largest or smallest of no elements was asked for.")
+
+
+def _by_elements(ragged: Ragged, node: Node) -> tuple[torch.Tensor, Segments, list[int]]:
+    """Returns the operand with its packed axis first, and the other axes that the node reduces."""
+    source = node.args[0]
+    axes = working_axes(node, len(source.shape))
+    need(ragged.axes(source) and not ragged.axes(node.results[0]))
+    if len(ragged.axes(source)) > 1:
+        need(len(axes) == len(source.shape))
+        return ragged.batch.read(source), ragged.segments(math.prod(source.shape)), []
+    own = ragged.axes(source)[0]
+    others = [axis + (axis < own) for axis in axes if axis != own]
+    return ragged.batch.read(source).movedim(own, 0), ragged.segments(source.shape[own]), others
+
+
+def _row_sums(ragged: Ragged, elements: torch.Tensor, segments: Segments) -> torch.Tensor:
+    """Adds in double precision, since a running sum loses more than torch's pairwise one."""
+    if elements.is_floating_point():
+        elements = elements.double()
+    sums = elements.new_zeros((ragged.batch.size, *elements.shape[1:]))
+    return sums.index_add_(0, segments.rows, elements)
+
+
+def _row_extremes(ragged: Ragged, elements: torch.Tensor, segments: Segments, how: str) -> Any:
+    rows = segments.rows[(..., *[None] * (elements.ndim - 1))].expand(elements.shape)
+    found = elements.new_zeros((ragged.batch.size, *elements.shape[1:]))
+    return found.scatter_reduce_(0, rows, elements, how, include_self=False)
+
+
+def _as_result(ragged: Ragged, by_row: torch.Tensor, result: Value) -> torch.Tensor:
+    return by_row.to(result.dtype).reshape(ragged.batch.size, *ragged.shape(result))
+
+
+@rule(
+    "sum.default sum.dim_IntList mean.default mean.dim count_nonzero linalg_vector_norm.default",
+    "any.default any.dim any.dims all.default all.dim all.dims",
+)
+def _sum(ragged: Ragged, node: Node) -> Any:
+    elements, segments, others = _by_elements(ragged, node)
+    need(argument(node, "dim") != [] or node.name in ("sum", "mean"))
+    if node.name in ("any", "all", "count_nonzero"):
+        elements = (elements == 0 if node.name == "all" else elements != 0).long()
+    elif node.name == "linalg_vector_norm":
+        need(argument(node, "ord") == 2 and elements.is_floating_point())
+        elements = elements.double().square()
+    else:
+        elements = elements.to(node.result.dtype)
+    sums = _row_sums(ragged, elements.sum(others) if others else elements, segments)
+    if node.name == "mean":
+        counts = segments.counts * math.prod(elements.shape[axis] for axis in others)
+        sums = sums / counts[(..., *[None] * (sums.ndim - 1))]
+    elif node.name in ("any", "all"):
+        sums = sums == 0 if node.name == "all" else sums != 0
+    return _as_result(
+        ragged, sums.sqrt() if node.name == "linalg_vector_norm" else sums, node.result
+    )
+
+
+@rule("amax.default amin.default max.default min.default")
+def _extreme(ragged: Ragged, node: Node) -> Any:
+    elements, segments, others = _by_elements(ragged, node)
+    how = "amax" if node.name.endswith("max") else "amin"
+    ragged.recorder.check(_NOT_EMPTY, segments.counts > 0)
+    elements = getattr(elements, how)(others) if others else elements
+    return _as_result(ragged, _row_extremes(ragged, elements, segments, how), node.result)
+
+
+@rule("dot.default mv.default")
+def _dot(ragged: Ragged, node: Node) -> Any:
+    left, right = node.args
+    need(ragged.axis(left) == len(left.shape) - 1 and ragged.axis(right) == 0)
+    products = (ragged.batch.read(left) * ragged.batch.read(right)).movedim(-1, 0)
+    sums = _row_sums(ragged, products, ragged.segments(right.shape[0]))
+    return _as_result(ragged, sums, node.result)
+
+
+@rule("_softmax.default _log_softmax.default")
+def _softmax(ragged: Ragged, node: Node) -> Any:
+    source = node.args[0]
+    (axis,) = working_axes(node, len(source.shape))
+    need(ragged.axis(source) == axis)
+    segments = ragged.segments(source.shape[axis])
+    elements = ragged.batch.read(source).movedim(axis, 0).double()
+    shifted = elements - segments.spread(_row_extremes(ragged, elements, segments, "amax"))
+    logarithms = shifted - segments.spread(_row_sums(ragged, shifted.exp(), segments).log())
+    result = logarithms.exp() if node.name == "_softmax" else logarithms
+    return result.to(node.result.dtype).movedim(0, axis)
+
+
+@rule("cumsum.default")
+def _cumsum(ragged: Ragged, node: Node) -> Any:
+    """One running sum through all rows is exact only for integers."""
+    source = node.args[0]
+    need(len(source.shape) == 1 and ragged.axes(source) and node.result.dtype == torch.int64)
+    sums = ragged.batch.read(source).cumsum(0, dtype=torch.int64)
+    before = torch.cat([sums.new_zeros(1), sums])
+    return sums - before.index_select(0, ragged.segments(source.shape[0]).own_starts)
+
+
+def summed(ragged: Ragged, node: Node) -> torch.Tensor | None:
+    """Returns the sum of the rows of its result, if that is the node itself on packed operands."""
+    axes = [ragged.axes(value) for value in node.operands]
+    if node.op in (aten.mm.default, aten.mv.default):
+        is_sum = axes == [[1], [0]]
+    elif node.op in (aten.sum.default, aten.sum.dim_IntList):
+        is_sum = len(axes[0]) == 1
+    else:
+        is_embedding = node.op is aten.embedding_dense_backward.default
+        # With scale_grad_by_freq, counts would run across rows.
+        is_sum = is_embedding and not node.args[4] and len(axes[0]) == 1 and axes[0] == axes[1]
+    if not is_sum:
+        return None
+    args, kwargs = ragged.arguments(node)
+    return node.op(*args, **kwargs)
