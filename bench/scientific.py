@@ -151,7 +151,9 @@ def spline_flow(quick: bool) -> Workload:
         spline = transforms.MaskedPiecewiseRationalQuadraticAutoregressiveTransform
         return spline(8, 32, num_bins=8, tails="linear", tail_bound=2.0)
 
-    layers = [x for _ in range(1 if quick else 3) for x in (layer(), transforms.ReversePermutation(8))]
+    layers = [
+        x for _ in range(1 if quick else 3) for x in (layer(), transforms.ReversePermutation(8))
+    ]
     flow = flows.Flow(transforms.CompositeTransform(layers), distributions.StandardNormal([8]))
     model = _Scalar(lambda net, x: net.log_prob(x).sum(), flow)
     return Workload("nflows' spline flow with tails", model, lambda: (_normal(64, 8),))

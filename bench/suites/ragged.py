@@ -99,7 +99,9 @@ def ani_cases(quick: bool) -> Iterator[Case]:
         lambda: scientific.molecules(atoms)[0],
         lambda: jax.hessian(wrapped()),
         {
-            BATCHED_AUTOGRAD: lambda x: torch.autograd.functional.hessian(energy, x, vectorize=True),
+            BATCHED_AUTOGRAD: lambda x: torch.autograd.functional.hessian(
+                energy, x, vectorize=True
+            ),
             BY_HAND: hessian_by_hand,
         },
         1.2,

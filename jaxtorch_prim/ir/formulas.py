@@ -98,7 +98,7 @@ class Formula:
 
     def on(self, values: Mapping[str, Any], functions: Mapping[str, Any] = FUNCTIONS) -> Any:
         """Returns its value, given those of its symbols."""
-        return eval(_compiled(self.text), {**functions, "__builtins__": {}}, values)
+        return eval(_compiled(self.text), dict(functions), values)
 
     def substituted(self, values: Mapping[str, Any]) -> Any:
         """Returns it with these numbers or formulas in place of some of its symbols."""

@@ -295,6 +295,12 @@ ALL_PAIRS = Operators(
 
 # Torch's rule differs from a loop over the rows. See `batch_rules` for faults with conditions.
 BATCHES_WRONGLY = Operators("_cdist_backward linalg_lu_solve")
+# They multiply a cotangent by a slope that is dear to compute.
+SMOOTH_BACKWARD = Operators("gelu_backward.default silu_backward.default mish_backward.default")
+# They take a tensor, an axis, and a vector of positions along it.
+INDEXES_ALONG_DIM = Operators(
+    "index_select.default index_add.default index_add_.default index_copy.default index_copy_.default"
+)
 # Linear in their one tensor operand.
 LINEAR = Operators(
     "t.default transpose.int permute.default unsqueeze.default squeeze.dim select.int",

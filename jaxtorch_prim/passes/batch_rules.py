@@ -14,7 +14,7 @@ from jaxtorch_prim._compat.torch_operators import CDIST_BACKWARD, TO_COPY, OpOve
 from jaxtorch_prim.ir import operator_table as table
 from jaxtorch_prim.ir.graph import Node, Value
 from jaxtorch_prim.ir.operators import operator
-from jaxtorch_prim.ir.trees import map_leaves
+from jaxtorch_prim.ir.trees import leaves, map_leaves
 
 aten = torch.ops.aten
 
@@ -114,12 +114,53 @@ def for_any_sizes(graph: Batched, node: Node) -> Any:
                 graph.read(bias), graph.read(left).flatten(0, 1), graph.read(right)
             )
             return product.view(graph.size, *graph.shape(node.result))
+    if node.op is aten.mm.default and any(value.is_varying for value in node.operands):
+        left, right = node.args
+        if graph.is_batched(right):
+            return torch.bmm(graph.rows(left), graph.rows(right))
+        product = graph.read(left).flatten(0, 1) @ graph.read(right)
+        return product.view(graph.size, *graph.shape(node.result))
+    if node.op in table.SMOOTH_BACKWARD and not any(map(graph.is_batched, node.operands[1:])):
+        # Many directions at one point, whose slope is computed once.
+        point = map_leaves(graph.read, node.args[1:], Value)
+        ones = torch.ones_like(leaves(point, torch.Tensor)[0])
+        if node.result.dtype in (torch.float32, torch.float64) and ones.ndim == len(
+            node.result.shape
+        ):
+            return graph.read(node.args[0]) * node.op(ones, *point, **node.kwargs)
+    if node.op in table.INDEX_PUTS and _fills_a_mask(node):
+        target, (mask,), value = node.args[:3]
+        rank = len(target.shape)
+        flags = graph.rows(mask)[(..., *[None] * (rank - len(mask.shape)))]
+        filled = torch.where(flags, _aligned(graph, value, rank), graph.rows(target))
+        return graph.read(target).copy_(filled) if node.writes else filled
+    if node.op in table.INDEXES_ALONG_DIM and not graph.is_batched(node.args[2]):
+        return _with_shared_index(graph, node)
     return None
+
+
+def _fills_a_mask(node: Node) -> bool:
+    """Whether it is `x[mask] = scalar`."""
+    target, indices, value, *accumulates = node.args
+    is_mask = len(indices) == 1 and indices[0].dtype == torch.bool
+    is_scalar = not value.shape and value.device == target.device
+    return (
+        is_mask and is_scalar and not any(accumulates) and node.name in ("index_put", "index_put_")
+    )
+
+
+def _with_shared_index(graph: Batched, node: Node) -> torch.Tensor | None:
+    source, axis, index, *others = node.args
+    if not all(value.shape for value in node.operands) or len(node.operands) != 2 + len(others):
+        return None
+    rows = map(graph.rows, others)
+    axis = axis % len(source.shape) + 1
+    return node.op(graph.rows(source), axis, graph.read(index), *rows, **node.kwargs)
 
 
 def _aligned(graph: Batched, value: Value, rank: int) -> torch.Tensor:
     """Its rows, with axes of size 1 in front of each row's own, up to that rank."""
-    return graph.rows(value).reshape(graph.size, *(1,) * (rank - len(value.shape)), *value.shape)
+    return graph.rows(value)[(slice(None), *[None] * (rank - len(value.shape)))]
 
 
 def _batched_lu_solve(graph: Batched, node: Node) -> torch.Tensor:

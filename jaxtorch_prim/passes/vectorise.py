@@ -54,12 +54,10 @@ def vectorised(
     size: int,
     summed: Sequence[int],
     common: Sequence[int],
-    has_fallback: bool = False,
 ) -> Graph:
     """Returns the graph for `size` rows of the `batched` inputs, or raises TracingError.
 
     Its outputs are stacked, except for those that are `summed` over the rows or `common` to them.
-    With `has_fallback`, it may assume that a size which depends on values is neither 0 nor 1.
     """
     is_varying = graph.is_varying
     graph = _with_sized_views_apart(graph) if is_varying else graph
@@ -68,7 +66,7 @@ def vectorised(
         with torch.no_grad():
             return _Vectoriser(graph, recorder, batched, size, summed, common).run(tensors)
 
-    return record_internal(run, inputs, device_type, Assumptions(has_fallback, is_varying))
+    return record_internal(run, inputs, device_type, Assumptions(has_symbols=is_varying))
 
 
 def _with_sized_views_apart(graph: Graph) -> Graph:
@@ -319,6 +317,8 @@ class _Vectoriser(Interpreter[torch.Tensor]):
         own_rules = batch_rules.batched if is_plain else batch_rules.for_any_sizes
         if (result := own_rules(self, node)) is not None:
             return result
+        if not is_plain and ragged_nodes.is_elementwise(node):
+            return ragged_nodes.vectorised(self._ragged, node)
         has_rule = isinstance(node.op, OpOverload) and has_batching_rule(node.op)
         is_wrong = node.addresses_by_stride or batch_rules.torch_rule_is_wrong(
             node, self.is_batched

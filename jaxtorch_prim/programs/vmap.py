@@ -156,8 +156,7 @@ class Vmap(Child):
     def vectorise(self, graph: Graph, device_type: str) -> Graph:
         """Maps a graph with the parent's inputs and outputs. Any further outputs are stacked."""
         how = self.inputs, self.batched, self.size, self.summed, self.common
-        has_fallback = not self.origin.options.backend.needs_graph
-        return vectorised(graph, device_type, *how, has_fallback)
+        return vectorised(graph, device_type, *how)
 
     def _mapped(
         self, inner: Derived, batched: Indices, vectors: Indices, summed: Indices

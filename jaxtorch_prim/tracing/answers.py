@@ -74,7 +74,7 @@ class Answers:
             ask = functools.partial(_Example.number, value=number)
             (value,) = self._assumptions.answers.get(name) or (self._on_example(ask),)
             if value is None:
-                return _for_most_sizes(condition)
+                return for_most_sizes(condition)
             values[name], self._new[name] = value, (value,)
         return condition.on(values)
 
@@ -90,7 +90,7 @@ class Answers:
             return None
 
 
-def _for_most_sizes(condition: Formula) -> bool | None:
+def for_most_sizes(condition: Formula) -> bool | None:
     """Answers a test for an empty selection, or for one of a single element."""
     if not all(name.startswith("s") for name in condition.symbols) or len(condition.symbols) > 2:
         return None

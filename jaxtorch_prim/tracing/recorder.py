@@ -89,7 +89,7 @@ class Recorder(OperatorGuard):
         self._reads = value_reads.ValueReads()
         so_far = Graph(self._inputs, self.constants, self.nodes, [])
         self.answers, self.wants_answers = Answers(assumptions, so_far, example), False
-        self.sizes = VaryingSizes(self)
+        self.sizes = VaryingSizes(self, is_users_code)
         self._varying = varying_calls.Outcomes(self.sizes, self._indexed_device)
         # Those that stand for several tensors, of which a resize would change only one.
         self._aliased: set[Value] = set()

@@ -11,7 +11,7 @@ from jaxtorch_prim.ir.kinds import Assume, Evaluate, Measure
 from jaxtorch_prim.ir.sizes import SYMBOLS
 from jaxtorch_prim.ir.trees import map_leaves
 from jaxtorch_prim.tracing import sites
-from jaxtorch_prim.tracing.answers import Answers
+from jaxtorch_prim.tracing.answers import Answers, for_most_sizes
 from jaxtorch_prim.tracing.symbolic_numbers import formula_of
 
 
@@ -30,8 +30,8 @@ class Recording(Protocol):
 class VaryingSizes:
     """In the graph, each formula that an operator takes is a `Number`, which some node computes."""
 
-    def __init__(self, recorder: Recording) -> None:
-        self._recorder = recorder
+    def __init__(self, recorder: Recording, is_users_code: bool) -> None:
+        self._recorder, self._is_users_code = recorder, is_users_code
         # By name: where the code made each symbol.
         self.sites: dict[str, Hashable] = {}
         self._numbers: dict[Formula, Number] = {}
@@ -98,6 +98,10 @@ class VaryingSizes:
         number = self.known(number)
         if not isinstance(number, Formula):
             return number
+        if number.kind is bool and not self._is_users_code:
+            # Torch asks only to take a shortcut, and its other way is right for these sizes too.
+            if (answer := for_most_sizes(number)) is not None:
+                return answer
         if number.kind is bool:
             answer = self._recorder.answers.condition(number, self._symbols(number))
             if answer is None:

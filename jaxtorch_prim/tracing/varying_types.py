@@ -30,7 +30,7 @@ from jaxtorch_prim.tracing.traced_tensors import (
 aten = torch.ops.aten
 
 _LEAST_PRIME, _LARGEST_INDEX = 101, 1 << 20
-_FIXED_SIZES = aten.topk.default, aten.kthvalue.default, aten.select.int, aten.narrow.default
+_TAKE_POSITIONS = aten.topk.default, aten.kthvalue.default, aten.select.int, aten.slice.Tensor
 
 
 class Inferred(NamedTuple):
@@ -61,19 +61,20 @@ def inferred(
     sizes = [*(size for like in types for size in like.shape), *leaves(call, (Formula, int))]  # type: ignore[arg-type]
     sizes = [size for size in dict.fromkeys([*sizes, *_special_sizes(op, *call)]) if _is_size(size)]
     errors = []
-    for equalities in _equalities(types, sizes):
-        points = _points(op, call, sizes, equalities)
+    for is_faithful, equalities in _attempts(types, sizes):
+        points = _points(op, call, sizes, equalities, is_faithful)
+        probes = (_Probe(call, point, outcome_of) for point in points)
         try:
-            first = _Probe(call, next(points), outcome_of)
+            first = next(probes)
         except (*DATA_DEPENDENT_ERRORS, TracingError):
             raise
         except Exception as error:
             errors.append(error)
             continue
-        second = lambda points=points: _Probe(call, next(points), outcome_of)  # noqa: E731
-        decoder = _Decoder(first, second, types, sizes, new_symbol)
-        outcome = decoder.outcome()
-        is_exact = decoder.is_plain and _keeps_sizes(op)
+        decoder = _Decoder(first, probes, types, sizes, new_symbol)
+        given = _given_shape(op, *call)
+        outcome = decoder.outcome(given)
+        is_exact = given is not None or (decoder.is_plain and _keeps_sizes(op))
         return Inferred(outcome, equalities, is_exact)
     raise errors[0]
 
@@ -92,12 +93,20 @@ def _special_sizes(op: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
         axis = operator(op).argument("dim", args, kwargs)
         shapes = [tensor.tensor_type.shape for tensor in args[0]]
         return [sum(shape[axis] for shape in shapes if shape != (0,))]
-    if op is aten.slice.Tensor:
-        axis, start, end, step = (
-            operator(op).argument(name, args, kwargs) for name in ("dim", "start", "end", "step")
-        )
-        return [slice_bounds(args[0].tensor_type.shape[axis], start, end, step)[1]]
     return []
+
+
+def _given_shape(op: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, ...] | None:
+    """Returns the result's shape, if the arguments say it."""
+    if op in table.RESHAPES or op in (aten.slice_backward.default, aten.select_backward.default):
+        return tuple(args[1])
+    if op is not aten.slice.Tensor:
+        return None
+    names = "dim", "start", "end", "step"
+    axis, *bounds = (operator(op).argument(name, args, kwargs) for name in names)
+    shape = list(args[0].tensor_type.shape)
+    shape[axis] = slice_bounds(shape[axis], *bounds)[1]
+    return tuple(shape)
 
 
 def slice_bounds(size: Any, start: Any, end: Any, step: Any) -> tuple[Any, Any]:
@@ -115,33 +124,40 @@ def slice_bounds(size: Any, start: Any, end: Any, step: Any) -> tuple[Any, Any]:
     return first, applied("floordiv", applied("max", last - first, 0) + step - 1, step)
 
 
-def _equalities(types: list[TensorType], sizes: list[Any]) -> Iterator[list[tuple[Any, Any]]]:
-    """Yields what to assume, the least first. Two masks often select equally many elements."""
-    yield []
+def _attempts(types: list[TensorType], sizes: list[Any]) -> Iterator[tuple[bool, list[Any]]]:
+    """Yields whether `min` and its like keep their meaning, and which sizes to take as equal.
+
+    At first each is a symbol of its own, since its value could coincide with another size.
+    """
+    yield from ((False, []), (True, []))
+    # Two masks often select equally many elements.
     varying = [size for size in sizes if isinstance(size, Formula)]
     counts = [math.prod(like.shape) for like in types]
     others = [size for size in dict.fromkeys([*varying, *sizes, *counts]) if size not in (0, 1)]
-    yield from ([(a, b)] for a in varying[::-1] for b in others if a != b)
+    yield from ((False, [(a, b)]) for a in varying[::-1] for b in others if a != b)
     if len(varying) > 2:
-        yield [(size, varying[0]) for size in varying[1:]]
+        yield False, [(size, varying[0]) for size in varying[1:]]
 
 
 def _points(
-    op: Any, call: Any, sizes: list[Any], equalities: list[tuple[Any, Any]]
+    op: Any, call: Any, sizes: list[Any], equalities: list[tuple[Any, Any]], is_faithful: bool
 ) -> Iterator[dict[str, int]]:
     """Yields values for the call's symbols, under which its different sizes differ."""
     layouts = [tensor.tensor_type.sizes for tensor in leaves(call, TracedTensor)]
     formulas = leaves((call, layouts), Formula)
-    names = [*dict.fromkeys(name for formula in formulas for name in formula.symbols)]
+    names = [name for formula in formulas for name in formula.symbols]
+    if not is_faithful:
+        integers = (formula for formula in formulas if formula.kind is int)
+        names += (factor.text for x in integers for factors in terms_of(x) for factor in factors)
     fixed = [size for size in (*leaves(layouts, int), *sizes) if type(size) is int and size]
-    indices = leaves(call, int) if op in _FIXED_SIZES or op is aten.slice.Tensor else ()
+    indices = leaves(call, int) if op in _TAKE_POSITIONS else ()
     least = max([_LEAST_PRIME, *(abs(i) + 2 for i in indices if abs(i) < _LARGEST_INDEX)])
     primes = (n for n in itertools.count(least) if _is_prime(n) and all(x % n for x in fixed))
     # For code such as `view(-1, 3)`, which takes a size to be a multiple.
-    scale = math.lcm(*(d for size in sizes for d in _divisors(size)))
+    scale = math.lcm(*(d for size in sizes for d in _divisors(size))) if is_faithful else 1
     while True:
         for _ in range(8):
-            point = {name: next(primes) * scale for name in names}
+            point = {name: next(primes) * scale for name in dict.fromkeys(names)}
             for a, b in equalities:
                 _solve(point, a - b)
             if len({_at(size, point) for size in sizes}) + len(equalities) >= len(sizes):
@@ -159,18 +175,23 @@ def _divisors(size: Any) -> list[int]:
 
 
 def _solve(point: dict[str, int], difference: Any) -> None:
-    """Moves the newest symbol that can make the difference zero."""
-    names = difference.symbols if isinstance(difference, Formula) else ()
-    for name in sorted(names, key=lambda name: -int(name[1:])):
-        at_zero, at_one = (difference.on(point | {name: value}) for value in (0, 1))
+    """Moves one factor, so that the difference is zero."""
+    for name in (factor.text for factors in terms_of(difference) for factor in factors):
+        at_zero, at_one = (_at(difference, point | {name: value}) for value in (0, 1))
         value = -at_zero // (at_one - at_zero) if at_one != at_zero else 0
-        if value > 0 and difference.on(point | {name: value}) == 0:
+        if value > 0 and _at(difference, point | {name: value}) == 0:
             point[name] = value
             return
 
 
-def _at(size: Any, point: dict[str, int]) -> Any:
-    return size.on(point) if isinstance(size, Formula) else size
+def _at(number: Any, point: dict[str, int]) -> Any:
+    """`point` has a value for each symbol, and may have one for a function's result too."""
+    if not isinstance(number, Formula):
+        return number
+    if number.terms is None:
+        return point[number.text] if number.text in point else number.on(point)
+    terms = number.terms.items()
+    return sum(count * math.prod(_at(x, point) for x in factors) for factors, count in terms)
 
 
 class _Probe:
@@ -183,7 +204,7 @@ class _Probe:
 
         def plain(item: Any) -> Any:
             if isinstance(item, Formula):
-                return item.on(point)
+                return self.at(item)
             like = item.tensor_type
             shape, strides = (tuple(map(self.at, sizes)) for sizes in (like.shape, like.strides))
             offset = self.at(like.offset)
@@ -203,21 +224,21 @@ class _Decoder:
     def __init__(
         self,
         probe: _Probe,
-        make_second: Callable[[], _Probe],
+        others: Iterator[_Probe],
         types: list[TensorType],
         sizes: list[Any],
         new_symbol: Callable[[], Formula],
     ) -> None:
-        self._probe, self._make_second, self._new_symbol = probe, make_second, new_symbol
+        self._probe, self._others, self._new_symbol = probe, others, new_symbol
         self._second: _Probe | None = None
         self._types, self._sizes = list(types), sizes
-        # The last of them wins, since `_special_sizes` come last.
-        self._by_value = {probe.at(size): size for size in sizes}
+        self._by_value = {probe.at(size): size for size in reversed(sizes)}
         # Whether each size was found among the call's own, and only once.
         self.is_plain = len(self._by_value) == len(sizes)
         self._count = 0
 
-    def outcome(self) -> Outcome:
+    def outcome(self, shape: tuple[Any, ...] | None) -> Outcome:
+        self._given_shape = shape
         if self._probe.outcome.new_layouts:
             raise TracingError("it resizes a tensor whose size depends on values")
         return Outcome(map_leaves(self._result, self._probe.outcome.result, Result), {})
@@ -226,7 +247,7 @@ class _Decoder:
         position, self._count = self._count, self._count + 1
         if (like := result.tensor_type) is None:
             return result
-        shape = tuple(self._size(position, axis) for axis in range(len(like.shape)))
+        shape = self._given_shape or tuple(self._size(position, i) for i in range(len(like.shape)))
         if result.source is None:
             strides = _dense_strides(shape, like)
             offset, size = 0, math.prod(shape) * like.dtype.itemsize
@@ -246,7 +267,7 @@ class _Decoder:
         value = found(self._probe)
         if value in self._by_value or value < _LEAST_PRIME // 2:
             return self._by_value.get(value, value)
-        self._second = second = self._second or self._make_second()
+        self._second = second = self._second or next(self._others)
         if found(second) == value:
             return value
         self.is_plain = False

@@ -7,7 +7,7 @@ import torch
 
 from jaxtorch_prim.ir import operator_table as table
 from jaxtorch_prim.ir.graph import Node, Number, Value
-from jaxtorch_prim.ir.trees import map_leaves
+from jaxtorch_prim.ir.trees import leaves, map_leaves, with_leaves
 from jaxtorch_prim.passes.ragged.layout import Ragged, need
 from jaxtorch_prim.passes.ragged.table import argument, rule, working_axes
 from jaxtorch_prim.tracing.varying_types import slice_bounds
@@ -30,9 +30,7 @@ def formula(item: Any) -> Any:
     return item.formula if isinstance(item, Number) else item
 
 
-@rule(table.ELEMENTWISE)
 def elementwise(ragged: Ragged, node: Node) -> Any:
-    """Also for every operator that torch tags as pointwise."""
     result = node.results[0]
     if len(ragged.axes(result)) > 1:
         is_alike = (v.shape == result.shape or not v.shape for v in node.operands)
@@ -51,6 +49,10 @@ def elementwise(ragged: Ragged, node: Node) -> Any:
         return operand.to(_promoted(node, value)) if is_scalar else operand
 
     args, kwargs = map_leaves(aligned, (node.args, node.kwargs), Value)
+    if node.name.endswith("_backward"):
+        # Some of those kernels do not broadcast.
+        tensors = torch.broadcast_tensors(*leaves(args, torch.Tensor))
+        args = with_leaves(args, tensors, torch.Tensor)
     # A number that differs between rows has become a tensor, which another overload takes.
     has_numbers = any(isinstance(v, Number) and ragged.batch.is_batched(v) for v in node.operands)
     return (node.op.overloadpacket if has_numbers else node.op)(*args, **kwargs)  # type: ignore[attr-defined]

@@ -7,6 +7,7 @@ import torch
 
 from jaxtorch_prim._compat.torch_operators import OpOverload
 from jaxtorch_prim.errors import TracingError
+from jaxtorch_prim.ir import operator_table as table
 from jaxtorch_prim.ir.formulas import Formula
 from jaxtorch_prim.ir.graph import Node, Number, Value, paired
 from jaxtorch_prim.ir.kinds import returned_operand, targets, written_positions
@@ -17,10 +18,14 @@ from jaxtorch_prim.passes.ragged.layout import NoRule, Ragged
 from jaxtorch_prim.passes.ragged.table import rules_for
 
 
+def is_elementwise(node: Node) -> bool:
+    is_tagged = isinstance(node.op, OpOverload) and torch.Tag.pointwise in node.op.tags
+    return is_tagged or node.op in table.ELEMENTWISE
+
+
 def vectorised(ragged: Ragged, node: Node) -> Any:
-    rules, recorder = rules_for(node), ragged.recorder
-    if isinstance(node.op, OpOverload) and torch.Tag.pointwise in node.op.tags and not rules:
-        rules = [arranging.elementwise]
+    rules = [arranging.elementwise] if is_elementwise(node) else rules_for(node)
+    recorder = ragged.recorder
     for rule in rules if "out" not in node.kwargs else ():
         first = len(recorder.nodes)
         try:
