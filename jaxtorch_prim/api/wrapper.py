@@ -17,6 +17,7 @@ from jax.sharding import Sharding
 from torch import nn
 
 from jaxtorch_prim._compat.jax_internals import is_transforming
+from jaxtorch_prim.api.explaining import described, programs_of
 from jaxtorch_prim.backends.registry import BACKENDS
 from jaxtorch_prim.calls.any_size import call_at_any_size
 from jaxtorch_prim.calls.direct import DirectCalls
@@ -27,7 +28,7 @@ from jaxtorch_prim.calls.traced import TracedCalls
 from jaxtorch_prim.calls.wrapped_code import Snapshots, WrappedCode
 from jaxtorch_prim.checkpoints.loading import Reading, read_weights, write_weights
 from jaxtorch_prim.checkpoints.unsaved import compute_unsaved
-from jaxtorch_prim.errors import InvalidTypeError, UnsupportedCodeError
+from jaxtorch_prim.errors import InvalidTypeError, InvalidValueError, UnsupportedCodeError
 from jaxtorch_prim.exchange.operands import SymbolicShape
 from jaxtorch_prim.modules import weights
 from jaxtorch_prim.modules.weights import BUFFER, PARAMETER
@@ -231,10 +232,36 @@ class TorchPrimitive:
 
         `f.explain(x)` is about `f(x)`. `f.explain(f.apply, params, x)` is about
         `f.apply(params, x)`, and `f.apply_stateful` works likewise.
+
+        For any JAX function `g` that calls `f`, such as `jax.vmap(jax.grad(f))`, `f.explain(g, x)`
+        says of each program that `g(x)` needs what is vectorised, what loops and what runs Python.
         """
         owner = getattr(args[0], "__self__", self) if args else self
         if isinstance(owner, TorchPrimitive) and owner is not self:
             return owner.explain(*args, rng=rng, **kwargs)
+        is_own = bool(args) and (
+            args[0] is self or (owner is self and hasattr(args[0], "__self__"))
+        )
+        if args and callable(args[0]) and not is_own and not isinstance(args[0], nn.Module):
+            return self._explain_caller(args, rng, kwargs)
+        return self._explain_call(args[1:] if args and args[0] is self else args, rng, kwargs)
+
+    def _explain_caller(self, args: tuple[Any, ...], rng: Any, kwargs: Any) -> str:
+        try:
+            given = kwargs if rng is None else kwargs | {"rng": rng}
+            if programs := programs_of(args[0], args[1:], given):
+                return "\n\n".join(map(described, programs))
+            raise InvalidValueError(
+                f"explain was given a function that makes no call of '{self.__name__}', or uses no "
+                "result of one. Pass the JAX function that you run, and then its arguments."
+            )
+        except Exception:
+            # The function may be the first argument of the torch code itself.
+            with contextlib.suppress(Exception):
+                return self._explain_call(args, rng, kwargs)
+            raise
+
+    def _explain_call(self, args: tuple[Any, ...], rng: Any, kwargs: Any) -> str:
         params, buffers, args = self._with_weights_apart(args)
         explain = self._scanned.explain if self._scanned else self._explain
         how, lowered = explain(params, buffers, rng, args, kwargs)

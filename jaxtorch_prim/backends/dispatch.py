@@ -18,7 +18,7 @@ from jaxtorch_prim.ir.kinds import BrokenAssumption, is_outside
 from jaxtorch_prim.ir.pruning import pruned
 from jaxtorch_prim.passes.resuming import resumed
 from jaxtorch_prim.programs.program import Indices, Program, pick
-from jaxtorch_prim.programs.vmap import Vmap
+from jaxtorch_prim.programs.vmap import Vmap, innermost
 from jaxtorch_prim.tracing.trace import Trace
 
 # For one program: how many paths get a graph, and how many recordings may fail.
@@ -56,10 +56,6 @@ class Paths:
     def put_first(self, trace: Trace) -> None:
         if not self.traces or self.traces[0] is not trace:
             self.traces = [trace, *(other for other in self.traces if other is not trace)]
-
-
-def innermost(program: Program) -> Program:
-    return innermost(program.parent) if isinstance(program, Vmap) else program
 
 
 def paths_of(program: Program, device_type: str) -> Paths:

@@ -10,7 +10,9 @@ from jaxtorch_prim.backends.fallback import with_fallback
 from jaxtorch_prim.backends.outside import lower_in_pieces
 from jaxtorch_prim.guard.facts import NO_FACTS
 from jaxtorch_prim.guard.operator_guard import Tensors
+from jaxtorch_prim.ir.graph import Graph
 from jaxtorch_prim.ir.kinds import is_outside
+from jaxtorch_prim.programs.origin import Summary
 from jaxtorch_prim.programs.program import Program
 from jaxtorch_prim.programs.vmap import Vmap
 from jaxtorch_prim.runtime import cuda_graphs
@@ -79,15 +81,23 @@ class LibtorchBackend:
         graph = program.trace(device_type).graph if can_trace else None
         return graph is not None and any(is_outside(node.op) for node in graph.nodes)
 
-    def explain(self, program: Program) -> str:
+    def with_fixed_sizes(self, graph: Graph, device_type: str) -> Graph:
+        return graph
+
+    def summary(self, program: Program) -> Summary:
         if self._calls_jax(program, program.origin.device_type):
             how = f"Backend: {self.name}, in pieces, with the JAX functions inlined between them."
-            return f"{how}\n\nATen graph:\n{program.trace().graph}"
+            return Summary(how, program.trace().graph)
         plan = self.plan(program, program.origin.device_type)
-        graph = plan.graph or "None: the Python runs on every call."
         on_cuda = program.origin.device_type == "cuda"
         capture = f"\n{cuda_graphs.describe(program, plan)}" if on_cuda else ""
-        return f"Backend: {plan.backend}, because {plan.reason}.{capture}\n\nATen graph:\n{graph}"
+        how = f"Backend: {plan.backend}, because {plan.reason}.{capture}"
+        return Summary(how, plan.graph, plan.loops_over_rows)
+
+    def explain(self, program: Program) -> str:
+        reason, graph, _ = self.summary(program)
+        without = "the Python runs on every call" if "eager" in reason.split(",")[0] else "not yet"
+        return f"{reason}\n\nATen graph:\n{graph or f'None: {without}.'}"
 
 
 class EagerBackend(LibtorchBackend):
@@ -99,4 +109,4 @@ def _looped(program: Vmap, inner: Plan) -> Plan:
         run_row = inner.build(device)
         return lambda *operands: program.loop(run_row, operands, device)
 
-    return inner._replace(build=build, native=None)
+    return inner._replace(build=build, native=None, loops_over_rows=True)

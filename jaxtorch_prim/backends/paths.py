@@ -13,14 +13,14 @@ import torch
 
 from jaxtorch_prim._compat.torch_tensors import storage_id
 from jaxtorch_prim.backends import eager
-from jaxtorch_prim.backends.dispatch import Dispatcher, Part, innermost, paths_of
+from jaxtorch_prim.backends.dispatch import Dispatcher, Part, paths_of
 from jaxtorch_prim.guard.facts import Facts
 from jaxtorch_prim.guard.operator_guard import Tensors
 from jaxtorch_prim.ir.graph import Graph
 from jaxtorch_prim.ir.spec import Spec
 from jaxtorch_prim.ir.trees import leaves
 from jaxtorch_prim.programs.program import Program, pick
-from jaxtorch_prim.programs.vmap import Vmap
+from jaxtorch_prim.programs.vmap import Vmap, innermost
 from jaxtorch_prim.runtime.plan import Plan
 from jaxtorch_prim.tracing.trace import Trace
 
@@ -45,20 +45,28 @@ def plan(program: Program, device_type: str, plan_graph: PlanGraph) -> Plan:
     bare, facts = program.bare(), program.facts()
     build_it = functools.partial(build, program, facts, plan_graph)
     if _has_only_residuals(program):
-        why = "its backward pass computes all that is needed"
-        return Plan("nothing", why, None, build_it, facts)
+        why = "only its backward pass is needed, which runs the forward part too"
+        return Plan("none", why, None, build_it, facts)
     row, paths = innermost(bare.program).trace(device_type), paths_of(bare.program, device_type)
     if row.graph is None and not row.wants_answers:
         _note_no_graph(program)
         return eager.plan(program, f"the code does not trace: {row.obstacle}", facts | row.facts)
     if row.graph is None:
-        why = f"each path is recorded by the first call that takes it: {row.obstacle}"
+        why = f"the first call on each path records it, from real values: {row.obstacle}"
         return Plan("graph", why, None, build_it, facts)
     if not paths.traces:
         paths.put_first(row)
-    graph = bare.program.trace(device_type).graph or row.graph
+    whole = bare.program.trace(device_type)
     why = "the code traces, with sizes that each call finds"
-    return Plan("graph", why, graph, build_it, facts | row.facts, has_fallback=True)
+    return Plan(
+        "graph",
+        why,
+        whole.graph or row.graph,
+        build_it,
+        facts | row.facts,
+        has_fallback=True,
+        loops_over_rows=whole.runs_by_rows,
+    )
 
 
 def _note_no_graph(program: Program) -> None:

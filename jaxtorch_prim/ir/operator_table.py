@@ -192,6 +192,15 @@ BY_LAST_AXES = Operators(
         _linalg_det.default _linalg_eigh.default""": 2,
     }
 )
+# Their result is the same if elements are added that are zero in every operand.
+ADDS_UP = Operators(
+    "sum mean any count_nonzero nansum mm addmm mv dot index_add index_add_ scatter_add scatter_add_"
+)
+TAKES_INDICES = Operators(
+    INDEX_PUTS,
+    "index.Tensor index_select index_add index_add_ embedding gather",
+    "scatter scatter_ scatter_add scatter_add_ scatter_reduce scatter_reduce_",
+)
 # Each element of their result is one of their first operand's.
 REARRANGES = Operators(
     RESHAPES,

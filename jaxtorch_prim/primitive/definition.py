@@ -2,9 +2,10 @@
 
 import collections
 import contextlib
+import contextvars
 import functools
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any, NoReturn
 
 import jax
@@ -27,6 +28,7 @@ from jaxtorch_prim.programs.origin import Options
 from jaxtorch_prim.programs.program import Program
 
 _COMPILED_LIMIT = 256
+_lowered = contextvars.ContextVar[list[Program] | None]("lowered", default=None)
 
 
 class Definition:
@@ -49,7 +51,7 @@ class Definition:
         register_tool_rules(primitive, _refuse_jet)
         for platform in options.backend.platforms:
             rule = partitioned(primitive, functools.partial(options.backend.lower, platform))
-            mlir.register_lowering(primitive, rule, platform)
+            mlir.register_lowering(primitive, functools.partial(_lower, rule), platform)
         # Every program holds the options, so the rules last as long as any jaxpr needs them.
         weakref.finalize(options, forget_rules, primitive).atexit = False
 
@@ -66,6 +68,23 @@ class Definition:
         with contextlib.suppress(KeyError):  # Another thread has just evicted it.
             self._compiled.move_to_end(key)
         return function
+
+
+@contextlib.contextmanager
+def lowered_programs() -> Iterator[list[Program]]:
+    """Yields a list, which gains each program that this thread lowers."""
+    programs: list[Program] = []
+    token = _lowered.set(programs)
+    try:
+        yield programs
+    finally:
+        _lowered.reset(token)
+
+
+def _lower(rule: Callable[..., Any], context: Any, *operands: Any, program: Program) -> Any:
+    if (programs := _lowered.get()) is not None:
+        programs.append(program)
+    return rule(context, *operands, program=program)
 
 
 def _jit(primitive: Primitive, program: Program) -> Callable[..., Any]:

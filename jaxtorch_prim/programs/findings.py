@@ -49,7 +49,7 @@ def _assumptions(call: Call) -> list[str]:
     if not trace.may_fall_back:
         return [*dict.fromkeys(claims), "Any other call fails."] if claims else []
     claims = claims or ["no operator raises an error that the code would catch"]
-    return [*dict.fromkeys(claims), "Any other call runs the Python."]
+    return [*dict.fromkeys(claims), "Any other call records its own path, or runs the Python."]
 
 
 def _gradient(call: Call) -> list[str]:
@@ -61,7 +61,16 @@ def _gradient(call: Call) -> list[str]:
             return []
         jvp = call.linearize(wrt, of)[1].program
         backward = jvp.transpose(jvp.linear_inputs, tuple(range(len(of)))).program
+        runs_graphs, trace = call.origin.options.backend.runs_graphs, call.trace()
+        if runs_graphs and trace.graph:
+            trace = (backward.bare().program if trace.graph.is_varying else backward).trace()
+            if trace.wants_answers and not call.origin.options.backend.needs_graph:
+                return [f"gets its graph from its first call, since {trace.obstacle}"]
+            if trace.graph is None:
+                return [f"has no graph: {trace.obstacle}"]
         if isinstance(backward, WithResiduals) and backward.handover.joint is None:
+            if runs_graphs and trace.graph:
+                return ["keeps the forward graph's values from its second step on"]
             return ["keeps autograd's tape from its second step on, and then repeats nothing"]
         repeated = backward.repeated() if isinstance(backward, WithResiduals) else None
     except Exception as error:

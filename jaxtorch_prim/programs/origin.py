@@ -4,7 +4,18 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
+from jaxtorch_prim.ir.graph import Graph
 from jaxtorch_prim.programs.tensor_versions import TensorVersions
+
+
+class Summary(NamedTuple):
+    """How a program runs, for `f.explain`."""
+
+    # A sentence that starts with "Backend: ".
+    reason: str
+    graph: Graph | None
+    # Whether that graph is for one row of a `vmap`, and runs in a loop.
+    loops_over_rows: bool = False
 
 
 class Backend(Protocol):
@@ -27,6 +38,11 @@ class Backend(Protocol):
 
     def lower(self, platform: Any, context: Any, *operands: Any, program: Any) -> Sequence[Any]:
         """The program's lowering rule for one device."""
+
+    def with_fixed_sizes(self, graph: Graph, device_type: str) -> Graph:
+        """Returns the form that it runs of a graph. Raises TracingError if it can run none."""
+
+    def summary(self, program: Any) -> Summary: ...
 
     def explain(self, program: Any) -> str:
         """Says how the program runs and why, for `f.explain`."""

@@ -34,6 +34,11 @@ def mapped(program: Program, batched: Indices, size: int) -> Program:
     return program.derive(Vmap, batched, size, (), program.unbatched_residuals(batched))
 
 
+def innermost(program: Program) -> Program:
+    """Returns the program for one row."""
+    return innermost(program.parent) if isinstance(program, Vmap) else program
+
+
 def maps_sequentially(options: Options) -> bool:
     return options.has_side_effect or options.vmap_method == "sequential"
 
@@ -77,20 +82,27 @@ class Vmap(Child):
         graph = program.trace().graph
         return graph is not None and torch_vmap_is_right(graph, batched)
 
+    def levels(self) -> list["Vmap"]:
+        """Returns the nested maps that it is made of, from the outermost."""
+        return [self, *(self.parent.levels() if isinstance(self.parent, Vmap) else ())]
+
+    def python_runs(self) -> str:
+        """Says how often the user's code runs in one call without a graph."""
+        if self._directions:
+            return "once for each point, whatever the number of directions"
+        return "once, under torch.vmap" if self._suits_python_vmap else "once for each row"
+
     def describe_output(self, position: int) -> str:
         return self.parent.describe_output(position)
 
     @functools.cached_property
     def _directions(self) -> Directions | None:
         """How to evaluate each point once, if it is a derivative whose rows share points."""
-        program: Program = self
-        axes = []
-        while isinstance(program, Vmap):
-            if program.common or not program._may_vectorise:
-                return None
-            axes.append(MappedAxis(program.size, program.batched, program.summed))
-            program = program.parent
-        directions = Directions(program, axes)
+        levels = self.levels()
+        if any(level.common or not level._may_vectorise for level in levels):
+            return None
+        axes = [MappedAxis(level.size, level.batched, level.summed) for level in levels]
+        directions = Directions(innermost(self), axes)
         return directions if directions.shares_points else None
 
     def __call__(self, guard: OperatorGuard, tensors: Tensors) -> Tensors:
@@ -156,6 +168,7 @@ class Vmap(Child):
     def vectorise(self, graph: Graph, device_type: str) -> Graph:
         """Maps a graph with the parent's inputs and outputs. Any further outputs are stacked."""
         how = self.inputs, self.batched, self.size, self.summed, self.common
+        graph = self.origin.options.backend.with_fixed_sizes(graph, device_type)
         return vectorised(graph, device_type, *how)
 
     def _mapped(

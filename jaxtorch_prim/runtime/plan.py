@@ -42,8 +42,10 @@ class Plan(NamedTuple):
     native: object | None = None
     # Whether `build`'s function only launches `graph`'s kernels, so that CUDA can capture those.
     can_be_captured: bool = False
-    # A call that the graph fails on runs the user's Python.
+    # A call that the graph fails on takes another path, and may run the user's Python.
     has_fallback: bool = False
+    # Whether `graph` is for one row of a `vmap`, and runs in a loop.
+    loops_over_rows: bool = False
 
     @property
     def runs_only_aten(self) -> bool:

@@ -1,5 +1,6 @@
 """Plans a graph as a library that Inductor has compiled, or as a replay where that fails."""
 
+import contextlib
 import functools
 import warnings
 
@@ -8,16 +9,31 @@ from jaxtorch_prim.backends.inductor.executable import executable_for
 from jaxtorch_prim.backends.inductor.layouts import placement_of, with_aliases
 from jaxtorch_prim.backends.libtorch import LibtorchBackend
 from jaxtorch_prim.backends.replay import codegen
+from jaxtorch_prim.backends.replay.backend import ReplayBackend
+from jaxtorch_prim.errors import TracingError
+from jaxtorch_prim.ir.graph import Graph
+from jaxtorch_prim.passes.ragged.padding import padded
 from jaxtorch_prim.programs.program import Program
 from jaxtorch_prim.runtime.plan import Placement, Plan
 from jaxtorch_prim.tracing.trace import Trace
 
 
 class InductorBackend(LibtorchBackend):
+    def with_fixed_sizes(self, graph: Graph, device_type: str) -> Graph:
+        """Padding a list of neighbours to all pairs would cost more than compiling gains."""
+        with contextlib.suppress(TracingError):
+            return padded(graph, device_type, only_masks=True) if graph.is_varying else graph
+        return graph
+
     def plan_graph(
         self, program: Program, trace: Trace, device_type: str, for_one_row: bool
     ) -> Plan:
-        graph, origin = trace.require_graph(), program.origin
+        graph, origin = self.with_fixed_sizes(trace.require_graph(), device_type), program.origin
+        if graph.is_varying:
+            plan = ReplayBackend("graph", needs_graph=True).plan_graph(
+                program, trace, device_type, for_one_row
+            )
+            return plan._replace(reason="Inductor needs fixed sizes, and these depend on values")
         uncompiled = functools.partial(codegen.build, graph)
         placement = Placement() if for_one_row else placement_of(graph, program.residual_inputs)
         # A call that may start again in Python needs its operands whole.

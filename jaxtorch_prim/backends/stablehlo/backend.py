@@ -17,12 +17,15 @@ from jaxtorch_prim.backends.stablehlo.arrays import Array, convert, extremes, is
 from jaxtorch_prim.backends.stablehlo.fallback import call_libtorch
 from jaxtorch_prim.backends.stablehlo.seeded import with_draws_as_constants
 from jaxtorch_prim.backends.stablehlo.translator import Check, Translator, all_hold, without_writes
-from jaxtorch_prim.errors import LoweringError
-from jaxtorch_prim.ir.graph import Node, Value
+from jaxtorch_prim.errors import LoweringError, TracingError
+from jaxtorch_prim.ir.graph import Graph, Node, Value
 from jaxtorch_prim.ir.kinds import Require, targets
+from jaxtorch_prim.passes.ragged.padding import padded
+from jaxtorch_prim.programs.origin import Summary
 from jaxtorch_prim.programs.program import Program, pick
-from jaxtorch_prim.programs.vmap import Vmap
+from jaxtorch_prim.programs.vmap import Vmap, innermost
 from jaxtorch_prim.runtime.custom_call import PLATFORMS
+from jaxtorch_prim.tracing.trace import Trace
 
 
 class StableHloBackend:
@@ -56,6 +59,16 @@ class StableHloBackend:
         # A graph has int64 and float64 inside, whatever its operands and results are.
         with plain_settings():
             return lower_with_x64(function, context, operands)
+
+    def with_fixed_sizes(self, graph: Graph, device_type: str) -> Graph:
+        return padded(graph, device_type, only_masks=False) if graph.is_varying else graph
+
+    def summary(self, program: Program) -> Summary:
+        trace = program.trace()
+        graph = innermost(program).trace().graph if trace.runs_by_rows else trace.graph
+        return Summary(
+            "Backend: xla, because backend='xla' was asked for.", graph, trace.runs_by_rows
+        )
 
     def explain(self, program: Program) -> str:
         inliner = _Inliner(program, [program.origin.device_type], can_raise=True)
@@ -148,14 +161,21 @@ class _Inliner:
             return self._loop(program, arrays, checks)
         if trace.graph is None:
             raise program.cannot_trace(trace)
-        graph, may_fail = trace.graph, self._translator.may_fail
+        try:
+            graph = program.origin.options.backend.with_fixed_sizes(
+                trace.graph, program.origin.device_type
+            )
+        except TracingError as error:
+            obstacle = f"a shape depends on values, and {error}"
+            raise program.cannot_trace(Trace(None, obstacle)) from None
+        may_fail = self._translator.may_fail
         is_flagged = isinstance(program, Vmap) and any(map(may_fail, graph.nodes))
         if is_flagged:
             assert isinstance(program, Vmap)
             graph = row_checks.flagged_graph(program, may_fail)
         graph = without_writes(with_draws_as_constants(graph), program.origin.device_type)
         results = self._translator.run(graph, arrays, checks, otherwise)
-        sizes = [level.size for level in row_checks.levels(program)]
+        sizes = [level.size for level in program.levels()] if isinstance(program, Vmap) else []
         rows = results.pop() if is_flagged else jnp.ones(sizes, bool)
         # A failure that no row accounts for spoils them all.
         return _Outcome(results, rows & (all_hold(checks) | ~rows.all()))

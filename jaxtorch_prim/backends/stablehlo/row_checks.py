@@ -38,15 +38,12 @@ def _only_translated(*_: object) -> None:
     raise AssertionError("Only the translator can run this node.")
 
 
-def levels(program: Program) -> list[Vmap]:
-    """Returns the nested maps that the program is made of, from the outermost."""
-    return [program, *levels(program.parent)] if isinstance(program, Vmap) else []
-
-
 def flagged_graph(program: Vmap, may_fail: Callable[[Node], bool]) -> Graph:
     """Returns the program's graph with a last output, which is true for each row that passes."""
-    maps, device_type = levels(program), program.origin.device_type
-    graph = _with_flag(maps[-1].parent.trace().require_graph(), may_fail, device_type)
+    maps, device_type = program.levels(), program.origin.device_type
+    graph = maps[-1].parent.trace().require_graph()
+    graph = program.origin.options.backend.with_fixed_sizes(graph, device_type)
+    graph = _with_flag(graph, may_fail, device_type)
     for level in reversed(maps):
         graph = level.vectorise(graph, device_type)
     return graph
@@ -79,7 +76,8 @@ def _with_flag(graph: Graph, may_fail: Callable[[Node], bool], device_type: str)
 
 def for_output(program: Program, position: int, rows: Array) -> Array:
     """Returns which elements of an output are sound, given which rows pass. It broadcasts."""
-    for axis, level in reversed([*enumerate(levels(program))]):
+    levels = program.levels() if isinstance(program, Vmap) else []
+    for axis, level in reversed([*enumerate(levels)]):
         if position in level.summed:
             rows = rows.all(axis)
         elif position in level.common:

@@ -45,7 +45,9 @@ def elementwise(ragged: Ragged, node: Node) -> Any:
 
     def aligned(value: Value) -> Any:
         operand = ragged.aligned(value, len(result.shape), axis, size)
-        is_scalar = not value.shape and ragged.batch.is_batched(value)
+        is_scalar = not value.shape and (
+            ragged.batch.is_batched(value) or ragged.is_ragged(formula(value))
+        )
         return operand.to(_promoted(node, value)) if is_scalar else operand
 
     args, kwargs = map_leaves(aligned, (node.args, node.kwargs), Value)
@@ -54,7 +56,7 @@ def elementwise(ragged: Ragged, node: Node) -> Any:
         tensors = torch.broadcast_tensors(*leaves(args, torch.Tensor))
         args = with_leaves(args, tensors, torch.Tensor)
     # A number that differs between rows has become a tensor, which another overload takes.
-    has_numbers = any(isinstance(v, Number) and ragged.batch.is_batched(v) for v in node.operands)
+    has_numbers = any(isinstance(v, Number) and ragged.is_ragged(v.formula) for v in node.operands)
     return (node.op.overloadpacket if has_numbers else node.op)(*args, **kwargs)  # type: ignore[attr-defined]
 
 

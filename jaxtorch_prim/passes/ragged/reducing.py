@@ -48,13 +48,14 @@ def _as_result(ragged: Ragged, by_row: torch.Tensor, result: Value) -> torch.Ten
 
 @rule(
     "sum.default sum.dim_IntList mean.default mean.dim count_nonzero linalg_vector_norm.default",
-    "any.default any.dim any.dims all.default all.dim all.dims",
+    "any.default any.dim any.dims all.default all.dim all.dims _is_all_true.default",
 )
 def _sum(ragged: Ragged, node: Node) -> Any:
     elements, segments, others = _by_elements(ragged, node)
     need(argument(node, "dim") != [] or node.name in ("sum", "mean"))
-    if node.name in ("any", "all", "count_nonzero"):
-        elements = (elements == 0 if node.name == "all" else elements != 0).long()
+    is_all = node.name in ("all", "_is_all_true")
+    if is_all or node.name in ("any", "count_nonzero"):
+        elements = (elements == 0 if is_all else elements != 0).long()
     elif node.name == "linalg_vector_norm":
         need(argument(node, "ord") == 2 and elements.is_floating_point())
         elements = elements.double().square()
@@ -64,8 +65,8 @@ def _sum(ragged: Ragged, node: Node) -> Any:
     if node.name == "mean":
         counts = segments.counts * math.prod(elements.shape[axis] for axis in others)
         sums = sums / counts[(..., *[None] * (sums.ndim - 1))]
-    elif node.name in ("any", "all"):
-        sums = sums == 0 if node.name == "all" else sums != 0
+    elif is_all or node.name == "any":
+        sums = sums == 0 if is_all else sums != 0
     return _as_result(
         ragged, sums.sqrt() if node.name == "linalg_vector_norm" else sums, node.result
     )
