@@ -11,6 +11,7 @@ from pathlib import Path
 from tqdm import tqdm
 
 from conformance import report
+from conformance.fuzz.programs import FIRST_SELECTING_SEED
 from conformance.fuzz.worker import run
 from conformance.judge import ALL_BACKENDS, Verdict
 
@@ -18,6 +19,9 @@ from conformance.judge import ALL_BACKENDS, Verdict
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--count", type=int, default=5000, help="how many programs")
+    parser.add_argument(
+        "--selecting", type=int, default=1000, help="how many more, whose sizes depend on values"
+    )
     parser.add_argument("--seed", type=int, default=0, help="the first program's seed")
     parser.add_argument(
         "--backends", nargs="+", default=["auto", "eager", "xla"], choices=ALL_BACKENDS
@@ -26,7 +30,9 @@ def main() -> int:
     parser.add_argument("--out", type=Path, default=Path("results/fuzz"))
     options = parser.parse_args()
     options.out.mkdir(parents=True, exist_ok=True)
-    seeds = range(options.seed, options.seed + options.count)
+    selecting = FIRST_SELECTING_SEED + options.seed
+    seeds = [*range(options.seed, options.seed + options.count)]
+    seeds += range(selecting, selecting + options.selecting)
     verdicts: list[Verdict] = []
     failures = 0
     with (

@@ -117,12 +117,69 @@ WITHOUT_GRADIENT = [
     "with torch.no_grad(): {v} = {a} * {b}",
     "with torch.no_grad(): {v} = {a}.unsqueeze({d})",
 ]
-# No graph can hold these.
+# Their graphs hold only for some values.
 BRANCHES = [
     "{v} = {a}.cos() if {b}.sum() > 0.1234 else {a}.sin()",
     "{v} = {a}[{b} > 0.1234].sum()",
     "{v} = {a} * int(k)",
     "if {b}.mean() > 0.1234: {a}.mul_(2)",
+]
+# Their sizes depend on values.
+SELECTIONS = [
+    "{a}[{b} > 0.1234]",
+    "{a}[{a} < 0.4321]",
+    "{a}[{a}.reshape(len({a}), -1).sum(1) > -0.4321]",
+    "{a}[..., {b}.flatten()[: {a}.shape[-1]] > -0.4321]",
+    "{a}.masked_select({b} > -0.4321)",
+    "({a} > 0.1234).nonzero()",
+    "{a}[({a} > -0.4321).nonzero(as_tuple=True)]",
+    "{a}.index_select({d}, ({a}.movedim({d}, 0).flatten(1).sum(1) > -0.5).nonzero().flatten())",
+    "{a}.flatten().repeat_interleave(({a}.flatten().abs() * 1.234).long().clamp(max=2))",
+    "({a} * 1.234).long().unique()",
+    "({a} * 1.234).long().unique(return_inverse=True)[1]",
+    "({a} * 1.234).long().unique(return_counts=True)[1]",
+    "({a} * 0.789).long().flatten().unique_consecutive(return_counts=True)[1]",
+    "({a}.flatten().abs() * 1.234).long().bincount()",
+    "torch.arange(({a} > 0.1234).sum().item())",
+    "{a}[: ({b} > 0.4321).sum().item()]",
+]
+# What code does with a selection, beside all that it does with other tensors.
+ON_SELECTIONS = [
+    "{a}[:2]",
+    "{a}[:-1]",
+    "{a}[-2:]",
+    "{a}[:, None] * {b}[None]",
+    "{a}[:, None] * w.flatten()[:3]",
+    "{a} * x.sum()",
+    "{a} / ({a}.numel() + 1)",
+    "{a} * ({b}.shape[0] + 1) ** -0.5",
+    "{a}.T @ {b}",
+    "{a}.view(-1, 3)",
+    "{a}.repeat(2, *[1] * ({a}.ndim - 1))",
+    "torch.stack([{a}, {a}.cos()]).view(-1)",
+    "torch.cat([{a}.flatten(), {b}.flatten()])",
+    "torch.cat([{a}.flatten(), x.flatten()]).max()",
+    "{a}.flatten().dot({a}.flatten().cos())",
+    "({a} + 3).norm(dim={d})",
+    "{a}.log_softmax({d})",
+    "{a}.logsumexp({d})",
+    "({a} > 0.1234).any({d})",
+    "({a} * 3.21).long().flatten().cumsum(0)",
+    "({a} * 3.21).long().flatten().sort(stable=True).indices",
+    "x.flatten()[({a} * 3.21).long() % 3]",
+    "x.flatten()[({a} * 3.21).long() % 3 - 3]",
+    "{a}.flatten()[{a}.flatten().argsort(stable=True)]",
+    "w.flatten().index_add(0, ({a} * 3.21).long().flatten() % 3, {a}.flatten())",
+    "w.index_add(0, ({a} * 3.21).long().flatten() % len(w), {a}.view(-1, 1) * w[0])",
+    "w.flatten().scatter_add(0, ({a} * 3.21).long().flatten() % 2, {a}.flatten())",
+    "w.flatten().index_put((({a} * 3.21).long() % 2,), {a}, accumulate=True)",
+    "{a}.sin() if {a}.numel() else {a}",
+    "{a}.cos() if {a}.numel() > 3 else {a}.sin()",
+]
+MASKED_WRITES = [
+    "{a}[{a} > 0.1234] = {a}[{a} > 0.1234].sqrt()",
+    "m = {b} > 0.1234; {a}[m] = {b}[m].log() * {a}[m]",
+    "m = {b} < 0.1234; {a}[m] += {b}[m].exp()",
 ]
 
 
@@ -140,4 +197,16 @@ KINDS = [
     (WRITES, 35),
     (WITHOUT_GRADIENT, 3),
     (BRANCHES, 2),
+]
+SELECTING_KINDS = [
+    (_assigned(SELECTIONS), 30),
+    (_assigned(ON_SELECTIONS), 45),
+    (MASKED_WRITES, 8),
+    (_assigned(VIEWS), 15),
+    (_assigned(RESULTS), 25),
+    (_assigned(INDEXING), 4),
+    (_assigned(MASKS), 3),
+    (_assigned(PROMOTIONS), 4),
+    (WRITES, 12),
+    (BRANCHES, 3),
 ]

@@ -10,9 +10,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from conformance.fuzz.lines import KINDS
+from conformance.fuzz.lines import KINDS, SELECTING_KINDS
 
-ROWS = 2
+# Programs from this seed on have sizes that depend on values.
+FIRST_SELECTING_SEED = 1_000_000
 _SHAPES = [(3,), (3, 3), (3, 3), (3, 1), (1, 3, 3), (3, 3, 3), (1, 3, 3, 3), (3, 3, 1, 2)]
 _MOST_ELEMENTS = 100
 
@@ -32,8 +33,13 @@ class Program:
     results: tuple[str, ...] = ("x",)
 
     @property
+    def selects(self) -> bool:
+        return self.seed >= FIRST_SELECTING_SEED
+
+    @property
     def text(self) -> str:
-        body = [*(line.text for line in self.lines), f"return [{', '.join(self.results)}]"]
+        results = [f"summary({name})" if self.selects else name for name in self.results]
+        body = [*(line.text for line in self.lines), f"return [{', '.join(results)}]"]
         return "\n    ".join(["def function(x, w, i, k):", *body])
 
     def function(self) -> Callable[..., list[torch.Tensor]]:
@@ -55,7 +61,7 @@ class Program:
             x, w = (rng.standard_normal(s, np.float32) for s in (shape, shape[-2:]))
             return [x, w, rng.permutation(3)[:2] - 3 * rng.integers(2, size=2), rng.integers(-3, 3)]
 
-        rows = [row() for _ in range(ROWS)]
+        rows = [row() for _ in range(4 if self.selects else 2)]
         return [
             [torch.tensor(own[n] if maps else rows[0][n]) for n, maps in enumerate(self.mapped())]
             for own in rows
@@ -83,8 +89,9 @@ class Program:
             if _overlap(names, operands):
                 raise ValueError("the result of a write that overlaps its source is undefined")
             exec(text, names)
-        variables = {n: t for n, t in names.items() if torch.is_tensor(t) and n not in "ik"}
-        if any(not 0 < tensor.numel() <= _MOST_ELEMENTS for tensor in variables.values()):
+        variables = {n: t for n, t in names.items() if torch.is_tensor(t) and n not in "ikm"}
+        least = 0 if self.selects else 1
+        if any(not least <= tensor.numel() <= _MOST_ELEMENTS for tensor in variables.values()):
             raise ValueError("a tensor is empty or large")
         loss = torch.stack([tensor.sin().sum() for tensor in variables.values()]).sum()
         gradients = torch.autograd.grad(loss, leaves, materialize_grads=True)
@@ -95,7 +102,10 @@ def generate(seed: int) -> Program:
     choose, program = random.Random(seed), Program(seed)
     variables, length = program.variables() or {}, choose.randint(3, 10)
     while len(program.lines) < length:
-        longer = dataclasses.replace(program, lines=(*program.lines, _line(choose, variables)))
+        kinds = SELECTING_KINDS[: None if program.lines else 1] if program.selects else KINDS
+        longer = dataclasses.replace(
+            program, lines=(*program.lines, _line(choose, kinds, variables))
+        )
         if found := longer.variables():
             program, variables = longer, found
     *others, last = variables
@@ -117,8 +127,8 @@ def _one_step_smaller(program: Program) -> Iterator[Program]:
         yield dataclasses.replace(program, lines=lines[:n] + lines[n + 1 :])
 
 
-def _line(choose: random.Random, variables: dict[str, torch.Tensor]) -> Line:
-    templates, weights = zip(*KINDS, strict=True)
+def _line(choose: random.Random, kinds: Sequence[Any], variables: dict[str, torch.Tensor]) -> Line:
+    templates, weights = zip(*kinds, strict=True)
     template, names = choose.choice(choose.choices(templates, weights)[0]), list(variables)
     a, b = choose.choice(names[-3:]), choose.choice(names)
     d, e = (choose.randrange(max(variables[a].ndim, 1)) for _ in range(2))
@@ -127,7 +137,14 @@ def _line(choose: random.Random, variables: dict[str, torch.Tensor]) -> Line:
 
 
 def _namespace() -> dict[str, Any]:
-    return {"torch": torch, "F": torch.nn.functional}
+    return {"torch": torch, "F": torch.nn.functional, "summary": _summary}
+
+
+def _summary(tensor: torch.Tensor) -> torch.Tensor:
+    """Returns a result of fixed shape, which shows the order of a matrix's elements."""
+    if tensor.ndim < 2:
+        return (tensor + 0.5).sin().sum()
+    return (tensor.flatten() + torch.arange(tensor.numel()) / 7).sin().sum()
 
 
 def _overlap(names: dict[str, Any], operands: Sequence[str]) -> bool:

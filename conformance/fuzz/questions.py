@@ -1,4 +1,7 @@
-"""Asks for a program's value, `grad`, `jvp`, `vmap` and `vmap(grad)`, and judges the answers."""
+"""Asks for a program's value, `grad`, `jvp`, `vmap` and `vmap(grad)`, and judges the answers.
+
+A program whose sizes depend on values is asked for second derivatives too.
+"""
 
 import contextlib
 import functools
@@ -70,7 +73,54 @@ def _questions(program: Program) -> dict[str, Question]:
 
     questions["vmap"] = Question(lambda f: jax.vmap(f, axes), stacks, by_rows(values))
     questions["vmap(grad)"] = Question(mapped_gradient, [*stacks, *weights], by_rows(gradients))
-    return questions
+    if not program.selects:
+        return questions
+
+    def loss(row: Tensors) -> Any:
+        return sum(values(row)) + row[0].square().sum() + row[1].square().sum()
+
+    def second_derivatives(row: Tensors) -> Tensors:
+        """The gradients of the squared length of the gradient."""
+        leaves = [tensor.clone().requires_grad_() for tensor in row[:2]]
+        (gradient,) = torch.autograd.grad(loss([*leaves, *row[2:]]), leaves[0], create_graph=True)
+        return torch.autograd.grad(gradient.square().sum(), leaves, materialize_grads=True)
+
+    def jax_loss(f: Callable[..., Any], x: Any, w: Any, i: Any, k: Any) -> Any:
+        return sum(f(x, w, i, k)) + (x**2).sum() + (w**2).sum()
+
+    def mapped_second(f: Callable[..., Any]) -> Callable[..., Any]:
+        gradient = jax.grad(functools.partial(jax_loss, f))
+        return jax.vmap(jax.grad(lambda *row: (gradient(*row) ** 2).sum(), (0, 1)), axes)
+
+    def hessian(f: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda *row: [jax.hessian(functools.partial(jax_loss, f))(*row)]
+
+    def total_twice(f: Callable[..., Any]) -> Callable[..., Any]:
+        """From its second step on, a backward pass takes over its forward pass's values."""
+
+        def total(x: Any, w: Any, i: Any, k: Any) -> Any:
+            return jax.vmap(functools.partial(jax_loss, f), axes)(x, w, i, k).sum()
+
+        def step(arrays: Any, _: None) -> Any:
+            return jax.lax.optimization_barrier(arrays), jax.value_and_grad(total, (0, 1))(*arrays)
+
+        return lambda *arrays: [
+            y[1] for y in jax.tree.leaves(jax.lax.scan(step, arrays, None, 2)[1])
+        ]
+
+    leaves = [tensor.clone().requires_grad_() for tensor in stacks[:2]]
+    columns = [
+        t.unbind() if maps else [t] * len(rows)
+        for t, maps in zip([*leaves, *stacks[2:]], mapped, strict=True)
+    ]
+    total = sum(map(loss, zip(*columns, strict=True)))
+    expected = [total.detach(), *torch.autograd.grad(total, leaves)]
+    matrix = torch.autograd.functional.hessian(lambda x: loss([x, *rows[0][1:]]), rows[0][0])
+    return questions | {
+        "vmap(grad(grad))": Question(mapped_second, stacks, by_rows(second_derivatives)),
+        "hessian": Question(hessian, rows[0], [matrix]),
+        "grad(vmap)": Question(total_twice, stacks, expected),
+    }
 
 
 def _joined(questions: Sequence[Question]) -> Question:

@@ -21,7 +21,7 @@ from jaxtorch_prim.guard.unwatched import Loan, Unwatched
 # For all waiting tapes together, apart from the newest.
 MOST_BYTES = 1 << 30
 
-_PROCESS_MARK = 1 + secrets.randbelow(2**31 - 1)
+PROCESS_MARK = 1 + secrets.randbelow(2**31 - 1)
 _NODE_BYTES = 1 << 10
 _numbers = itertools.count()
 
@@ -74,6 +74,10 @@ class Tapes:
 
     def keep(self, tape: Tape | None, device: torch.device) -> torch.Tensor:
         """Returns the ticket. None stands for a forward pass that made no tape."""
+        return torch.tensor([PROCESS_MARK, self.put(tape)], dtype=torch.int32, device=device)
+
+    def put(self, tape: Any) -> int:
+        """Returns the number to `pop` it by. It may be any object with a `size` in bytes."""
         number = next(_numbers) % 2**31
         with _budget.lock:
             self._lost += tape is None
@@ -83,12 +87,15 @@ class Tapes:
                     self._remove(next(iter(self._waiting)))
                 _budget.add(self, number)
                 self._waiting[number] = tape
-        return torch.tensor([_PROCESS_MARK, number], dtype=torch.int32, device=device)
+        return number
+
+    def pop(self, number: int) -> Any:
+        with _budget.lock:
+            return self._remove(number)
 
     def take(self, ticket: torch.Tensor) -> Tape | None:
         mark, number = ticket.tolist()
-        with _budget.lock:
-            tape = self._remove(number) if mark == _PROCESS_MARK else None
+        tape = self.pop(number) if mark == PROCESS_MARK else None
         return tape if tape is not None and tape.device == ticket.device else None
 
     def note_miss(self) -> None:

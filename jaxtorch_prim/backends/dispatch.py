@@ -75,7 +75,7 @@ class Part(NamedTuple):
 
 
 class Runnable:
-    """One path's graph for one number of rows. It compiles a function for each way that it is used."""
+    """One path's graph for one number of rows, and a function for each way that it is used."""
 
     def __init__(self, graph: Graph, outputs: Indices, compile: Compile) -> None:
         self._graph, self._outputs, self._compile = graph, pick(graph.outputs, outputs), compile

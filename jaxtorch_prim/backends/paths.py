@@ -1,26 +1,18 @@
-"""Plans a program that no one graph of fixed sizes serves: its sizes or its path depend on values.
+"""Plans a program whose sizes or path depend on values, so that no fixed graph serves it."""
 
-XLA cannot hold the residuals of such a program. Its forward pass keeps them here, and returns a
-ticket, as an eager one does for its tape. A backward pass that finds none computes them again.
-"""
-
-import dataclasses
 import functools
-import math
 from collections.abc import Callable
 
 import torch
 
-from jaxtorch_prim._compat.torch_tensors import storage_id
 from jaxtorch_prim.backends import eager
 from jaxtorch_prim.backends.dispatch import Dispatcher, Part, paths_of
+from jaxtorch_prim.backends.graph_tickets import GraphTickets
 from jaxtorch_prim.guard.facts import Facts
 from jaxtorch_prim.guard.operator_guard import Tensors
 from jaxtorch_prim.ir.graph import Graph
-from jaxtorch_prim.ir.spec import Spec
-from jaxtorch_prim.ir.trees import leaves
-from jaxtorch_prim.programs.program import Program, pick
-from jaxtorch_prim.programs.vmap import Vmap, innermost
+from jaxtorch_prim.programs.program import Program
+from jaxtorch_prim.programs.vmap import innermost
 from jaxtorch_prim.runtime.plan import Plan
 from jaxtorch_prim.tracing.trace import Trace
 
@@ -28,6 +20,8 @@ PlanGraph = Callable[[Program, Trace, str, bool], Plan]
 
 # After each further call in a row that graphs have served badly, twice as many skip them.
 _MOST_SKIPPED = 255
+# So many graphs may fail before one that holds, in a call that they serve well.
+_MOST_WASTED = 2
 
 
 def has_no_fixed_graph(program: Program, device_type: str) -> bool:
@@ -93,19 +87,6 @@ def build(
     return _Runner(program, program.facts() | facts, plan_graph, device).run
 
 
-@dataclasses.dataclass(eq=False)
-class _Kept:
-    """What a forward pass has left for its ticket. `Tapes` holds it."""
-
-    parts: list[Part]
-    ticket_shape: torch.Size
-    device: torch.device
-
-    def size(self) -> int:
-        tensors = leaves([part.kept for part in self.parts], torch.Tensor)
-        return sum({storage_id(t): t.untyped_storage().nbytes() for t in tensors}.values())
-
-
 class _Runner:
     def __init__(
         self, program: Program, facts: Facts, plan_graph: PlanGraph, device: torch.device
@@ -120,25 +101,24 @@ class _Runner:
         self._dispatcher = Dispatcher(self._bare.program, outputs, device, compile, build_python)
         self._python = build_python(program)
         self._has_no_work = _has_only_residuals(program)
+        self._is_forward = None in self._bare.outputs
+        self._tickets = None if self._bare.ticket is None else GraphTickets(program, device)
         self._failures = self._to_skip = 0
-        self._handover = None if self._bare.ticket is None else self._bare.handover
-        self._is_forward, self._position = None in self._bare.outputs, self._bare.ticket or 0
-        if self._handover:
-            shape = (program.outputs if self._is_forward else program.inputs)[self._position].shape
-            # It numbers the rows, which JAX may reorder, and it makes the first word negative.
-            rows = torch.arange(math.prod(shape[:-1]), dtype=torch.int32, device=device)
-            self._pattern = torch.stack([~rows, torch.zeros_like(rows)], 1).view(shape)
-            is_mapped = isinstance(program, Vmap) and not self._is_forward
-            self._shares_rows = is_mapped and self._position in program.batched  # type: ignore[attr-defined]
 
     def run(self, *operands: torch.Tensor) -> Tensors:
         if self._has_no_work:
             return self._with_residuals([], [])
-        forward = self._forward_parts(operands)
+        has_ticket = self._tickets is not None and not self._is_forward
+        forward = self._tickets.redeem(operands) if self._tickets and has_ticket else []
         if forward is None or self._skips_graphs():
             return self._python(*operands)
-        parts = self._dispatcher.run(pick(operands, self._bare.kept), forward)
-        self._note(parts)
+        parts = self._dispatcher.run([operands[i] for i in self._bare.kept], forward)
+        # Trying several graphs takes longer than running the Python.
+        if parts is not None and self._dispatcher.wasted <= _MOST_WASTED:
+            self._failures = 0
+        else:
+            self._to_skip = min(2**self._failures - 1, _MOST_SKIPPED)
+            self._failures += self._to_skip < _MOST_SKIPPED
         if parts is None:
             if not (self._dispatcher.paths.traces or self._dispatcher.paths.may_grow):
                 _note_no_graph(self._program)
@@ -147,47 +127,22 @@ class _Runner:
         return self._with_residuals(results, parts) if self._is_forward else results
 
     def _skips_graphs(self) -> bool:
-        # A backward pass that runs the Python needs the tape of a forward pass that did.
-        if self._handover and self._is_forward and self._handover.backward_lacks_graph.is_set():
+        if self._to_skip > 0:
+            self._to_skip -= 1
             return True
-        self._to_skip -= self._to_skip > 0
-        return self._to_skip > 0
-
-    def _note(self, parts: list[Part] | None) -> None:
-        """Trying several graphs takes longer than running the Python, except for many rows."""
-        if parts is not None and self._dispatcher.wasted < 3:
-            self._failures = 0
-            return
-        self._to_skip = min(2**self._failures, _MOST_SKIPPED)
-        self._failures += self._to_skip < _MOST_SKIPPED
-
-    def _forward_parts(self, operands: Tensors) -> list[Part] | None:
-        """Returns what the forward pass has kept, or None if it has run the Python."""
-        if not self._handover or self._is_forward:
-            return []
-        ticket = operands[self._position]
-        words = (ticket ^ self._pattern).view(-1, 2)
-        rows = words.tolist()
-        if not rows or rows[0][0] <= 0:
-            return None if rows and rows[0][0] < -1 else []
-        kept = self._handover.kept.take(words[0]) if rows.count(rows[0]) == len(rows) else None
-        if kept is None or kept.ticket_shape != ticket.shape:
-            self._handover.kept.note_miss()
-            return []
-        return [part for part in kept.parts if self._shares_rows or part.rows is None]
+        # A backward pass that runs the Python needs the tape of a forward pass that did.
+        return self._is_forward and self._bare.handover.backward_lacks_graph.is_set()
 
     def _with_residuals(self, results: Tensors, parts: list[Part]) -> Tensors:
-        given = iter(results)
-        outputs = [
-            self._filler(spec) if position is None else next(given)
-            for position, spec in zip(self._bare.outputs, self._program.outputs, strict=True)
-        ]
-        if self._handover:
-            parts = [part._replace(results=()) for part in parts]
-            kept = _Kept(parts, self._pattern.shape, self._device)
-            outputs[self._position] = self._handover.kept.keep(kept, self._device) ^ self._pattern
+        given, outputs = iter(results), []
+        for i, position in enumerate(self._bare.outputs):
+            if self._tickets and i == self._bare.ticket:
+                outputs.append(self._tickets.issue(parts))
+            else:
+                outputs.append(self._filler(i) if position is None else next(given))
         return outputs
 
-    def _filler(self, spec: Spec) -> torch.Tensor:
-        zero = torch.zeros((), dtype=getattr(torch, spec.dtype), device=self._device)
-        return zero.expand(spec.shape)
+    def _filler(self, position: int) -> torch.Tensor:
+        """For a residual that XLA holds, and that the backward pass will ignore."""
+        shape, dtype = self._program.outputs[position]
+        return torch.zeros((), dtype=getattr(torch, dtype), device=self._device).expand(shape)

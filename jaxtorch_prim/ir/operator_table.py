@@ -175,7 +175,8 @@ SELECTIONS = Operators(
 FACTORIES = Operators("empty.memory_format empty_strided.default zeros ones full")
 # They work along their `dim` or `dims`, and treat each position of the other axes alike and apart.
 BY_DIM = Operators(
-    "sum.dim_IntList mean.dim amax amin max.dim min.dim argmax argmin prod.dim_int any.dim any.dims",
+    "sum.dim_IntList mean.dim amax amin max.dim min.dim argmax argmin prod.dim_int any.dim",
+    "any.dims",
     "all.dim all.dims var.correction std.correction var_mean.correction std_mean.correction",
     "logsumexp linalg_vector_norm count_nonzero nansum median.dim kthvalue topk sort linalg_cross",
     "_softmax _safe_softmax _log_softmax _softmax_backward_data _log_softmax_backward_data",
@@ -194,7 +195,8 @@ BY_LAST_AXES = Operators(
 )
 # Their result is the same if elements are added that are zero in every operand.
 ADDS_UP = Operators(
-    "sum mean any count_nonzero nansum mm addmm mv dot index_add index_add_ scatter_add scatter_add_"
+    "sum mean any count_nonzero nansum mm addmm mv dot index_add index_add_ scatter_add",
+    "scatter_add_",
 )
 TAKES_INDICES = Operators(
     INDEX_PUTS,
@@ -213,7 +215,8 @@ ELEMENTWISE = Operators(
     COPIES,
     IDENTITIES,
     LAZY_VIEWS,
-    "copy copy_ fill fill_ zero zero_ masked_fill masked_fill_ where rsub floor_divide complex polar",
+    "copy copy_ fill fill_ zero zero_ masked_fill masked_fill_ where rsub floor_divide complex",
+    "polar",
     "native_dropout_backward log_sigmoid_forward log_sigmoid_backward softplus_backward",
     "elu elu_ elu_backward leaky_relu leaky_relu_ leaky_relu_backward hardtanh hardtanh_",
     "hardtanh_backward gelu gelu_backward hardswish hardswish_backward mish_backward",
@@ -227,7 +230,8 @@ KEEPS_SIZES = Operators(
     RESHAPES,
     TRANSPOSES,
     INDEX_PUTS,
-    "permute unsqueeze expand index.Tensor index_select index_add index_add_ index_copy index_copy_",
+    "permute unsqueeze expand index.Tensor index_select index_add index_add_ index_copy",
+    "index_copy_",
     "embedding embedding_dense_backward mv dot sum.default mean.default max.default min.default",
     "any.default all.default native_layer_norm native_layer_norm_backward arange.default",
 )
@@ -308,7 +312,8 @@ BATCHES_WRONGLY = Operators("_cdist_backward linalg_lu_solve")
 SMOOTH_BACKWARD = Operators("gelu_backward.default silu_backward.default mish_backward.default")
 # They take a tensor, an axis, and a vector of positions along it.
 INDEXES_ALONG_DIM = Operators(
-    "index_select.default index_add.default index_add_.default index_copy.default index_copy_.default"
+    "index_select.default index_add.default index_add_.default index_copy.default",
+    "index_copy_.default",
 )
 # Linear in their one tensor operand.
 LINEAR = Operators(

@@ -121,7 +121,7 @@ class Numbered(NamedTuple):
 
 
 class Recipes:
-    """Gives one number to the values, and the nodes, that graphs get in one way from their inputs."""
+    """Gives one number to the values, or nodes, that graphs get from their inputs in one way."""
 
     def __init__(self) -> None:
         self._numbers: dict[str, int] = {}

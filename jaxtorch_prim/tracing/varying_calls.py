@@ -17,18 +17,19 @@ from jaxtorch_prim.ir.operators import operator
 from jaxtorch_prim.ir.sizes import SYMBOLS
 from jaxtorch_prim.ir.trees import leaves
 from jaxtorch_prim.tracing import result_types, varying_types
-from jaxtorch_prim.tracing.traced_tensors import Outcome, TracedTensor, VaryingTensor
+from jaxtorch_prim.tracing.traced_tensors import Outcome, TracedTensor
 from jaxtorch_prim.tracing.value_reads import ValueReads, is_mask
 from jaxtorch_prim.tracing.varying_sizes import VaryingSizes
 
 aten = torch.ops.aten
 
-_VARYING: Any = VaryingTensor, Formula, *SYMBOLS
+_MAY_VARY: Any = TracedTensor, Formula, *SYMBOLS
 _FILLED = {"zeros": 0, "ones": 1, "empty": 0}
 
 
 def is_varying(args: Any, kwargs: dict[str, Any]) -> bool:
-    return bool(leaves((args, kwargs), _VARYING))
+    items = leaves((args, kwargs), _MAY_VARY)
+    return any(not isinstance(x, TracedTensor) or x.tensor_type.has_formulas for x in items)
 
 
 def simplified(recorder: Any, reads: ValueReads, op: Any, args: Any, kwargs: Any) -> Any:

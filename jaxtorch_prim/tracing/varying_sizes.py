@@ -98,11 +98,10 @@ class VaryingSizes:
         number = self.known(number)
         if not isinstance(number, Formula):
             return number
-        if number.kind is bool and not self._is_users_code:
-            # Torch asks only to take a shortcut, and its other way is right for these sizes too.
-            if (answer := for_most_sizes(number)) is not None:
-                return answer
         if number.kind is bool:
+            # In our own code torch asks only to take a shortcut, which is never needed.
+            if not self._is_users_code and (usual := for_most_sizes(number)) is not None:
+                return usual
             answer = self._recorder.answers.condition(number, self._symbols(number))
             if answer is None:
                 raise self._recorder.cannot_answer(TracingError(_branch_on_size()))

@@ -7,6 +7,7 @@ from jaxtorch_prim.backends.replay import codegen
 from jaxtorch_prim.backends.replay.placement import placed
 from jaxtorch_prim.passes.counters import with_plain_counters
 from jaxtorch_prim.passes.host_keys import with_one_read_of_keys
+from jaxtorch_prim.passes.positions import with_plain_positions
 from jaxtorch_prim.passes.sharing import without_repeats
 from jaxtorch_prim.passes.slice_sums import with_slices_added_in_place
 from jaxtorch_prim.programs.program import Program
@@ -19,7 +20,8 @@ class ReplayBackend(LibtorchBackend):
         self, program: Program, trace: Trace, device_type: str, for_one_row: bool
     ) -> Plan:
         why = f"backend={self.name!r} was asked for" if self.needs_graph else "the code traces"
-        graph = without_repeats(with_plain_counters(trace.require_graph()))
+        graph = with_plain_positions(with_plain_counters(trace.require_graph()))
+        graph = without_repeats(graph)
         graph = with_one_read_of_keys(with_slices_added_in_place(graph))
         runnable, placement = placed(graph, None if for_one_row else device_type)
         build = functools.partial(codegen.build, runnable)

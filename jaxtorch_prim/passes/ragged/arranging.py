@@ -61,7 +61,7 @@ def elementwise(ragged: Ragged, node: Node) -> Any:
 
 
 def _promoted(node: Node, scalar: Value) -> torch.dtype:
-    """Returns the dtype that it is used in. A scalar with an axis for the rows would promote more."""
+    """Returns the dtype that it is used in. With an axis for the rows it would promote more."""
     is_number = isinstance(scalar, Number)
     others = [v for v in tensors_of(node) if v.dtype != torch.bool and (v.shape or is_number)]
     if scalar.dtype == torch.bool or not others:

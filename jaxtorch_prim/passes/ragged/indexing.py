@@ -10,28 +10,15 @@ from typing import Any
 
 import torch
 
-from jaxtorch_prim.ir import operator_table as table
 from jaxtorch_prim.ir.graph import Node, Value
 from jaxtorch_prim.ir.kinds import Require
 from jaxtorch_prim.ir.trees import map_leaves
+from jaxtorch_prim.passes.positions import adds_whole_slices, axis_size
 from jaxtorch_prim.passes.ragged.arranging import tensors_of, unchanged
 from jaxtorch_prim.passes.ragged.layout import NoRule, Ragged, Segments, need
 from jaxtorch_prim.passes.ragged.table import argument, rule, working_axes
 
 _IN_RANGE = Require("An index is out of range.")
-
-
-def _bound(ragged: Ragged, index: Value, column: int | None = None) -> Any:
-    """Returns the size of the axis that these indices are known to be positions in, or None."""
-    node = ragged.batch.producer(index)
-    if node is None:
-        return None
-    if node.name == "nonzero":
-        shape = node.args[0].shape
-        return shape[column] if column is not None else shape[0] if len(set(shape)) == 1 else None
-    if node.name == "select" and node.args[1] == 1 and type(node.args[2]) is int:
-        return _bound(ragged, node.args[0], node.args[2])
-    return _bound(ragged, node.args[0]) if node.op in table.REARRANGES else None
 
 
 def _joined_index(
@@ -54,7 +41,7 @@ def _joined_index(
     # Broadcast indices stay so, which the scatter kernels are quicker for.
     for own in (i for i, step in enumerate(index.strides) if step == 0 and ragged.axes(index)):
         local = local if own == ragged.axis(index) else local.narrow(own, 0, 1)
-    if _bound(ragged, index) != size:
+    if axis_size(ragged.batch.producer, index) != size:
         is_ragged = ragged.is_ragged(size)
         limit = along_axis(segments.spread(source.counts)) if is_ragged else ragged.common(size)
         local = local + (local < 0) * limit if wraps else local
@@ -107,6 +94,9 @@ def _index(ragged: Ragged, node: Node) -> Any:
     joined, is_single = ragged.joined(source, axis), len(axes) == rank == 1
     if is_read:
         return joined.index_select(axis, given[axis]) if is_single else node.op(joined, given)
+    if is_single and adds_whole_slices(node, axis):
+        add = joined.index_add_ if node.writes else joined.index_add
+        return _updated(ragged, node, add(axis, given[axis], ragged.batch.read(node.args[2])), axis)
     # The indices' axes take the place of the indexed ones if those are adjacent, or else lead.
     place += axes[0] if axes[-1] - axes[0] == len(axes) - 1 else 0
     values = ragged.aligned(node.args[2], len(source.shape) - len(axes) + rank, place, size)

@@ -1,4 +1,4 @@
-"""Vectorises one node that has ragged operands, results or numbers: by a rule, or else in a loop."""
+"""Vectorises one node with ragged operands, results or numbers: by a rule, or else in a loop."""
 
 import dataclasses
 from typing import Any
