@@ -21,8 +21,11 @@ from jaxtorch_prim.programs.program import Indices, Program, pick
 from jaxtorch_prim.programs.vmap import Vmap, innermost
 from jaxtorch_prim.tracing.trace import Trace
 
-# For one program: how many paths get a graph, and how many recordings may fail.
-MOST_PATHS, _MOST_FAILURES = 8, 2
+# For one program: how many paths get a graph, how many of those may never have been taken again,
+# and how many recordings may fail.
+MOST_PATHS, _MOST_UNUSED, _MOST_FAILURES = 8, 3, 2
+# Fewer rows than this run one by one, which spares a graph for that number.
+_LEAST_ROWS = 3
 
 Compile = Callable[[Graph], Callable[..., Tensors]]
 
@@ -47,11 +50,13 @@ class Paths:
 
     # The one that last served a call comes first. The list is replaced, and never changed.
     traces: list[Trace] = dataclasses.field(default_factory=list)
+    unused: set[Trace] = dataclasses.field(default_factory=set)
     failures: int = 0
 
     @property
     def may_grow(self) -> bool:
-        return len(self.traces) < MOST_PATHS and self.failures < _MOST_FAILURES
+        is_worth_it = len(self.unused) < _MOST_UNUSED and self.failures < _MOST_FAILURES
+        return is_worth_it and len(self.traces) < MOST_PATHS
 
     def put_first(self, trace: Trace) -> None:
         if not self.traces or self.traces[0] is not trace:
@@ -154,6 +159,8 @@ class Dispatcher:
                 return None
             else:
                 self.paths.put_first(trace)
+                if is_new:
+                    self.paths.unused.add(trace)
                 return [part]
         return None
 
@@ -177,6 +184,7 @@ class Dispatcher:
         if runnable is None:
             raise LookupError("This path cannot be vectorised.")
         results, kept = runnable.run(operands, forward)
+        self.paths.unused.discard(trace)
         return Part(rows, count, results, runnable, kept)
 
     def _runnable(self, trace: Trace, size: int | None) -> Runnable | None:
@@ -287,6 +295,8 @@ def _batches(program: Vmap, rows: list[int]) -> list[tuple[list[int] | None, int
     count = len(rows)
     if count in (0, program.size):
         return [(None, count)] if rows else []
+    if count < _LEAST_ROWS:
+        return [([row], 1) for row in rows]
     if not program.summed:
         size = min(1 << (count - 1).bit_length(), program.size)
         return [([*rows, *[rows[-1]] * (size - count)], count)]

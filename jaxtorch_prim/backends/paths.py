@@ -36,15 +36,16 @@ def has_no_fixed_graph(program: Program, device_type: str) -> bool:
 
 
 def plan(program: Program, device_type: str, plan_graph: PlanGraph) -> Plan:
-    bare, facts = program.bare(), program.facts()
+    bare, has_work = program.bare(), not _has_only_residuals(program)
+    row = innermost(bare.program if has_work else program.root).trace(device_type)
+    facts, paths = program.facts() | row.facts, paths_of(bare.program, device_type)
     build_it = functools.partial(build, program, facts, plan_graph)
-    if _has_only_residuals(program):
+    if not has_work:
         why = "only its backward pass is needed, which runs the forward part too"
         return Plan("none", why, None, build_it, facts)
-    row, paths = innermost(bare.program).trace(device_type), paths_of(bare.program, device_type)
     if row.graph is None and not row.wants_answers:
         _note_no_graph(program)
-        return eager.plan(program, f"the code does not trace: {row.obstacle}", facts | row.facts)
+        return eager.plan(program, f"the code does not trace: {row.obstacle}", facts)
     if row.graph is None:
         why = f"the first call on each path records it, from real values: {row.obstacle}"
         return Plan("graph", why, None, build_it, facts)
@@ -57,7 +58,7 @@ def plan(program: Program, device_type: str, plan_graph: PlanGraph) -> Plan:
         why,
         whole.graph or row.graph,
         build_it,
-        facts | row.facts,
+        facts,
         has_fallback=True,
         loops_over_rows=whole.runs_by_rows,
     )

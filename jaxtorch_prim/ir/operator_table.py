@@ -126,6 +126,13 @@ RESHAPES = Operators("view.default _unsafe_view.default")
 SQUEEZES = Operators("squeeze unsqueeze")
 TRANSPOSES = Operators("t transpose")
 SPLITS = Operators("unbind split split_with_sizes unsafe_split unsafe_split_with_sizes")
+# They change only the shape, the strides and the offset of their one tensor operand.
+PLAIN_VIEWS = Operators(
+    RESHAPES,
+    TRANSPOSES,
+    "squeeze unsqueeze permute expand select.int slice.Tensor alias unbind.int diagonal.default",
+    "split.Tensor split_with_sizes unfold",
+)
 # What they show is not what their memory holds.
 LAZY_VIEWS = Operators("_conj _neg_view")
 # They read their operand's storage by explicit strides, so its layout is meaningful.
@@ -171,6 +178,7 @@ SELECTIONS = Operators(
     "nonzero.default repeat_interleave.Tensor bincount.default _unique.default _unique2.default",
     "unique_dim.default unique_consecutive.default unique_dim_consecutive.default",
 )
+ASKS_FOR_SIZES = Operators("size stride numel sym_size sym_stride sym_numel is_contiguous")
 # They make a tensor from sizes and numbers alone.
 FACTORIES = Operators("empty.memory_format empty_strided.default zeros ones full")
 # They work along their `dim` or `dims`, and treat each position of the other axes alike and apart.

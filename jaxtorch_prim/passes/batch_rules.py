@@ -136,7 +136,49 @@ def for_any_sizes(graph: Batched, node: Node) -> Any:
         return graph.read(target).copy_(filled) if node.writes else filled
     if node.op in table.INDEXES_ALONG_DIM and not graph.is_batched(node.args[2]):
         return _with_shared_index(graph, node)
+    # Many of torch's rules take only plain sizes.
+    if any(value.is_varying for value in (*node.operands, *node.results)):
+        if node.name in ("index", "index_put", "index_put_"):
+            return _with_shared_indices(graph, node)
+        if node.op in table.BY_DIM:
+            return _along_next_axis(graph, node)
     return None
+
+
+def _along_next_axis(graph: Batched, node: Node) -> Any:
+    """Runs it on all rows, with each axis that it names one further back."""
+    info, tensors = operator(node.op), [v for v in node.operands if type(v) is Value]
+    name = "dim" if "dim" in info.positions else "dims"
+    axes = info.argument(name, node.args, node.kwargs)
+    ranks = {len(value.shape) for value in tensors}
+    if axes in (None, [], ()) or 0 in ranks or (len(ranks) > 1 and node.name != "select_scatter"):
+        return None
+    args, kwargs = map_leaves(
+        lambda value: graph.rows(value) if type(value) is Value else graph.read(value),
+        (node.args, node.kwargs),
+        Value,
+    )
+    named = dict(zip(info.positions, args, strict=False)) | kwargs
+    named[name] = map_leaves(lambda axis: axis + (axis >= 0), axes, int)
+    if "input_sizes" in named:
+        named["input_sizes"] = [graph.size, *named["input_sizes"]]
+    positional = [named.pop(key) for key in list(info.positions)[: len(args)]]
+    return node.op(*positional, **named)
+
+
+def _with_shared_indices(graph: Batched, node: Node) -> torch.Tensor | None:
+    source, indices, *rest = node.args
+    axes = [axis for axis, index in enumerate(indices) if index is not None]
+    given = [indices[axis] for axis in axes]
+    is_adjacent = axes[-1] - axes[0] == len(axes) - 1
+    if not is_adjacent or any(graph.is_batched(v) or v.dtype.itemsize == 1 for v in given):
+        return None
+    if rest:
+        rank = len(source.shape) - len(axes) + max(len(index.shape) for index in given)
+        if len(rest[0].shape) > rank:
+            return None
+        rest[0] = _aligned(graph, rest[0], rank)
+    return node.op(graph.rows(source), [None, *map_leaves(graph.read, indices, Value)], *rest)
 
 
 def _fills_a_mask(node: Node) -> bool:

@@ -5,6 +5,7 @@ result is again a plain graph, so `torch.vmap` costs nothing at run time.
 """
 
 import dataclasses
+import math
 import warnings
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -59,6 +60,8 @@ def vectorised(
 
     Its outputs are stacked, except for those that are `summed` over the rows or `common` to them.
     """
+    if size == 1:
+        return _with_one_row(graph, batched, {*summed, *common})
     is_varying = graph.is_varying
     graph = _with_sized_views_apart(graph) if is_varying else graph
 
@@ -67,6 +70,23 @@ def vectorised(
             return _Vectoriser(graph, recorder, batched, size, summed, common).run(tensors)
 
     return record_internal(run, inputs, device_type, Assumptions(has_symbols=is_varying))
+
+
+def _with_one_row(graph: Graph, batched: Sequence[int], unstacked: set[int]) -> Graph:
+    """Only adds an axis to inputs and outputs. `jax.hessian` maps over one cotangent, for one."""
+
+    def stacked(value: Value) -> Value:
+        strides = math.prod(value.shape[:1]) * math.prod(value.strides[:1]), *value.strides
+        return dataclasses.replace(value, shape=(1, *value.shape), strides=strides)
+
+    inputs, outputs, before, after = list(graph.inputs), list(graph.outputs), [], []
+    for i in batched:
+        inputs[i] = stacked(graph.inputs[i])
+        before.append(Node(aten.select.int, (inputs[i], 0, 0), {}, graph.inputs[i]))
+    for i in sorted(set(range(len(outputs))) - unstacked):
+        outputs[i] = stacked(graph.outputs[i])
+        after.append(Node(aten.unsqueeze.default, (graph.outputs[i], 0), {}, outputs[i]))
+    return Graph(inputs, graph.constants, [*before, *graph.nodes, *after], outputs)
 
 
 def _with_sized_views_apart(graph: Graph) -> Graph:

@@ -126,7 +126,9 @@ class Derivative(Child, DerivedByAutograd):
         self.linear_inputs = tuple(range(self.primal_count, len(self.inputs)))
 
     def facts(self) -> Facts:
-        return self.parent.facts() | self.parent.trace().facts
+        own = self._traces.get(self.origin.device_type)
+        # Its own recording has run all that its parent's would.
+        return own.facts if own and own.graph else self.parent.facts() | self.parent.trace().facts
 
     def _make_trace(self, device_type: str) -> Trace:
         root = self.root.trace(device_type)
@@ -136,7 +138,7 @@ class Derivative(Child, DerivedByAutograd):
         def run(recorder: OperatorGuard, tensors: Tensors) -> Tensors:
             return [*self(recorder, tensors), *(recorder.call_results or ())]
 
-        trace = record(run, self.inputs, device_type, self.facts(), root.assumptions)
+        trace = record(run, self.inputs, device_type, root.facts, root.assumptions)
         count = len(self.outputs)
         if graph := trace.graph:
             wrt = tuple(i for i in self.wrt if i < len(self.root.inputs))

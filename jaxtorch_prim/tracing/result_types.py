@@ -19,6 +19,7 @@ from jaxtorch_prim.ir.draws import borrowed_generators
 from jaxtorch_prim.ir.operators import operator
 from jaxtorch_prim.ir.sizes import symbols_in
 from jaxtorch_prim.ir.trees import leaves, with_leaves
+from jaxtorch_prim.tracing import real_kernels
 from jaxtorch_prim.tracing.quirks import probing, workspaces
 from jaxtorch_prim.tracing.traced_tensors import (
     Outcome,
@@ -51,7 +52,8 @@ def outcome(
     if symbols_of_call(args, kwargs):
         # No real kernel takes a symbol, and no later recording has the same ones.
         return infer(functools.partial(_symbolic_results, op), args, kwargs)
-    found = infer(functools.partial(_true_results, op, device, asks_real_kernel), args, kwargs)
+    kernel = functools.partial(_true_results, op, device, asks_real_kernel)
+    found = real_kernels.outcome(op, args, kwargs) or infer(kernel, args, kwargs)
     # A custom operator's fake kernel is the user's Python, which may read anything.
     if base.namespace in ("aten", "prims"):
         if len(_outcomes) >= MOST_OUTCOMES:

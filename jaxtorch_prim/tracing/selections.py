@@ -7,6 +7,7 @@ import torch
 from jaxtorch_prim._compat.torch_operators import OpOverload
 from jaxtorch_prim.errors import TracingError
 from jaxtorch_prim.ir.graph import Node, Value
+from jaxtorch_prim.ir.kinds import Assume
 from jaxtorch_prim.ir.operators import operator
 from jaxtorch_prim.ir.trees import map_leaves
 from jaxtorch_prim.tracing import sites
@@ -23,6 +24,11 @@ def recorded(recorder: Any, op: OpOverload, args: Any, kwargs: dict[str, Any]) -
         if count is None:
             message = f"it needs a size that depends on values as a number, at {sites.place()}"
             raise recorder.cannot_answer(TracingError(message))
+        if op is torch.ops.aten.nonzero.default:
+            # In a batch, this tells which rows have that size.
+            claim = f"the size that is made at {sites.place()} is {count}"
+            found = recorder.execute(torch.ops.aten.count_nonzero.default, args, {})
+            recorder.assume(Assume.that(claim, count), found)
     else:
         count = recorder.sizes.new_symbol()
     values = _results(op, args, kwargs, source, axis, count)

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from jaxtorch_prim._compat.torch_modes import no_dispatch_modes
 from jaxtorch_prim._compat.torch_operators import OpOverload
 from jaxtorch_prim.errors import TracingError
 from jaxtorch_prim.ir import operator_table as table
@@ -37,6 +38,14 @@ def simplified(recorder: Any, reads: ValueReads, op: Any, args: Any, kwargs: Any
     if not isinstance(op, OpOverload):
         return None
     name = operator(op).name
+    if op in table.ASKS_FOR_SIZES:
+        # TorchScript asks so, and takes only plain numbers.
+        like = recorder.as_fake(args[0]).tensor_type
+        shape, strides = ([*map(recorder.sizes.decide, x)] for x in (like.shape, like.strides))
+        with no_dispatch_modes():
+            return op(torch.empty_strided(shape, strides, device="meta"), *args[1:], **kwargs)
+    if op is aten.is_same_size.default:
+        return args[0].shape == args[1].shape
     if op in table.SHAPE_ONLY and kwargs.get("layout") in (None, torch.strided):
         return _filled(recorder, op, args, kwargs)
     if op in table.INDEX_PUTS and any(map(is_mask, args[1])):

@@ -71,6 +71,10 @@ def inferred(
         except Exception as error:
             errors.append(error)
             continue
+        if leaves(first.outcome.result, (int, float)):  # type: ignore[arg-type]
+            raise TracingError(
+                f"{op} gives a number that follows from a size that depends on values"
+            )
         decoder = _Decoder(first, probes, types, sizes, new_symbol)
         given = _given_shape(op, *call)
         outcome = decoder.outcome(given)
