@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from conformance.fuzz import questions
-from conformance.fuzz.programs import generate, shrink
+from conformance.fuzz.programs import FIRST_SELECTING_SEED, generate, shrink
 from conformance.judge import REFUSED, RIGHT, WRONG
 from jaxtorch_prim import make_primitive
 from support import DEVICE
@@ -22,6 +22,15 @@ def test_a_generated_program_agrees_with_pytorch(seed):
     verdicts = questions.judge(program, ["auto", "eager", "xla"])
     assert len(verdicts) >= 9
     assert [v for v in verdicts if v.outcome != RIGHT and v[3:5] != ("xla", REFUSED)] == []
+
+
+@pytest.mark.parametrize("seed", range(FIRST_SELECTING_SEED, FIRST_SELECTING_SEED + 8))
+def test_a_program_whose_sizes_depend_on_values_agrees_with_pytorch(seed):
+    program = generate(seed)
+    print(program.text)
+    verdicts = questions.judge(program, ["auto"])
+    assert {"vmap(grad(grad))", "hessian"} <= {verdict.check for verdict in verdicts}
+    assert [verdict for verdict in verdicts if verdict.outcome != RIGHT] == []
 
 
 def test_a_seed_gives_one_program():

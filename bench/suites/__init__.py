@@ -21,6 +21,7 @@ from bench.suites import (
     layout,
     parity,
     profile,
+    ragged,
     scaling,
     size,
     throughput,
@@ -48,9 +49,12 @@ class Suite(NamedTuple):
 
 
 def _library(
-    make: Callable[[bool], scientific.Workload], summary: str, package: str | None
+    make: Callable[[bool], scientific.Workload],
+    summary: str,
+    package: str | None,
+    bound: float = 0.9,
 ) -> Suite:
-    cases = partial(branching.library_cases, make)
+    cases = partial(branching.library_cases, make, bound)
     return Suite(f"The gradient step of {summary}", cases, needs_package=package)
 
 
@@ -83,11 +87,17 @@ SUITES = {
     "eager": Suite("Gradients on the eager backend", branching.eager_cases),
     "gcn": _library(scientific.gcn, "PyG's GCN", "torch_geometric"),
     "pairs": _library(partial(scientific.pair_potential, 6), "a small pair potential", None),
-    "pairs-large": _library(partial(scientific.pair_potential, 10), "a larger one", None),
+    "pairs-large": _library(partial(scientific.pair_potential, 10), "a larger one", None, 1.15),
     "ani": _library(scientific.ani, "TorchANI", "torchani"),
-    "gp": _library(scientific.exact_gp, "a GPyTorch exact GP", "gpytorch"),
-    "rk4": _library(partial(scientific.ode, "rk4"), "a fixed-step ODE", "torchdiffeq"),
-    "dopri5": _library(partial(scientific.ode, "dopri5"), "an adaptive ODE", "torchdiffeq"),
+    "schnet": _library(scientific.schnet, "PyG's SchNet", "torch_geometric"),
+    "flow": _library(scientific.spline_flow, "nflows' spline flow", "nflows"),
+    "ani-mapped": Suite("Replicas and a Hessian", ragged.ani_cases, needs_package="torchani"),
+    "forces": Suite("Training on forces", ragged.schnet_cases, needs_package="torch_geometric"),
+    "chains": Suite("That flow's gradient in 16 chains", ragged.flow_cases, needs_package="nflows"),
+    "replicas": Suite("The pair potential's forces in 16 replicas", ragged.pair_cases),
+    "gp": _library(scientific.exact_gp, "a GPyTorch exact GP", "gpytorch", 1.15),
+    "rk4": _library(partial(scientific.ode, "rk4"), "a fixed-step ODE", "torchdiffeq", 1.15),
+    "dopri5": _library(partial(scientific.ode, "dopri5"), "an adaptive ODE", "torchdiffeq", 1.15),
     "jacobian": Suite("That ODE's Jacobian", jacobians.solver_cases, needs_package="torchdiffeq"),
     "botorch": Suite("BoTorch's qLogEI", jacobians.acquisition_cases, needs_package="botorch"),
     "size": Suite("The bridge's cost by array size", size.cases),

@@ -97,8 +97,8 @@ def _growth(count: int) -> dict[str, float]:
     return {"MB of growth": memory.peak(run, repeats=1) / 1e6}
 
 
-def library_cases(make: Callable[[bool], Workload], quick: bool) -> Iterator[Case]:
-    """The value and the gradient, on other data in each call."""
+def library_cases(make: Callable[[bool], Workload], bound: float, quick: bool) -> Iterator[Case]:
+    """The value and the gradient, on other data in each call. `bound` is over PyTorch's time."""
     work = make(quick)
     model, batches = work.model, [work.draw() for _ in range(_BATCHES)]
     named = {} if work.in_positions else dict(model.named_parameters())
@@ -136,5 +136,5 @@ def library_cases(make: Callable[[bool], Workload], quick: bool) -> Iterator[Cas
         f"Gradient step, {work.name}",
         {PLAIN: lambda: lambda: [plain(*b) for b in batches], OURS: ours, TORCH2JAX: torch2jax},
         calls=_BATCHES,
-        targets=(Target(PLAIN, 1 / 1.15), Target(TORCH2JAX, 1)),
+        targets=(Target(PLAIN, 1 / bound), Target(TORCH2JAX, 1)),
     )

@@ -5,11 +5,10 @@ import pickle
 import random
 import threading
 import types
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from jaxtorch_prim.guard.undo import UndoLog
 from jaxtorch_prim.ir.draws import GLOBAL_GENERATORS
 from jaxtorch_prim.objects.kinds import GLOBAL_GENERATOR_OBJECTS
 from jaxtorch_prim.objects.walk import Walk
@@ -18,20 +17,21 @@ IMPURITY = "it draws from NumPy's or Python's global generator"
 
 
 @contextlib.contextmanager
-def kept(impurities: list[str], log: UndoLog) -> Iterator[None]:
-    """Adds to `impurities` if the code draws. The log shows, by the end, what it can reach.
+def kept(impurities: list[str], walks: Sequence[Walk], *, is_ahead: bool = True) -> Iterator[None]:
+    """Adds to `impurities` if the code draws. `walks` show, by the end, what it can reach.
 
     Another thread may be drawing too, and its draws must not be undone. So while there are other
-    threads, the code is taken to have drawn only if a generator is within its reach.
+    threads, the code is taken to have drawn only if a generator is within its reach. A run
+    that is not ahead of time is beside the user's own thread, and so undoes nothing.
     """
     before = states()
     try:
         yield
     finally:
-        is_alone = log.is_ahead and threading.active_count() == 1
-        if states() != before and (is_alone or any(map(_leads_to_a_generator, log.walks))):
+        is_alone = is_ahead and threading.active_count() == 1
+        if states() != before and (is_alone or any(map(_leads_to_a_generator, walks))):
             impurities.append(IMPURITY)
-            if log.is_ahead:
+            if is_ahead:
                 restore(before)
 
 

@@ -22,7 +22,7 @@ from jaxtorch_prim.guard.operator_guard import CAPTURED_WRITE, OperatorGuard, Te
 from jaxtorch_prim.ir import operator_table as table
 from jaxtorch_prim.ir.draws import Draw, SeededDraw
 from jaxtorch_prim.ir.graph import Graph, Node, Value, contents_digest, mark_literal
-from jaxtorch_prim.ir.kinds import Assume, AssumeShape, Outside, Require
+from jaxtorch_prim.ir.kinds import AssumeShape, Outside, Require
 from jaxtorch_prim.ir.operators import operator
 from jaxtorch_prim.ir.sizes import same_sizes, symbols_in
 from jaxtorch_prim.ir.spec import Spec
@@ -74,6 +74,7 @@ class Recorder(OperatorGuard):
         """`example` has real values for the inputs, which answer what `assumptions` do not."""
         super().__init__(device, facts)
         self._is_users_code = is_users_code
+        # Whether the graph may raise an error that the code would catch.
         self.is_provisional = False
         self.nodes: list[Node] = []
         # What a graph does not show: each Value that is detached, and each node under `no_grad`.
@@ -214,12 +215,7 @@ class Recorder(OperatorGuard):
     def check(self, op: Require, tensor: torch.Tensor) -> None:
         self.emit(op, [self.as_fake(tensor)], {}, lambda: None)
 
-    def assume(self, op: Assume, tensor: torch.Tensor) -> None:
-        self.is_provisional = True
-        self.check(op, tensor)
-
     def assume_shape(self, tensor: torch.Tensor, shape: Sequence[Any]) -> None:
-        self.is_provisional = True
         self.emit(AssumeShape(), [tensor, list(shape)], {}, lambda: None)
 
     def fake_of(self, constant: Value) -> torch.Tensor:

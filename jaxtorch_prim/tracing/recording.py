@@ -24,7 +24,7 @@ from jaxtorch_prim.guard.operator_guard import OperatorGuard, Tensors
 from jaxtorch_prim.guard.undo import UndoLog
 from jaxtorch_prim.ir.draws import GLOBAL_GENERATORS, Draw, finish_queued_work
 from jaxtorch_prim.ir.graph import Graph
-from jaxtorch_prim.ir.kinds import is_outside
+from jaxtorch_prim.ir.kinds import Assume, AssumeShape, is_outside
 from jaxtorch_prim.ir.pruning import pruned
 from jaxtorch_prim.ir.spec import Spec
 from jaxtorch_prim.objects import kinds
@@ -121,12 +121,13 @@ def continue_recording(recorder: Recorder, run: Run, inputs: Sequence[Spec]) -> 
         raise missing_key(needs_key[0].op)
     facts |= Facts(has_idle_draws=bool(_keyless_draws(recorded)))
     outputs, captured = (*map(Spec.of, graph.outputs),), (*recorder.captured.values(),)
+    assumes = any(isinstance(node.op, (Assume, AssumeShape)) for node in graph.nodes)
     return Trace(
         graph,
         outputs=outputs,
         facts=facts,
         assumptions=recorder.assumptions,
-        is_provisional=recorder.is_provisional or graph.is_varying,
+        is_provisional=recorder.is_provisional or graph.is_varying or assumes,
         captured=captured,
         changed=changed_paths(recorder),
         gradient_stops=_gradient_stops(recorder, recorded),
@@ -184,7 +185,7 @@ def leaving_no_mark(guard: OperatorGuard, impurities: list[str]) -> Iterator[Und
         quiet_fake_tensors(),
         uncompiled,
         _unoptimised_torchscript(),
-        global_generators.kept(impurities, log),
+        global_generators.kept(impurities, log.walks, is_ahead=log.is_ahead),
     ):
         try:
             log.redo()

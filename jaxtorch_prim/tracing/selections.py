@@ -28,7 +28,7 @@ def recorded(recorder: Any, op: OpOverload, args: Any, kwargs: dict[str, Any]) -
             # In a batch, this tells which rows have that size.
             claim = f"the size that is made at {sites.place()} is {count}"
             found = recorder.execute(torch.ops.aten.count_nonzero.default, args, {})
-            recorder.assume(Assume.that(claim, count), found)
+            recorder.check(Assume.that(claim, count), found)
     else:
         count = recorder.sizes.new_symbol()
     values = _results(op, args, kwargs, source, axis, count)

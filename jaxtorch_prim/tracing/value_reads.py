@@ -58,7 +58,7 @@ class Recording(Protocol):
 
     def execute(self, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any: ...
 
-    def assume(self, op: Assume, tensor: torch.Tensor) -> None: ...
+    def check(self, op: Assume, tensor: torch.Tensor) -> None: ...
 
 
 class ValueReads:
@@ -83,7 +83,8 @@ class ValueReads:
         if assumptions.has_symbols and op in table.SELECTIONS:
             return selections.recorded(recorder, op, args, kwargs)
         is_integer = op is READ_SCALAR and subscripts.holds_integers(args[0])
-        if is_integer and assumptions.has_symbols and assumptions.has_fallback:
+        may_vary = is_integer and assumptions.has_symbols and assumptions.has_fallback
+        if may_vary and sites.site() not in recorder.facts.fixed_sizes:
             symbol = recorder.sizes.new_symbol(is_size=False)
             recorder.sizes.define(symbol, op, recorder.value(args[0]))
             return torch.SymInt(SizeNode(recorder.sizes, symbol))
@@ -116,7 +117,7 @@ class ValueReads:
         else:
             same = recorder.execute(aten.eq.Tensor, pair, {})
         claim = f"the captured tensor that is read at {sites.place()} keeps its values"
-        recorder.assume(Assume.that(claim), same)
+        recorder.check(Assume.that(claim), same)
 
     def without_masks(self, recorder: Recording, source: Any, indices: Any) -> list[Any] | None:
         """Returns the indices, with the positions that each mask selects in its place."""
@@ -171,5 +172,5 @@ def _assumed(recorder: Recording, op: OpOverload, args: Any, kwargs: Any) -> Any
     if answer is None or is_flag != isinstance(answer, bool):
         return UNANSWERED
     claim = f"the {'condition' if is_flag else 'integer'} at {sites.place()} is {answer}"
-    recorder.assume(Assume.that(claim, answer), tensor)
+    recorder.check(Assume.that(claim, answer), tensor)
     return answer

@@ -2,6 +2,7 @@
 
 import inspect
 
+import jax
 import jax.numpy as jnp
 import pytest
 import torch
@@ -54,7 +55,7 @@ def test_assumptions_are_listed_with_their_lines():
         f"the condition at {place(guarded, 1)} is False",
         f"the integer at {place(guarded, 3)} is 7",
         f"the captured tensor that is read at {place(guarded, 3)} keeps its values",
-        "Any other call runs the Python.",
+        "Any other call records its own path, or runs the Python.",
     ]
 
 
@@ -85,3 +86,41 @@ def test_calls_with_weights():
     assert "v2: float32[4,3]):" in f.explain(g.apply, g.params(), x)
     with pytest.raises(TypeError, match="takes its parameters as a dict"):
         g.explain(g.apply, x)
+
+
+def test_a_transformed_function_names_each_program_and_how_it_runs():
+    f = make_primitive(lambda x: x.sin().sum(), name="wave")
+    text = f.explain(jax.vmap(jax.value_and_grad(f)), normal(5, 3))
+    assert section(text, "vmap(vjp(wave))") == [
+        "Backend: graph, because the code traces.",
+        "It is vectorised over 5 rows.",
+    ]
+    assert section(text, "vmap(forward(wave))")
+
+
+def test_a_transformed_function_that_runs_python_says_how_often():
+    f = make_primitive(lambda x: x.sin() * x.sum().item())
+    assert "Over 5 rows, the Python runs once for each row." in f.explain(jax.vmap(f), normal(5, 3))
+    assert "once for each point" in f.explain(jax.jacrev(f), normal(3))
+
+
+def test_a_gradient_without_a_graph_is_not_called_one():
+    def noisy(x):
+        y = x * 2
+        if y.requires_grad:
+            y.register_hook(lambda g: g * g.sum().item())
+        return y.sum()
+
+    f = make_primitive(noisy)
+    assert section(f.explain(normal(3)), "A gradient")[0].startswith("has no graph")
+    assert "Backend: eager" in f.explain(jax.grad(f), normal(3))
+
+
+def test_a_function_may_be_the_code_s_own_first_argument():
+    f = make_primitive(lambda activation, x: activation(x))
+    assert "aten.tanh" in f.explain(torch.tanh, normal(3))
+
+
+def test_a_function_that_never_calls_the_wrapper_is_an_error():
+    with pytest.raises(ValueError, match="makes no call of"):
+        make_primitive(torch.sin).explain(jnp.cos, normal(3))

@@ -47,7 +47,7 @@ def test_bad_options_are_named(target, options, error, message):
 def test_explain_gives_the_backend_the_reason_and_the_programs():
     text = make_primitive(torch.sin).explain(normal(3))
     assert text.startswith("Backend: graph") and "aten.sin" in text and "custom_call" in text
-    text = make_primitive(lambda x: x[x > 0].sum()).explain(normal(3))
+    text = make_primitive(lambda x: x * x.sum().item()).explain(normal(3))
     assert text.startswith("Backend: eager") and "depends on values" in text and __file__ in text
 
 

@@ -80,7 +80,7 @@ def test_rows_need_not_agree(rows):
         for _ in range(3):
             runs.clear()
             assert_close(step(jnp.stack(rows)), expected, 1e-4)
-        assert bool(runs) == (rows is not USUAL)
+        assert not runs
 
 
 @pytest.mark.parametrize("x", [USUAL[0], RARE[0]], ids=["usual", "rare"])
