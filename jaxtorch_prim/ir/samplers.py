@@ -15,7 +15,7 @@ import torch
 
 from jaxtorch_prim._compat.torch_operators import ASSERT_ON_DEVICE, OpOverload
 from jaxtorch_prim.ir import noise
-from jaxtorch_prim.ir.operator_table import Operators
+from jaxtorch_prim.ir.operator_table import DRAWN_ON_DEVICE, Operators
 from jaxtorch_prim.ir.operators import operator
 
 # An integer is the remainder of 64 random bits, which a wider range would make uneven.
@@ -61,7 +61,9 @@ class _Call:
             self.dtype = kwargs.get("dtype") or like.dtype
             self.device = kwargs.get("device") or like.device
         self._is_on_host = self.device.type == "cpu"
-        _require(self._is_on_host or self.device.type == "cuda")
+        # Where Triton cannot make such a draw, torch's one fused kernel takes its place.
+        is_for_gpu = self.device.type == "cuda" and op not in DRAWN_ON_DEVICE
+        _require(self._is_on_host or is_for_gpu)
         _require(kwargs.get("layout") in (None, torch.strided) and not kwargs.get("pin_memory"))
         # Such an overload draws into its last argument, which it may resize.
         _require("out" not in kwargs and "out0" not in kwargs)

@@ -75,7 +75,8 @@ def test_nested_maps_draw_for_all_keys_at_once(impl, torch_s_kernels):
     over_keys = jax.vmap(lambda x, key: f(x, rng=key), (None, 0))
     found = jax.jit(jax.vmap(over_keys, (0, None)))(xs, keys)
     assert_close(found, stacked([stacked([f(x, rng=key) for key in keys]) for x in xs]), 0, 0)
-    assert not torch_s_kernels
+    # On a GPU, torch's kernel draws float64.
+    assert not torch_s_kernels or jax.default_backend() == "gpu"
 
 
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="A GPU has a generator of its own.")
