@@ -14,6 +14,7 @@ else:
 
 ASSERT_ON_DEVICE = required("torch.ops:aten._assert_async.msg")
 CDIST_BACKWARD = required("torch.ops:aten._cdist_backward.default")
+EMBEDDING_BAG = required("torch.ops:aten._embedding_bag.default")
 CONJ_VIEW = required("torch.ops:aten._conj.default")
 CUDNN_FLATTEN = required("torch.ops:aten._cudnn_rnn_flatten_weight.default")
 CUDNN_RNN = required("torch.ops:aten._cudnn_rnn.default")

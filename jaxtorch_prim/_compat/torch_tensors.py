@@ -84,6 +84,12 @@ def unbatched(tensor: torch.Tensor) -> torch.Tensor:
     return tensor
 
 
+def sparse_values(tensor: torch.Tensor) -> torch.Tensor:
+    """The memory of a sparse tensor's values. `values()` refuses one that is not coalesced."""
+    with _without_python_dispatch():
+        return tensor.detach()._values() if tensor.is_sparse else tensor.detach().values()
+
+
 def mark_as_parameter(tensor: torch.Tensor) -> None:
     """Makes `isinstance(tensor, nn.Parameter)` true."""
     vars(tensor)["_is_param"] = True

@@ -2,7 +2,7 @@
 
 import contextvars
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import TypeVar
 
 import torch
@@ -22,6 +22,10 @@ class Facts:
     writes_arguments: bool = False
     # It writes operands into a tensor made from literals, so those cannot be computed ahead.
     writes_literals: bool = False
+    # It traces only if all that does not depend on its inputs is computed for real.
+    folds_constants: bool = False
+    # Where it then makes tensors that it writes inputs into, which have to be fake after all.
+    written_literals: frozenset[Hashable] = frozenset()
     # The buffers that it writes to in evaluation mode, and was not given as state.
     writes_buffers: frozenset[str] = frozenset()
     # `torch.vmap` fails on it.
@@ -50,6 +54,7 @@ class Facts:
     def __or__(self, other: "Facts") -> "Facts":
         either = {name: own or getattr(other, name) for name, own in vars(self).items()}
         either["writes_buffers"] = self.writes_buffers | other.writes_buffers
+        either["written_literals"] = self.written_literals | other.written_literals
         return Facts(**either)
 
 

@@ -55,6 +55,10 @@ RAISES_FOR_BAD_INPUT = Operators(
     remainder fmod div.Tensor_mode"""
 )
 MATRIX_PRODUCTS = Operators("mm addmm addmm_ bmm baddbmm baddbmm_ addbmm addbmm_")
+# Their last two arguments are the factors, one of which may be sparse. Any other is an addend.
+SPARSE_PRODUCTS = Operators(
+    "mm.default mv.default addmm.default addmv.default _sparse_addmm.default"
+)
 _SDPA = """_scaled_dot_product_flash_attention _scaled_dot_product_flash_attention_for_cpu
     _scaled_dot_product_efficient_attention _scaled_dot_product_cudnn_attention
     _scaled_dot_product_fused_attention_overrideable"""

@@ -10,7 +10,7 @@ from typing import Any, Protocol
 
 import torch
 
-from jaxtorch_prim._compat.torch_operators import CDIST_BACKWARD, TO_COPY, OpOverload
+from jaxtorch_prim._compat.torch_operators import CDIST_BACKWARD, EMBEDDING_BAG, TO_COPY, OpOverload
 from jaxtorch_prim.ir import operator_table as table
 from jaxtorch_prim.ir.graph import Node, Value
 from jaxtorch_prim.ir.operators import operator
@@ -90,6 +90,8 @@ def batched(graph: Batched, node: Node) -> Any:
                 graph.read(bias), graph.read(left).flatten(0, 1), graph.read(right)
             )
             return product.view(graph.size, *node.result.shape)
+    if node.op is EMBEDDING_BAG:
+        return _batched_tables(graph, node)
     if node.op in table.CPU_ATTENTION:
         return _batched_attention(graph, node)
     if node.op in table.GPU_ATTENTION or node.op in table.GPU_ATTENTION_BACKWARD:
@@ -112,6 +114,22 @@ def batched(graph: Batched, node: Node) -> Any:
 def _aligned(graph: Batched, value: Value, rank: int) -> torch.Tensor:
     """Its rows, with axes of size 1 in front of each row's own, up to that rank."""
     return graph.rows(value).reshape(graph.size, *(1,) * (rank - len(value.shape)), *value.shape)
+
+
+def _batched_tables(graph: Batched, node: Node) -> Any:
+    """Sums over the same rows of many tables, as a sparse product has, take one wide table."""
+    tables, *others = node.operands
+    if any(map(graph.is_batched, others)) or operator(node.op).argument(
+        "mode", node.args, node.kwargs
+    ):
+        return None
+    args, kwargs = map_leaves(graph.read, (node.args[1:], node.kwargs), Value)
+    wide = graph.rows(tables).transpose(0, 1).flatten(1).contiguous()
+    sums, *workspaces = node.op(wide, *args, **kwargs)
+    if any(x.shape != like.shape for x, like in zip(workspaces, node.result[1:], strict=True)):
+        return None
+    sums = sums.unflatten(1, (graph.size, tables.shape[1])).transpose(0, 1)
+    return [sums, *(x.expand(graph.size, *x.shape) for x in workspaces)]
 
 
 def _batched_lu_solve(graph: Batched, node: Node) -> torch.Tensor:

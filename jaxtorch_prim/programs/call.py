@@ -31,6 +31,7 @@ from jaxtorch_prim.programs.origin import Origin
 from jaxtorch_prim.programs.program import Derived, Indices, Program, Widened
 from jaxtorch_prim.programs.state import Buffer, check_still_constant, without_derivative
 from jaxtorch_prim.programs.vmap import Vmap
+from jaxtorch_prim.tracing.quirks import folding
 from jaxtorch_prim.tracing.recording import record
 from jaxtorch_prim.tracing.trace import Assumptions, Trace
 from jaxtorch_prim.tracing.trial import Example, Tried, raises_if_flipped, try_out
@@ -167,7 +168,13 @@ class Call(DerivedByAutograd):
             if self._outputs_known:
                 return trace
             raise
-        return self._assuming(tried, device_type) if may_assume else tried.trace
+        trace = self._assuming(tried, device_type) if may_assume else tried.trace
+        if self.origin.options.backend.runs_graphs and folding.may_help(trace):
+            facts = dataclasses.replace(trace.facts, folds_constants=True, writes_literals=False)
+            plain = dataclasses.replace(tried.trace, facts=facts)
+            folded = self._assuming(tried._replace(trace=plain), device_type)
+            return folded if folded.graph else trace
+        return trace
 
     def records_the_same_graph(self) -> bool:
         """Records the code again. It is true too for a call that runs the Python every time."""

@@ -28,7 +28,7 @@ from jaxtorch_prim.ir.spec import Spec
 from jaxtorch_prim.ir.trees import leaves, map_leaves
 from jaxtorch_prim.ir.verify import graph_pass
 from jaxtorch_prim.tracing import literals, result_types, sites, value_reads
-from jaxtorch_prim.tracing.quirks import relayouts, subscripts, workspaces
+from jaxtorch_prim.tracing.quirks import folding, relayouts, sparse, subscripts, workspaces
 from jaxtorch_prim.tracing.quirks.one_hot import OneHotSpotter
 from jaxtorch_prim.tracing.trace import NO_ASSUMPTIONS, Assumptions
 from jaxtorch_prim.tracing.traced_tensors import (
@@ -75,6 +75,7 @@ class Recorder(OperatorGuard):
         # Once the code has seeded torch: the real generator's state, and the graph's.
         self._own_seed: tuple[torch.Tensor, torch.Tensor] | None = None
         self._one_hot = OneHotSpotter()
+        self._folder = folding.Folder()
         self._subscripts = subscripts.Subscripts()
         self._relayouts = relayouts.Relayouts()
         self._indexed_device = _with_index(device)
@@ -193,6 +194,10 @@ class Recorder(OperatorGuard):
         """Allowed for now: only a draw that survives pruning needs a key."""
 
     def draw_from_own_seed(self, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
+        if self.facts.folds_constants and self._own_seed is None:
+            drawn = self._folder.run(self, op, args, kwargs, super().draw_from_own_seed)
+            if drawn is not folding.NOT_FOLDED:
+                return drawn
         info, state = operator(op), torch.get_rng_state()
         seeded = torch.Generator().manual_seed(torch.initial_seed()).get_state()
         is_new = torch.equal(state, seeded)
@@ -233,6 +238,12 @@ class Recorder(OperatorGuard):
         is_all_real = len(real) == len(tensors) and not is_draw
         if base.namespace == "profiler" or (is_all_real and self._is_foldable(base, args, kwargs)):
             return super().execute(base, args, kwargs)
+        if self.facts.folds_constants and not is_draw:
+            result = self._folder.run(self, base, args, kwargs, super().execute)
+            if result is not folding.NOT_FOLDED:
+                return result
+            if any(map(sparse.is_sparse, real)):
+                return sparse.product(self, base, args, kwargs, self._folder.literal)
         if base is _LIFT_FRESH:
             return self.execute(aten.clone.default, args, {})
         if self._is_users_code and value_reads.may_be_caught(base):
@@ -245,7 +256,7 @@ class Recorder(OperatorGuard):
             changed.append(args[0])
         if real:
             if not all(isinstance(tensor, TracedTensor) for tensor in changed):
-                raise self._cannot_change_real_tensor()
+                raise self._cannot_change_real_tensor(changed)
             args, kwargs = map_leaves(self.as_fake, (args, kwargs), torch.Tensor)
             tensors = leaves((args, kwargs), torch.Tensor)
         if base is _IS_SET_TO:
@@ -368,14 +379,19 @@ class Recorder(OperatorGuard):
         return literal.shape == kept.shape and contents_digest(literal) == contents_digest(kept)
 
     def _is_foldable(self, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> bool:
+        tensors = leaves((args, kwargs), torch.Tensor)
         return (
-            not self.facts.writes_literals
+            not (self.facts.writes_literals or self.facts.folds_constants)
             and op not in table.UNINITIALISED
-            and all(map(self.owns, leaves((args, kwargs), torch.Tensor)))
+            and all(map(self.owns, tensors))
+            # A sparse tensor has no storage to show whose it is.
+            and (op in table.IDENTITIES or not any(map(sparse.is_sparse, tensors)))
             and not symbols_in((args, kwargs))
         )
 
-    def _cannot_change_real_tensor(self) -> Exception:
+    def _cannot_change_real_tensor(self, written: Tensors) -> Exception:
+        if self.facts.folds_constants:
+            return self._folder.cannot_write(self, written)
         if self.facts.writes_literals:
             return self.stop(TracingError("it changes a tensor that it did not create"))
         return self.discover(writes_literals=True)

@@ -93,15 +93,8 @@ class ValueReads:
         self._pinned.add(source)
         with no_dispatch_modes():
             seen = self.known[source].clone()
-            has_nan = bool(seen.isnan().any())
         recorder.adopt([seen])
-        pair = recorder.fake_of(source), seen
-        if has_nan:
-            same = recorder.execute(aten.isclose.default, (*pair, 0.0, 0.0, True), {})
-        else:
-            same = recorder.execute(aten.eq.Tensor, pair, {})
-        claim = f"the captured tensor that is read at {sites.place()} keeps its values"
-        recorder.assume(Assume(_BROKEN.format(claim), True, claim), same)
+        pin(recorder, recorder.fake_of(source), seen)
 
     def _indexed(self, recorder: Recording, source: torch.Tensor, indices: Any) -> Any:
         """Replaces masks that are constants by the positions that they select."""
@@ -122,6 +115,19 @@ _BROKEN = (
     "The graph holds only if {}, and in this call that is false. backend='auto' runs the Python "
     "for such a call, and gives PyTorch's own result or error."
 )
+
+
+def pin(recorder: Recording, captured: torch.Tensor, seen: torch.Tensor) -> None:
+    """Has the graph check that a captured tensor still equals this literal."""
+    with no_dispatch_modes():
+        has_nan = bool(seen.isnan().any())
+    pair = captured, seen
+    if has_nan:
+        same = recorder.execute(aten.isclose.default, (*pair, 0.0, 0.0, True), {})
+    else:
+        same = recorder.execute(aten.eq.Tensor, pair, {})
+    claim = f"the captured tensor that is read at {sites.place()} keeps its values"
+    recorder.assume(Assume(_BROKEN.format(claim), True, claim), same)
 
 
 def _assumed(recorder: Recording, op: OpOverload, args: Any, kwargs: Any) -> Any:
