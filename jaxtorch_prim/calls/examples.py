@@ -1,6 +1,6 @@
 """Real values for a call's trial run: the call's own arrays, `example_args` and the weights."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -13,6 +13,9 @@ from jaxtorch_prim.modules import weights
 from jaxtorch_prim.programs.origin import CallLayout
 from jaxtorch_prim.pytrees.skeleton import Path
 from jaxtorch_prim.tracing.trial import Example
+
+# Gives one axis of a tensor another size.
+_Resize = Callable[[torch.Tensor, int, int], torch.Tensor]
 
 
 class Examples:
@@ -31,9 +34,10 @@ class Examples:
         # Processes hold different values, and must all trace the same program.
         self._arrays = [*arrays.values()] if jax.process_count() == 1 else []
         found = [given.get(path) for path in arrays]
-        pairs = zip(found, inputs, strict=True)
-        fits = all(x is None or tuple(x.shape) == spec.shape for x, spec in pairs)
-        self._given = found if given and fits else []
+        pairs = [(x, spec) for x, spec in zip(found, inputs, strict=True) if x is not None]
+        self._is_resized = any(tuple(x.shape) != spec.shape for x, spec in pairs)
+        can_resize = all(_can_resize(x.shape, spec.shape) for x, spec in pairs)
+        self._given = found if given and can_resize else []
 
     def forget_arrays(self) -> None:
         """Lets go of the call's own arrays, which may be large, donated or tracers."""
@@ -41,29 +45,68 @@ class Examples:
 
     def has_arguments(self) -> bool:
         """Whether there is a real value for every argument."""
-        first = self._layout.first_argument
-        return any(all(x is not None for x in found[first:]) for found in self._sets())
+        first, given = self._layout.first_argument, [] if self._is_resized else self._given
+        return any(all(x is not None for x in found[first:]) for found in self._sets(given))
 
     def __call__(self) -> list[Example]:
         with jax.transfer_guard("allow"):
-            return [
-                [None if x is None else as_tensor(x, "An example") for x in found]
-                for found in self._sets()
-            ]
+            sets = [self._tensors(found, _stretched) for found in self._sets(self._given)]
+            if self._is_resized and self._given:
+                sets.append(self._tensors(self._sets(self._given)[-1], _repeated))
+                # For code that rejects both, the module's own weights are still real.
+                sets += (self._tensors(found, _repeated) for found in self._sets([])[-1:])
+        return sets
 
-    def _sets(self) -> list[list[Any]]:
+    def _tensors(self, found: Sequence[Any], resize: _Resize) -> Example:
+        tensors = []
+        for array, spec in zip(found, self._inputs, strict=True):
+            tensor = None if array is None else as_tensor(array, "An example")
+            for axis, size in enumerate(spec.shape):
+                if tensor is not None and tensor.shape[axis] != size:
+                    tensor = resize(tensor.detach(), axis, size)
+            tensors.append(tensor)
+        return tensors
+
+    def _sets(self, given: Sequence[Any]) -> list[list[Any]]:
         """The likeliest values come first. Each set takes what it lacks from the next."""
         slots = () if self._module is None else weights.slots(self._module)
         own = {slot.name: slot.tensor for slot in slots if not slot.tensor.is_meta}
         base = [own.get(name) for name in self._layout.weight_names]
         base = [x if _fits(x, spec) else None for x, spec in zip(base, self._inputs, strict=False)]
         base += [None] * (len(self._inputs) - len(base))
-        sets = [base] if any(x is not None for x in base) and not self._given else []
-        for source in (self._given, [*map(_concrete, self._arrays)]):
+        sets = [base] if any(x is not None for x in base) and not given else []
+        for source in (given, [*map(_concrete, self._arrays)]):
             if any(x is not None for x in source):
                 base = [old if new is None else new for old, new in zip(base, source, strict=True)]
                 sets.insert(0, base)
         return sets
+
+
+def _can_resize(old: Sequence[int], new: Sequence[int]) -> bool:
+    return len(old) == len(new) and all(a > 0 or b == 0 for a, b in zip(old, new, strict=True))
+
+
+def _stretched(tensor: torch.Tensor, axis: int, size: int) -> torch.Tensor:
+    """Keeps each end once, as a sequence needs its start and end tokens, and keeps the order.
+
+    Floats are interpolated, so that points which were distinct stay so.
+    """
+    last = tensor.shape[axis] - 1
+    places = torch.linspace(0, last, size, dtype=torch.float64, device=tensor.device)
+    if not (tensor.is_floating_point() or tensor.is_complex()):
+        nearest = places.round().long()
+        if last >= 2:
+            nearest[1:-1].clamp_(1, last - 1)
+        return tensor.index_select(axis, nearest)
+    below, above = (tensor.index_select(axis, i.long()) for i in (places.floor(), places.ceil()))
+    shares = places.frac().view(-1, *[1] * (tensor.ndim - 1 - axis)).to(tensor.dtype)
+    # An additive mask holds infinities, between which there is nothing.
+    return torch.where(below.isfinite() & above.isfinite(), below.lerp(above, shares), below)
+
+
+def _repeated(tensor: torch.Tensor, axis: int, size: int) -> torch.Tensor:
+    """Cuts it short or starts it again, which keeps every entry valid, as a one-hot row must be."""
+    return tensor.index_select(axis, torch.arange(size, device=tensor.device) % tensor.shape[axis])
 
 
 def _fits(tensor: torch.Tensor | None, spec: Spec) -> bool:

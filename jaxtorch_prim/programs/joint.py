@@ -19,6 +19,7 @@ from jaxtorch_prim.ir.pruning import pruned
 from jaxtorch_prim.passes import comparing, cutting
 from jaxtorch_prim.programs.derivatives import Derivative, check_unchanged
 from jaxtorch_prim.programs.program import Indices, Program, pick
+from jaxtorch_prim.tracing.quirks.sparse import is_sparse
 from jaxtorch_prim.tracing.recorder import Recorder
 from jaxtorch_prim.tracing.recording import continue_recording
 from jaxtorch_prim.tracing.trace import Trace
@@ -129,8 +130,10 @@ def _record_forward(call: Program, wrt: Indices) -> _Tape:
         saved: list[torch.Tensor] = []
 
         def pack(tensor: torch.Tensor) -> tuple[torch.Tensor, int]:
-            saved.append(tensor.detach())
-            return saved[-1], write_count(tensor)
+            alias = tensor.detach()
+            if not is_sparse(alias):  # That is a constant, and so no residual.
+                saved.append(alias)
+            return alias, write_count(tensor)
 
         def run(recorder: Recorder, tensors: Tensors) -> Tensors:
             primals.extend(tracked(recorder, tensors, wrt))

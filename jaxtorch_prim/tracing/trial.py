@@ -103,8 +103,7 @@ def try_out(
     errors[0].add_note(
         f"This was raised while jaxtorch_prim ran '{name}' once, to find the shapes of its "
         "results. Under a JAX transformation, that run is on made-up values. If the values are the "
-        "cause, give make_primitive example_args=, for positional arguments of this call's shapes, "
-        "or out_shapes=."
+        "cause, give make_primitive example_args=, best of this call's shapes, or out_shapes=."
     )
     raise errors[0]
 
