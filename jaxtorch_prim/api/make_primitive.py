@@ -63,7 +63,7 @@ def make_primitive(  # type: ignore[misc]
         out_shapes: A pytree of `jax.ShapeDtypeStruct`, or a function from the arguments' structs
             to one. The code then never runs on made-up arguments.
         example_args: Real positional arguments, for code that reads values and rejects made-up
-            ones. They serve the calls that have their shapes, and are never pickled.
+            ones. They are resized for calls of other shapes, and are never pickled.
         has_side_effect: Runs the Python exactly once a call (once a row under `vmap`), and never
             while tracing. It may write to the module and to captured tensors, and has no
             derivative. Calls are ordered only by their data. Needs `out_shapes`, which may be `()`.
