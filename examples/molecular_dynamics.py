@@ -70,7 +70,8 @@ def frequencies(energy, positions):
 
 
 def main():
-    energy = make_primitive(argon_potential(), method=energy_of)
+    device = "cuda" if jax.default_backend() == "gpu" else "cpu"
+    energy = make_primitive(argon_potential().to(device), method=energy_of)
     starts = jax.vmap(lambda seed: cluster(seed=seed))(jnp.arange(32))
     ends, totals = jax.jit(jax.vmap(lambda start: simulate(energy, start, 500)))(starts)
     drift = jnp.ptp(totals, axis=1).max()

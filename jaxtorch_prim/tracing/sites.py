@@ -8,6 +8,8 @@ import types
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
+import torch
+
 from jaxtorch_prim.guard.interrupts import LIBRARIES
 
 _PACKAGE = LIBRARIES[1]
@@ -32,6 +34,12 @@ def place() -> str:
     frames = list(_frames())
     own = [frame for frame in frames if not frame.f_code.co_filename.startswith(LIBRARIES)]
     return next((f"{f.f_code.co_filename}:{f.f_lineno}" for f in own or frames), "the call itself")
+
+
+def is_broadcasting() -> bool:
+    """Whether the innermost function is the one of torch's that broadcasts tensors."""
+    frame = next(_frames(), None)
+    return frame is not None and frame.f_code is torch.broadcast_tensors.__code__
 
 
 def is_inside_try(depth: int | None = None) -> bool:

@@ -109,15 +109,8 @@ class ValueReads:
         self._pinned.add(source)
         with no_dispatch_modes():
             seen = self.known[source].clone()
-            has_nan = bool(seen.isnan().any())
         recorder.adopt([seen])
-        pair = recorder.fake_of(source), seen
-        if has_nan:
-            same = recorder.execute(aten.isclose.default, (*pair, 0.0, 0.0, True), {})
-        else:
-            same = recorder.execute(aten.eq.Tensor, pair, {})
-        claim = f"the captured tensor that is read at {sites.place()} keeps its values"
-        recorder.check(Assume.that(claim), same)
+        pin(recorder, recorder.fake_of(source), seen)
 
     def without_masks(self, recorder: Recording, source: Any, indices: Any) -> list[Any] | None:
         """Returns the indices, with the positions that each mask selects in its place."""
@@ -156,6 +149,19 @@ def _broadcast(recorder: Recording, *tensors: Any) -> list[torch.Tensor]:
         t if t.tensor_type.shape == shape else recorder.execute(aten.expand.default, (t, shape), {})
         for t in tensors
     ]
+
+
+def pin(recorder: Recording, captured: torch.Tensor, seen: torch.Tensor) -> None:
+    """Has the graph check that a captured tensor still equals this literal."""
+    with no_dispatch_modes():
+        has_nan = bool(seen.isnan().any())
+    pair = captured, seen
+    if has_nan:
+        same = recorder.execute(aten.isclose.default, (*pair, 0.0, 0.0, True), {})
+    else:
+        same = recorder.execute(aten.eq.Tensor, pair, {})
+    claim = f"the captured tensor that is read at {sites.place()} keeps its values"
+    recorder.check(Assume.that(claim), same)
 
 
 def _assumed(recorder: Recording, op: OpOverload, args: Any, kwargs: Any) -> Any:

@@ -102,6 +102,10 @@ class VaryingSizes:
             # In our own code torch asks only to take a shortcut, which is never needed.
             if not self._is_users_code and (usual := for_most_sizes(number)) is not None:
                 return usual
+            if sites.is_broadcasting() and number.text.startswith("eq("):
+                # It asks whether a size is 1, and otherwise needs it to equal the other operand's.
+                is_one = number.on(dict.fromkeys(number.symbols, 1)) and len(number.symbols) == 1
+                return False if is_one else self.expect(number)
             answer = self._recorder.answers.condition(number, self._symbols(number))
             if answer is None:
                 raise self._recorder.cannot_answer(TracingError(_branch_on_size()))

@@ -58,7 +58,8 @@ def test_a_shared_weight_gets_the_sum_over_all_groups():
     f = make_primitive(model)
     step = jax.jit(jax.value_and_grad(lambda p: (jax.vmap(f.apply, (None, 0))(p, rows) ** 2).sum()))
     loss = sum(model(tensor(row)) ** 2 for row in rows)
-    expected = dict(torch.autograd.grad(loss, dict(model.named_parameters())))
+    loss.backward()
+    expected = {name: weight.grad for name, weight in model.named_parameters()}
     for _ in range(3):
         value, found = step(f.params())
         assert_close((value, dict(found)), (loss, expected), 1e-4, 1e-5)
@@ -186,6 +187,18 @@ def test_a_call_that_records_leaves_the_user_s_own_draws_alone():
     for _ in found:
         elsewhere(None)
     assert len(found) > 1 and found == drawn
+
+
+def test_a_path_is_not_recorded_with_a_class_attribute_that_has_changed():
+    class Settings:
+        gain = 2.0
+
+    f = jax.jit(make_primitive(lambda x: (x if x[0] > 0 else x.sin()) * Settings.gain))
+    assert f(jnp.ones(1)) == 2
+    Settings.gain = 3.0
+    assert f(jnp.ones(1)) == 2
+    with pytest.raises(AT_ANY_TIME, match=r"'Settings.gain' has changed"):
+        f(-jnp.ones(1)).block_until_ready()
 
 
 def test_a_rare_branch_that_draws_from_numpy_is_not_frozen():

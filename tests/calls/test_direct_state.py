@@ -153,7 +153,7 @@ ARGS = types.SimpleNamespace(scale=2.0, shift=None, epoch=0)
 
 class ReadsArgs(nn.Module):
     def forward(self, x):
-        return x[x > 1].sum() * ARGS.scale + (ARGS.shift or 0)
+        return x.new_tensor(x[x > 1].sum().item()) * ARGS.scale + (ARGS.shift or 0)
 
 
 @pytest.mark.parametrize("setting", ["scale", "shift"])

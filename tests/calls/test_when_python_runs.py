@@ -252,7 +252,7 @@ def helper(x):
     return x * gain
 
 def masked(x):
-    return helper(x[x > 0].sum()) + settings["shift"]
+    return helper(x.new_tensor(x.sum().item())) + settings["shift"]
 """
 
 
@@ -269,7 +269,7 @@ def test_eager_code_in_a_compiled_caller_names_a_class_attribute_that_has_change
     class Settings:
         gain = 2.0
 
-    f = make_primitive(lambda x: x[x > 0].sum() * Settings.gain)
+    f = make_primitive(lambda x: x.new_tensor(x.sum().item()) * Settings.gain)
     compiled = jax.jit(f)
     assert compiled(X) == 12
     Settings.gain = 3.0

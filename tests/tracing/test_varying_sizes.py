@@ -154,7 +154,9 @@ def test_the_weights_gradient_of_a_loss_on_forces():
 
     forces = by_rows(lambda x: jacobian(model, x, create_graph=True), rows)
     named = dict(model.named_parameters())
-    expected = torch.autograd.grad(forces.square().sum(), named)
+    expected = zip(
+        named, torch.autograd.grad(forces.square().sum(), [*named.values()]), strict=True
+    )
     assert_close(dict(jax.jit(jax.grad(loss))(f.params())), dict(expected), 1e-4, 1e-4)
     assert "loop" not in f.explain(jax.grad(loss), f.params())
 
@@ -192,7 +194,9 @@ def test_a_size_behaves_as_a_plain_integer_does(use):
 
 
 def test_torchscript_gets_true_sizes():
-    unit = torch.jit.CompilationUnit("def scale(x):\n    return x.view(x.shape[0], 1) * x.shape[0]")
+    unit = torch.jit.CompilationUnit(
+        "def scale(x):\n    return x.view(x.shape[0], 1) * x.shape[0]\n"
+    )
     function = lambda x: unit.scale(x[x > 0]).sum()  # noqa: E731
     rows = normal(6, 5)
     assert_close(jax.vmap(make_primitive(function))(rows), by_rows(function, rows))

@@ -37,7 +37,9 @@ def _joined_index(
     def along_axis(vector: torch.Tensor) -> torch.Tensor:
         return vector[(..., *[None] * (rank - axis - 1))]
 
-    given = local = ragged.aligned(index, *where)
+    given = local = (
+        ragged.aligned(index, *where) if ragged.is_ragged(count) else ragged.joined(index, axis)
+    )
     # Broadcast indices stay so, which the scatter kernels are quicker for.
     for own in (i for i, step in enumerate(index.strides) if step == 0 and ragged.axes(index)):
         local = local if own == ragged.axis(index) else local.narrow(own, 0, 1)
@@ -80,6 +82,16 @@ def _index(ragged: Ragged, node: Node) -> Any:
     axes = [axis for axis, index in enumerate(indices) if index is not None]
     need(all(indices[axis].dtype in (torch.int64, torch.int32) for axis in axes))
     own, is_read = ragged.axis(source), node.name == "index"
+    if axes == [own] and len(indices[own].shape) == 1 and not ragged.axes(indices[own]):
+        # As many indices in each row, into rows of different sizes.
+        where = 1, 0, indices[own].shape[0]
+        index = _joined_index(ragged, indices[own], source.shape[own], where, wraps=True)
+        whole = ragged.batch.read(source)
+        if is_read:
+            return ragged.unjoined(whole.index_select(own, index), node.result, own)
+        need(adds_whole_slices(node, own))
+        add = whole.index_add_ if node.writes else whole.index_add
+        return add(own, index, ragged.joined(node.args[2], own))
     if not any(ragged.batch.is_batched(indices[axis]) for axis in axes):
         need(own is not None and own not in axes)
         need(is_read or ragged.axes(node.args[2]) or not node.args[2].shape)
@@ -114,18 +126,23 @@ def _along_dim(ragged: Ragged, node: Node) -> Any:
     source, index = node.args[0], argument(node, "index")
     (axis,) = working_axes(node, len(source.shape))
     is_read = node.name in ("index_select", "gather")
-    where = _placed(ragged, [index])
-    need(where[1] == (0 if node.name.startswith("index") else axis) and source.shape)
+    is_vector = node.name.startswith("index")
+    own = 0 if is_vector else axis
+    need(source.shape and index.shape and len(tensors_of(node)) == len(node.operands))
+    need(ragged.axis(index) in (own, None))
     if is_read and not ragged.batch.is_batched(source):
         return unchanged(ragged, node)
     others = tensors_of(node)[2:]
-    need(all(ragged.axis(value) == axis for value in others))
-    need(node.name.startswith("index") or all(v.shape[axis] == where[2] for v in others))
-    need(len(tensors_of(node)) == len(node.operands))
+    need(is_vector or all(value.shape[axis] == index.shape[axis] for value in others))
+    where = len(index.shape), own, index.shape[own]
     joined_index = _joined_index(ragged, index, source.shape[axis], where, wraps=False)
-    rest = map_leaves(ragged.batch.read, node.args[3:], Value)
+    rest = map_leaves(lambda value: ragged.joined(value, axis), node.args[3:], Value)
     result = node.op(ragged.joined(source, axis), axis, joined_index, *rest, **node.kwargs)
-    return result if is_read else _updated(ragged, node, result, axis)
+    return (
+        ragged.unjoined(result, node.result, axis)
+        if is_read
+        else _updated(ragged, node, result, axis)
+    )
 
 
 @rule("embedding.default")

@@ -67,5 +67,5 @@ def test_a_selected_element_still_fails_its_check():
     ],
 )
 def test_code_that_needs_the_selection_s_order_is_refused(function):
-    with pytest.raises(Exception, match="a shape depends on values.*no form of fixed size"):
+    with pytest.raises(Exception, match=r"a shape depends on values.*no form of fixed size"):
         make_primitive(function, backend="xla")(jnp.array([1.0, -1]))
