@@ -75,9 +75,7 @@ def main():
     starts = jax.vmap(lambda seed: cluster(seed=seed))(jnp.arange(32))
     ends, totals = jax.jit(jax.vmap(lambda start: simulate(energy, start, 500)))(starts)
     drift = jnp.ptp(totals, axis=1).max()
-    print(
-        f"{len(starts)} replicas of {starts.shape[1]} atoms: energy drifts by at most {drift:.1e}"
-    )
+    print(f"In each of {len(starts)} replicas, the total energy stayed within {drift:.1e} hartree.")
 
     minimum = jax.jit(lambda end: relax(energy, end))(ends[0])
     modes = jax.jit(lambda positions: frequencies(energy, positions))(minimum)[6:]

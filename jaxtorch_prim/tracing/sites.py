@@ -8,11 +8,10 @@ import types
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
-import torch
-
 from jaxtorch_prim.guard.interrupts import LIBRARIES
 
 _PACKAGE = LIBRARIES[1]
+_BROADCASTS = "broadcast_tensors", "_validate_sample"
 _BARE_EXCEPT = "PUSH_EXC_INFO", "POP_TOP"
 
 
@@ -37,9 +36,11 @@ def place() -> str:
 
 
 def is_broadcasting() -> bool:
-    """Whether the innermost function is the one of torch's that broadcasts tensors."""
-    frame = next(_frames(), None)
-    return frame is not None and frame.f_code is torch.broadcast_tensors.__code__
+    """Whether the innermost function is one of torch's that only see if shapes broadcast."""
+    code = next((frame.f_code for frame in _frames()), None)
+    return (
+        code is not None and code.co_name in _BROADCASTS and code.co_filename.startswith(LIBRARIES)
+    )
 
 
 def is_inside_try(depth: int | None = None) -> bool:

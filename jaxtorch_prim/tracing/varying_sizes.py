@@ -102,10 +102,8 @@ class VaryingSizes:
             # In our own code torch asks only to take a shortcut, which is never needed.
             if not self._is_users_code and (usual := for_most_sizes(number)) is not None:
                 return usual
-            if sites.is_broadcasting() and number.text.startswith("eq("):
-                # It asks whether a size is 1, and otherwise needs it to equal the other operand's.
-                is_one = number.on(dict.fromkeys(number.symbols, 1)) and len(number.symbols) == 1
-                return False if is_one else self.expect(number)
+            if number.text.startswith(("eq(", "is_not(eq(")) and sites.is_broadcasting():
+                return self._broadcast(number)
             answer = self._recorder.answers.condition(number, self._symbols(number))
             if answer is None:
                 raise self._recorder.cannot_answer(TracingError(_branch_on_size()))
@@ -114,6 +112,14 @@ class VaryingSizes:
             # Tensors have that size already, so only a new recording can give them a plain one.
             raise self._recorder.discover(fixed_sizes=frozenset(map(self.sites.get, fixed)))
         return number.on({name: self._fix(name) for name in number.symbols})
+
+    def _broadcast(self, condition: Formula) -> bool:
+        """Torch asks whether a size is 1, and otherwise needs it to equal another. That is enough."""
+        asks_if_equal = condition.text.startswith("eq(")
+        is_one = condition.on(dict.fromkeys(condition.symbols, 1)) == asks_if_equal
+        if is_one and len(condition.symbols) == 1:
+            return not asks_if_equal
+        return self._settle(condition, asks_if_equal)
 
     def expect(self, condition: Any) -> bool:
         condition = self.known(condition)

@@ -95,7 +95,7 @@ def test_a_transformed_function_names_each_program_and_how_it_runs():
         "Backend: graph, because the code traces.",
         "It is vectorised over 5 rows.",
     ]
-    assert section(text, "vmap(forward(wave))")
+    assert section(text, "vmap(wave)")
 
 
 def test_a_transformed_function_that_runs_python_says_how_often():
