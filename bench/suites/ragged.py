@@ -48,10 +48,10 @@ def _case(
     return Case(name, contenders, calls=_BATCHES, targets=targets, tolerance=1e-3)
 
 
-def _gradient(function: Function, **options: bool) -> Function:
+def _gradient(function: Function) -> Function:
     def gradient(x: torch.Tensor) -> torch.Tensor:
         x = x.detach().requires_grad_()
-        return torch.autograd.grad(function(x).sum(), x, **options)[0]
+        return torch.autograd.grad(function(x).sum(), x)[0]
 
     return gradient
 

@@ -113,7 +113,7 @@ def _questions(program: Program) -> dict[str, Question]:
         t.unbind() if maps else [t] * len(rows)
         for t, maps in zip([*leaves, *stacks[2:]], mapped, strict=True)
     ]
-    total = sum(map(loss, zip(*columns, strict=True)))
+    total = torch.stack([*map(loss, zip(*columns, strict=True))]).sum()
     expected = [total.detach(), *torch.autograd.grad(total, leaves)]
     matrix = torch.autograd.functional.hessian(lambda x: loss([x, *rows[0][1:]]), rows[0][0])
     return questions | {

@@ -23,7 +23,8 @@ def programs_of(function: Callable[..., Any], args: Any, kwargs: Any) -> list[Pr
     arrays = {i: x for i, x in enumerate(leaves) if isinstance(x, (jax.Array, np.ndarray))}
 
     def on_arrays(given: dict[int, Any]) -> Any:
-        own_args, own_kwargs = tree.unflatten([given.get(*pair) for pair in enumerate(leaves)])
+        own_leaves = [given.get(*pair) for pair in enumerate(leaves)]
+        own_args, own_kwargs = jax.tree.unflatten(tree, own_leaves)
         return function(*own_args, **own_kwargs)
 
     with lowered_programs() as programs:

@@ -70,9 +70,9 @@ def paths_of(program: Program, device_type: str) -> Paths:
 class Part(NamedTuple):
     """What one run of a graph has computed."""
 
-    # The rows that it was given, of which the first `count` are wanted. None stands for all.
+    # The rows that it was given, of which the first few are `wanted`. None stands for all.
     rows: list[int] | None
-    count: int
+    wanted: int
     results: Tensors
     # The graph, and those of its values that a backward pass has asked for.
     runnable: "Runnable | None" = None
@@ -203,7 +203,7 @@ class Dispatcher:
     def _run_rows(self, program: Vmap, operands: Tensors, forward: list[Part]) -> list[Part] | None:
         parts: list[Part] = []
         # The forward pass has found which rows go together.
-        groups = [part.rows[: part.count] for part in forward if part.rows is not None]
+        groups = [part.rows[: part.wanted] for part in forward if part.rows is not None]
         for rows in groups or [list(range(program.size))]:
             tried: set[Trace] = set()
             while rows:
@@ -233,7 +233,8 @@ class Dispatcher:
         parts: list[Part],
     ) -> list[int]:
         """Adds to `parts`, and returns the rows that take another path."""
-        others, pending = [], _batches(program, rows)
+        others: list[int] = []
+        pending = _batches(program, rows)
         while pending:
             batch, count = pending.pop()
             given = operands if batch is None else _taken(program, operands, batch)
@@ -263,14 +264,14 @@ class Dispatcher:
         program = self._program
         if not isinstance(program, Vmap) or (len(parts) == 1 and parts[0].rows is None):
             return parts[0].results
-        rows = [row for part in parts for row in (part.rows or ())[: part.count]]
+        rows = [row for part in parts for row in (part.rows or ())[: part.wanted]]
         order = torch.tensor(rows, device=self._device).argsort()
         results = []
         for n, position in enumerate(self._outputs):
             if position in program.summed:
                 results.append(torch.stack([part.results[n] for part in parts]).sum(0))
             else:
-                pieces = [part.results[n][: part.count] for part in parts]
+                pieces = [part.results[n][: part.wanted] for part in parts]
                 results.append(torch.cat(pieces).index_select(0, order))
         return results
 

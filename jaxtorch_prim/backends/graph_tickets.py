@@ -48,7 +48,7 @@ class GraphTickets:
         self._has_the_same_rows = isinstance(program, Vmap) and self._position in program.batched
 
     def issue(self, parts: list[Part]) -> torch.Tensor:
-        parts = [Part(p.rows, p.count, (), p.runnable, p.kept) for p in parts]
+        parts = [Part(p.rows, p.wanted, (), p.runnable, p.kept) for p in parts]
         number = self._table.put(_Kept(parts, self._shape, self._device))
         return torch.add(self._without_number, self._one, alpha=number)
 

@@ -12,6 +12,7 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
+_OPERATORS = "add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "eq", "lt"
 # What the functions in a formula's text do to Python's numbers.
 FUNCTIONS: dict[str, Callable[..., Any]] = {
     "min": min,
@@ -25,9 +26,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "either": lambda a, b: a or b,
     "is_not": operator.not_,
     "choose": lambda flag, a, b: a if flag else b,
-} | {
-    name: getattr(operator, name)
-    for name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "eq", "lt")
+    **{name: getattr(operator, name) for name in _OPERATORS},
 }
 _CONDITIONS = "eq", "lt", "both", "either", "is_not"
 _SYMBOL = re.compile(r"\b[sn]\d+\b")

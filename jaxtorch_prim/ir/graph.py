@@ -48,7 +48,7 @@ class Value:
     @property
     def symbols(self) -> list[str]:
         """Those that its shape follows from."""
-        return [name for size in self.shape if type(size) is Formula for name in size.symbols]
+        return [name for size in leaves(self.shape, Formula) for name in size.symbols]
 
     @property
     def span(self) -> int:

@@ -75,7 +75,7 @@ def in_format_of(like: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
 def in_memory_order(tensor: torch.Tensor, order: Sequence[int]) -> torch.Tensor:
     """The tensor, copied unless it is dense with its axes in this order, from the slowest."""
     inverse = sorted(range(len(order)), key=order.__getitem__)
-    return tensor.permute(order).contiguous().permute(inverse)
+    return tensor.permute(*order).contiguous().permute(inverse)
 
 
 def restrided(tensor: torch.Tensor, strides: Sequence[int]) -> torch.Tensor:

@@ -63,7 +63,7 @@ def _writes(graph: Graph, numbers: dict[Node, int]) -> dict[object, list[int]]:
 
 def _read_before_a_write(graph: Graph, rest: list[Node]) -> set[object]:
     """Returns the storages that those nodes use, and that are written to then or later."""
-    remaining, used, found = set(rest), set(), set()
+    remaining, used, found = set(rest), set[object](), set[object]()
     for node in graph.nodes:
         if node in remaining:
             used.update(value.storage for value in node.operands)

@@ -91,7 +91,8 @@ def _with_one_row(graph: Graph, batched: Sequence[int], unstacked: set[int]) -> 
 
 def _with_sized_views_apart(graph: Graph) -> Graph:
     """Gives `shared.expand(n)` a storage of its own, since it has rows where `shared` has none."""
-    written, names, nodes = graph.written, {}, []
+    written, nodes = graph.written, []
+    names: dict[Value, Value] = {}
     for original in graph.nodes:
         node = original.renamed(names)
         for value in set(original.results).difference(original.allocations):

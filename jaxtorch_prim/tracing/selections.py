@@ -9,7 +9,7 @@ from jaxtorch_prim.errors import TracingError
 from jaxtorch_prim.ir.graph import Node, Value
 from jaxtorch_prim.ir.kinds import Assume
 from jaxtorch_prim.ir.operators import operator
-from jaxtorch_prim.ir.trees import map_leaves
+from jaxtorch_prim.ir.trees import leaves, map_leaves
 from jaxtorch_prim.tracing import sites
 
 
@@ -19,8 +19,9 @@ def recorded(recorder: Any, op: OpOverload, args: Any, kwargs: dict[str, Any]) -
     axis = (operator(op).argument("dim", args, kwargs) or 0) % max(len(source.shape), 1)
     is_fixed = sites.site() in recorder.facts.fixed_sizes
     if is_fixed:
-        call = recorder.sizes.as_numbers(map_leaves(recorder.value, (args, kwargs), torch.Tensor))
-        count = recorder.answers.size(sites.site(), Node(op, *call, None), axis)
+        values = map_leaves(recorder.value, (args, kwargs), torch.Tensor)
+        node_args, node_kwargs = recorder.sizes.as_numbers(values)
+        count = recorder.answers.size(sites.site(), Node(op, node_args, node_kwargs, None), axis)
         if count is None:
             message = f"it needs a size that depends on values as a number, at {sites.place()}"
             raise recorder.cannot_answer(TracingError(message))
@@ -34,7 +35,7 @@ def recorded(recorder: Any, op: OpOverload, args: Any, kwargs: dict[str, Any]) -
     values = _results(op, args, kwargs, source, axis, count)
     result = recorder.emit(op, args, kwargs, lambda: map_leaves(recorder.blank, values, Value))
     if is_fixed:
-        first = result if isinstance(result, torch.Tensor) else result[0]
+        first = leaves(result, torch.Tensor)[0]
         recorder.assume_shape(first, first.tensor_type.shape)
     return result
 
@@ -56,6 +57,7 @@ def _results(op: OpOverload, args: Any, kwargs: Any, source: Value, axis: int, c
         if weights is None:
             return new((count,))
         return new((count,), torch.float32 if weights.dtype == torch.float32 else torch.float64)
+    shape: tuple[Any, ...]
     if argument("dim") is None:
         shape, whole = (count,), source.shape
     else:

@@ -191,11 +191,11 @@ class _LikePython:
         return format(self._plain(), spec)
 
 
-class Integer(_LikePython, torch.SymInt):  # type: ignore[misc]
+class Integer(_LikePython, torch.SymInt):
     __class__ = property(lambda _: int)  # type: ignore[assignment]
 
 
-class Real(_LikePython, torch.SymFloat):  # type: ignore[misc]
+class Real(_LikePython, torch.SymFloat):
     __class__ = property(lambda _: float)  # type: ignore[assignment]
 
 
@@ -232,7 +232,13 @@ def symbolic(questions: Questions, number: Any) -> Any:
     """Returns what code may hold for an integer or a float, which may be a formula."""
     if not isinstance(number, Formula):
         return number
-    return (Integer if number.kind is int else Real)(SizeNode(questions, number))
+    kind: Any = Integer if number.kind is int else Real
+    return kind(SizeNode(questions, number))
+
+
+def for_torch(questions: Questions, size: Formula) -> torch.SymInt:
+    node: Any = SizeNode(questions, size)
+    return torch.SymInt(node)
 
 
 def formula_of(item: Any) -> Any:

@@ -20,7 +20,7 @@ from jaxtorch_prim.ir.graph import Value
 from jaxtorch_prim.ir.sizes import contiguous_strides, same_sizes, span, symbols_in
 from jaxtorch_prim.ir.trees import leaves, map_leaves, with_leaves
 from jaxtorch_prim.tracing.quirks import probing
-from jaxtorch_prim.tracing.symbolic_numbers import Questions, SizeNode, symbolic
+from jaxtorch_prim.tracing.symbolic_numbers import Questions, SizeNode, for_torch, symbolic
 
 NOT_STRIDED = "it uses a sparse, nested or quantized tensor"
 
@@ -161,7 +161,7 @@ class VaryingTensor(TracedTensor):
     """One whose type has formulas. The code gets them as numbers that behave like Python's."""
 
     __slots__ = ()
-    shape = property(_giving_numbers(torch.Tensor.size))  # type: ignore[assignment]
+    shape = property(_giving_numbers(torch.Tensor.size))
     size = _giving_numbers(torch.Tensor.size)
     stride = _giving_numbers(torch.Tensor.stride)
     numel = nelement = _giving_numbers(torch.Tensor.numel)
@@ -173,7 +173,7 @@ def new_traced(
     """Returns a tensor in `base`'s storage, or else in a new one. Formulas need `questions`."""
     if questions is not None and like.has_formulas:
         sizes = map_leaves(
-            lambda formula: torch.SymInt(SizeNode(questions, formula)),
+            functools.partial(for_torch, questions),
             (like.shape, like.strides, like.offset, like.storage_bytes),
             Formula,
         )

@@ -21,7 +21,7 @@ from jaxtorch_prim.tracing import selections, sites
 from jaxtorch_prim.tracing.answers import Answers
 from jaxtorch_prim.tracing.known_values import KnownValues
 from jaxtorch_prim.tracing.quirks import subscripts
-from jaxtorch_prim.tracing.symbolic_numbers import SizeNode
+from jaxtorch_prim.tracing.symbolic_numbers import for_torch
 from jaxtorch_prim.tracing.varying_sizes import VaryingSizes
 
 aten = torch.ops.aten
@@ -87,7 +87,7 @@ class ValueReads:
         if may_vary and sites.site() not in recorder.facts.fixed_sizes:
             symbol = recorder.sizes.new_symbol(is_size=False)
             recorder.sizes.define(symbol, op, recorder.value(args[0]))
-            return torch.SymInt(SizeNode(recorder.sizes, symbol))
+            return for_torch(recorder.sizes, symbol)
         return _assumed(recorder, op, args, kwargs) if op in READS else UNANSWERED
 
     def _computed(self, recorder: Recording, op: OpOverload, args: Any, kwargs: Any) -> Any:

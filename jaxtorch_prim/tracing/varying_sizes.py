@@ -114,7 +114,7 @@ class VaryingSizes:
         return number.on({name: self._fix(name) for name in number.symbols})
 
     def _broadcast(self, condition: Formula) -> bool:
-        """Torch asks whether a size is 1, and otherwise needs it to equal another. That is enough."""
+        """Torch asks whether a size is 1, and otherwise needs it to equal another."""
         asks_if_equal = condition.text.startswith("eq(")
         is_one = condition.on(dict.fromkeys(condition.symbols, 1)) == asks_if_equal
         if is_one and len(condition.symbols) == 1:

@@ -105,12 +105,12 @@ def _along_other_axes(ragged: Ragged, node: Node) -> Any:
     ]
     is_new_axis = node.name in ("stack", "select_backward")
     like = node.results[0] if is_new_axis else tensors[0]
-    axis = ragged.axis(like)
-    need(axis is not None and axis not in working_axes(node, len(like.shape)))
+    axis = ragged.only_axis(like)
+    need(axis not in working_axes(node, len(like.shape)))
     need(all(ragged.axis(value) is not None for value in tensors))
     if argument(node, "index") is not None and node.name != "select":
         # Such an operator accepts sizes that differ.
-        need(all(v.shape[ragged.axis(v)] == like.shape[axis] for v in tensors))  # type: ignore[index]
+        need(all(v.shape[ragged.only_axis(v)] == like.shape[axis] for v in tensors))
     sizes = argument(node, "input_sizes") or ()
     others = (v for v in node.operands if v not in tensors and v not in sizes)
     need(not any(map(ragged.batch.is_batched, others)))
@@ -125,10 +125,10 @@ def _along_last_axes(ragged: Ragged, node: Node) -> Any:
         count = len(first.shape) - 1
     elif count is None:
         count = len(node.args[1]) // (2 if node.name == "constant_pad_nd" else 1)
-    axis = ragged.axis(first)
-    need(axis is not None and axis < len(first.shape) - count)
+    axis = ragged.only_axis(first)
+    need(axis < len(first.shape) - count)
     others = [v for v in node.operands if ragged.batch.is_batched(v)]
-    need(all(v.shape[: axis + 1] == first.shape[: axis + 1] for v in others))  # type: ignore[operator]
+    need(all(v.shape[: axis + 1] == first.shape[: axis + 1] for v in others))
     need(
         node.op not in table.BY_LAST_AXES
         or all(len(v.shape) >= len(first.shape) - 1 for v in others)
@@ -158,8 +158,7 @@ def _reshape(ragged: Ragged, node: Node) -> Any:
 @rule("expand")
 def _expand(ragged: Ragged, node: Node) -> Any:
     result = node.result
-    axis = ragged.axis(result)
-    need(axis is not None)
+    axis = ragged.only_axis(result)
     operand = ragged.aligned(node.args[0], len(result.shape), axis, result.shape[axis])
     return operand.expand(ragged.shape(result))
 
@@ -187,8 +186,8 @@ def _arange(ragged: Ragged, node: Node) -> Any:
 @rule("repeat")
 def _repeat(ragged: Ragged, node: Node) -> Any:
     source, counts = node.args[0], [*map(formula, node.args[1])]
-    axis = ragged.axis(node.result)
-    need(axis is not None and len(counts) == len(source.shape))
+    axis = ragged.only_axis(node.result)
+    need(len(counts) == len(source.shape))
     tensor = ragged.joined(source, axis)
     if counts[axis] != 1:
         segments, own = (ragged.segments(v.shape[axis]) for v in (node.result, source))

@@ -76,6 +76,19 @@ def _updated(ragged: Ragged, node: Node, joined: torch.Tensor, axis: int) -> tor
     return whole if is_view else whole.copy_(ragged.unjoined(joined, target, axis))
 
 
+def _by_equally_many(ragged: Ragged, node: Node, axis: int) -> torch.Tensor:
+    """Each row has as many indices, into an axis that is ragged."""
+    source, indices = node.args[:2]
+    where = 1, 0, indices[axis].shape[0]
+    index = _joined_index(ragged, indices[axis], source.shape[axis], where, wraps=True)
+    whole = ragged.batch.read(source)
+    if node.name == "index":
+        return ragged.unjoined(whole.index_select(axis, index), node.result, axis)
+    need(adds_whole_slices(node, axis))
+    add = whole.index_add_ if node.writes else whole.index_add
+    return add(axis, index, ragged.joined(node.args[2], axis))
+
+
 @rule("index.Tensor index_put.default index_put_.default _index_put_impl_.default")
 def _index(ragged: Ragged, node: Node) -> Any:
     source, indices = node.args[:2]
@@ -83,15 +96,7 @@ def _index(ragged: Ragged, node: Node) -> Any:
     need(all(indices[axis].dtype in (torch.int64, torch.int32) for axis in axes))
     own, is_read = ragged.axis(source), node.name == "index"
     if axes == [own] and len(indices[own].shape) == 1 and not ragged.axes(indices[own]):
-        # As many indices in each row, into rows of different sizes.
-        where = 1, 0, indices[own].shape[0]
-        index = _joined_index(ragged, indices[own], source.shape[own], where, wraps=True)
-        whole = ragged.batch.read(source)
-        if is_read:
-            return ragged.unjoined(whole.index_select(own, index), node.result, own)
-        need(adds_whole_slices(node, own))
-        add = whole.index_add_ if node.writes else whole.index_add
-        return add(own, index, ragged.joined(node.args[2], own))
+        return _by_equally_many(ragged, node, axes[0])
     if not any(ragged.batch.is_batched(indices[axis]) for axis in axes):
         need(own is not None and own not in axes)
         need(is_read or ragged.axes(node.args[2]) or not node.args[2].shape)

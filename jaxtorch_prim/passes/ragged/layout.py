@@ -241,6 +241,11 @@ class Ragged:
         need(len(axes) < 2)
         return axes[0] if axes else None
 
+    def only_axis(self, value: Value) -> int:
+        axes = self.axes(value)
+        need(len(axes) == 1)
+        return axes[0]
+
     def touches(self, node: Node) -> bool:
         """Whether the node has a size or a number that differs between rows."""
         return bool(self._symbols) and any(

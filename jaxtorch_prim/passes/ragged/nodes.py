@@ -1,6 +1,5 @@
 """Vectorises one node with ragged operands, results or numbers: by a rule, or else in a loop."""
 
-import dataclasses
 from typing import Any
 
 import torch
@@ -12,7 +11,7 @@ from jaxtorch_prim.ir.formulas import Formula
 from jaxtorch_prim.ir.graph import Node, Number, Value, paired
 from jaxtorch_prim.ir.kinds import returned_operand, targets, written_positions
 from jaxtorch_prim.ir.ragged_rows import FLAT, NUMBER, SHARED, STACKED, RaggedRows
-from jaxtorch_prim.ir.trees import map_leaves, with_leaves
+from jaxtorch_prim.ir.trees import leaves, map_leaves, with_leaves
 from jaxtorch_prim.passes.ragged import arranging, indexing, reducing  # noqa: F401 (they fill the table)
 from jaxtorch_prim.passes.ragged.layout import NoRule, Ragged
 from jaxtorch_prim.passes.ragged.table import rules_for
@@ -51,85 +50,66 @@ def _check_types(ragged: Ragged, node: Node, result: Any) -> None:
 
 def _form(ragged: Ragged, value: Value) -> int:
     axes = ragged.axes(value)
-    if not ragged.batch.is_batched(value) and not axes:
+    if axes:
+        return FLAT if axes[1:] else axes[0]
+    if not ragged.batch.is_batched(value):
         return SHARED
-    return (
-        NUMBER if isinstance(value, Number) else FLAT if axes[1:] else axes[0] if axes else STACKED
-    )
+    return NUMBER if isinstance(value, Number) else STACKED
 
 
 def _in_a_loop(ragged: Ragged, node: Node) -> Any:
-    recorder, made = ragged.recorder, targets(node)
     if node.addresses_by_stride:
         raise TracingError(f"{node.op} counts from the start of a row's storage")
-    sizes = (size for value in node.results for size in value.shape if ragged.is_ragged(size))
-    known = ragged.selected | ragged.values.keys()
+    made, known = targets(node), ragged.selected | ragged.values.keys()
+    # The sizes that the node itself finds, in the order in which the loop returns them.
+    sizes = (size for value in made for size in leaves(value.shape, Formula))
     new = [
-        *dict.fromkeys(
-            size
-            for size in sizes
-            if size.terms is None and size.text[0] == "s" and size.text not in known
-        )
+        s for s in sizes if ragged.is_ragged(s) and s.symbols == (s.text,) and s.text not in known
     ]
-
-    def row_shape(value: Value) -> list[Any]:
-        return [
-            None
-            if size in new
-            else ragged.for_each_row(size)
-            if ragged.is_ragged(size)
-            else ragged.common(size)
-            for size in value.shape
-        ]
-
-    def blank(value: Value) -> torch.Tensor:
-        form = _form(ragged, value)
-        if form in (SHARED, STACKED):
-            shape = [ragged.batch.size, *ragged.shape(value)]
-        elif any(size in new for size in value.shape):
-            total = recorder.sizes.new_symbol()
-            shape = (
-                [total if size in new else ragged.common(size) for size in value.shape]
-                if form != FLAT
-                else [total]
-            )
-        else:
-            shape = ragged.shape(value)
-        return recorder.blank(value.row_major(recorder.sizes.as_formulas(shape)))
-
-    tensors = [
-        value
-        for value in node.operands
-        if _form(ragged, value) != SHARED or not isinstance(value, Number)
-    ]
-    written = [tensors.index(node.operands[i]) for i in written_positions(node)]
-    returned = [
-        returned_operand(node, v) if v.storage in node.writes and v in node.results else v
-        for v in made
-    ]
+    # A number that all rows share is no tensor in the batch either.
+    tensors = [v for v in node.operands if not isinstance(v, Number) or ragged.batch.is_batched(v)]
     loop = RaggedRows(
         node.op,
         ragged.batch.size,
-        tuple(_form(ragged, value) for value in tensors),
-        tuple(max(_form(ragged, value), STACKED) for value in made),
-        tuple(written),
-        tuple(tensors.index(value) for value in made[len(node.results) :]),
-        map_leaves(lambda _: True, node.result, Value),
+        forms=tuple(_form(ragged, value) for value in tensors),
+        result_forms=tuple(max(_form(ragged, value), STACKED) for value in made),
+        written=tuple(tensors.index(node.operands[i]) for i in written_positions(node)),
+        appended=tuple(tensors.index(value) for value in made[len(node.results) :]),
+        wanted=map_leaves(lambda _: True, node.result, Value),
     )
     args, kwargs = map_leaves(ragged.batch.read, (node.args, node.kwargs), Value)
-    kwargs |= {"shapes": [*map(row_shape, tensors)], "result_shapes": [*map(row_shape, made)]}
-    holders = [*map(blank, made)]
-    places = [
-        (i, axis) for i, v in enumerate(made) for axis, size in enumerate(v.shape) if size in new
-    ]
-    counts = Value((), (), 0, torch.int64, recorder.device, None).row_major((ragged.batch.size,))
-    holders += [recorder.blank(dataclasses.replace(counts, storage=object())) for _ in places]
-    recorder.emit(loop, args, kwargs, lambda: holders or None)
-    for (i, axis), found in zip(places, holders[len(made) :], strict=True):
-        size: Formula = made[i].shape[axis]  # type: ignore[assignment]
-        ragged.values.setdefault(size.text, found)
-    results = [
-        ragged.batch.read(target).copy_(tensor) if target.storage in node.writes else tensor
-        for target, tensor in zip(returned, holders, strict=False)
-    ]
+    kwargs["shapes"] = [_row_shapes(ragged, value, new) for value in tensors]
+    kwargs["result_shapes"] = [_row_shapes(ragged, value, new) for value in made]
+    results = [_blank(ragged, value, new) for value in made]
+    count = Value((), (), 0, torch.int64, ragged.recorder.device, None)
+    counts = [_blank(ragged, count, new) for _ in new]
+    ragged.recorder.emit(loop, args, kwargs, lambda: [*results, *counts] or None)
+    ragged.values |= {size.text: found for size, found in zip(new, counts, strict=True)}
+    for position, value in enumerate(made):
+        if value.storage in node.writes:
+            target = returned_operand(node, value) if value in node.results else value
+            results[position] = ragged.batch.read(target).copy_(results[position])
     return with_leaves(node.result, results, Value)
+
+
+def _row_shapes(ragged: Ragged, value: Value, new: list[Formula]) -> list[Any]:
+    """Returns its shape in each row, as `RaggedRows` takes that."""
+
+    def by_row(size: Any) -> Any:
+        return ragged.for_each_row(size) if ragged.is_ragged(size) else ragged.common(size)
+
+    return [None if size in new else by_row(size) for size in value.shape]
+
+
+def _blank(ragged: Ragged, value: Value, new: list[Formula]) -> torch.Tensor:
+    """Returns a fake tensor that holds all its rows."""
+    sizes, axes = ragged.recorder.sizes, ragged.axes(value)
+    if not axes:
+        shape = [ragged.batch.size, *ragged.shape(value)]
+    elif not any(size in new for size in value.shape):
+        shape = ragged.shape(value)
+    elif axes[1:]:
+        shape = [sizes.new_symbol()]
+    else:
+        shape = [sizes.new_symbol() if size in new else ragged.common(size) for size in value.shape]
+    return ragged.recorder.blank(value.row_major(sizes.as_formulas(shape)))
