@@ -191,12 +191,12 @@ class _LikePython:
         return format(self._plain(), spec)
 
 
-class Integer(_LikePython, torch.SymInt):
-    __class__ = property(lambda _: int)  # type: ignore[assignment]
+class Integer(_LikePython, torch.SymInt):  # type: ignore[misc]
+    __class__ = property(lambda _: int)
 
 
-class Real(_LikePython, torch.SymFloat):
-    __class__ = property(lambda _: float)  # type: ignore[assignment]
+class Real(_LikePython, torch.SymFloat):  # type: ignore[misc]
+    __class__ = property(lambda _: float)
 
 
 def _operator(name: str, is_reflected: bool) -> Callable[..., Any]:
