@@ -58,7 +58,8 @@ def written_out(reverse: ReverseMap, direction_count: int) -> MatrixMap | None:
     batches = [results for _, results in in_batches(reverse, basis)]
     rows = [torch.cat(blocks) for blocks in zip(*batches, strict=True)]
     # One infinite slope would make every product NaN.
-    if not torch.stack([block.isfinite().all() for block in rows]).all():
+    is_finite = torch.stack([block.isfinite().all() for block in rows]).all()
+    if not is_finite or guard.backward.has_batch_norm:
         return None
     # Only a linear backward pass has a Jacobian. A batched pass has been checked for that.
     if _loops(guard, count):

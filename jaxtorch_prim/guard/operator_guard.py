@@ -37,6 +37,7 @@ from jaxtorch_prim.ir.operators import operator
 from jaxtorch_prim.ir.trees import leaves
 
 _DEVICE_QUERY = torch.ops.prim.device.default
+_BATCH_NORM_BACKWARD = torch.ops.aten.native_batch_norm_backward.default
 _LIFT_FRESH = torch.ops.aten.lift_fresh.default
 
 Tensors = Sequence[torch.Tensor]
@@ -86,6 +87,8 @@ class BackwardReport:
     cut_graph: bool = False
     # The largest rounding error among the dtypes that they used.
     epsilon: float = 0.0
+    # One ran batch norm's CPU kernel, which misreads some layouts. Forward mode does not need it.
+    has_batch_norm: bool = False
     # The size of the largest gradient, which a batch of directions multiplies.
     largest_bytes: int = 0
     # Of the tapes that were differentiated or used several times: the names of their custom
@@ -97,6 +100,7 @@ class BackwardReport:
         return BackwardReport(
             needs_check=self.needs_check or other.needs_check,
             epsilon=max(self.epsilon, other.epsilon),
+            has_batch_norm=self.has_batch_norm or other.has_batch_norm,
             largest_bytes=max(self.largest_bytes, other.largest_bytes),
             python_parts=self.python_parts | other.python_parts,
         )
@@ -365,6 +369,7 @@ class OperatorGuard(DispatchMode):
     def _note_backward(self, op: OpOverload, tensors: Sequence[torch.Tensor]) -> None:
         report = self.backward
         report.needs_check |= not is_engine_frame(sys._getframe(2))
+        report.has_batch_norm |= op is _BATCH_NORM_BACKWARD and self.device.type == "cpu"
         report.cut_graph |= not torch.is_grad_enabled()
         for tensor in tensors:
             report.needs_check |= tensor.layout != torch.strided

@@ -133,7 +133,7 @@ def test_a_deep_model_asks_few_fake_kernels_and_the_table_stays_bounded(monkeypa
     def deep(_, tensors):
         (x,) = tensors
         for _ in range(50):
-            x = (x @ x).tanh()
+            x = (x @ x).softmax(0)
         return [x]
 
     assert len(graph_of(deep, torch.ones(3, 3)).nodes) == 100
