@@ -95,6 +95,7 @@ SUITES = {
     "forces": Suite("Training on forces", ragged.schnet_cases, needs_package="torch_geometric"),
     "chains": Suite("That flow's gradient in 16 chains", ragged.flow_cases, needs_package="nflows"),
     "replicas": Suite("The pair potential's forces in 16 replicas", ragged.pair_cases),
+    "mace": Suite("A first Hessian through TorchScript", ragged.mace_cases, needs_package="mace"),
     "gp": _library(scientific.exact_gp, "a GPyTorch exact GP", "gpytorch", 1.15),
     "rk4": _library(partial(scientific.ode, "rk4"), "a fixed-step ODE", "torchdiffeq", 1.15),
     "dopri5": _library(partial(scientific.ode, "dopri5"), "an adaptive ODE", "torchdiffeq", 1.15),

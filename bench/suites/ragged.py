@@ -3,14 +3,17 @@
 Each case has a target against every right way that PyTorch has, and so against the fastest.
 """
 
+import time
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import jax
+import numpy as np
 import torch
 
 from bench import scientific
-from bench.case import DEVICE, OURS, Case, Run, Target, as_array
+from bench.case import DEVICE, OURS, Case, Check, Run, Target, as_array
 from jaxtorch_prim import make_primitive
 
 BY_HAND = "PyTorch, batched by hand"
@@ -174,3 +177,54 @@ def pair_cases(quick: bool) -> Iterator[Case]:
         1.2,
         with_memory=True,
     )
+
+
+def mace_cases(quick: bool) -> Iterator[Check]:
+    from e3nn.o3 import Irreps
+    from mace import modules
+
+    atoms, width = (3, 2) if quick else (6, 16)
+    block = modules.interaction_classes["RealAgnosticResidualInteractionBlock"]
+    model = modules.MACE(
+        r_max=3.0,
+        num_bessel=8,
+        num_polynomial_cutoff=5,
+        max_ell=2,
+        interaction_cls=block,
+        interaction_cls_first=block,
+        num_interactions=2,
+        num_elements=2,
+        hidden_irreps=Irreps(f"{width}x0e+{width}x1o"),
+        MLP_irreps=Irreps(f"{width}x0e"),
+        atomic_energies=np.zeros(2),
+        avg_num_neighbors=4,
+        atomic_numbers=[1, 8],
+        correlation=2,
+        gate=torch.nn.functional.silu,
+    ).to(DEVICE)
+    x, batch = scientific.molecules(atoms)[0], torch.zeros(atoms, dtype=torch.int64, device=DEVICE)
+    edges = scientific.neighbours(x, batch)[0]
+
+    def energy(net: Any, positions: torch.Tensor) -> torch.Tensor:
+        shifts = positions.new_zeros(edges.shape[1], 3)
+        data = {
+            "positions": positions,
+            "node_attrs": torch.eye(2, device=DEVICE)[torch.arange(atoms) % 2],
+            "edge_index": edges,
+            "shifts": shifts,
+            "unit_shifts": shifts,
+            "cell": positions.new_zeros(3, 3),
+            "batch": batch,
+            "ptr": batch.new_tensor([0, atoms]),
+        }
+        return net(data, compute_force=False)["energy"].sum()
+
+    def first_call() -> dict[str, float]:
+        expected = torch.autograd.functional.hessian(partial(energy, model), x, vectorize=True)
+        start = time.perf_counter()
+        found = np.asarray(jax.jit(jax.hessian(make_primitive(model, method=energy)))(as_array(x)))
+        seconds = time.perf_counter() - start
+        np.testing.assert_allclose(found, expected.cpu(), atol=1e-3 * float(expected.abs().max()))
+        return {"seconds": seconds}
+
+    yield Check(f"The first call of a MACE model's Hessian, {atoms} atoms", first_call, at_most=4.5)
