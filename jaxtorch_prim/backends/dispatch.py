@@ -4,9 +4,10 @@ A graph that checks an assumption says by failing that the call takes another pa
 then recorded from the call's own operands, and kept for later calls.
 """
 
+import collections
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -23,7 +24,8 @@ from jaxtorch_prim.tracing.trace import Trace
 
 # For one program: how many paths get a graph, how many of those may never have been taken again,
 # and how many recordings may fail.
-MOST_PATHS, _MOST_UNUSED, _MOST_FAILURES = 8, 3, 2
+MOST_PATHS, _MOST_UNUSED, _MOST_FAILURES = 16, 3, 2
+_MOST_ROUTES = 1024
 # Fewer rows than this run one by one, which spares a graph for that number.
 _LEAST_ROWS = 3
 
@@ -44,12 +46,18 @@ def _recording_lock() -> Iterator[None]:
         GLOBAL_GENERATORS.release()
 
 
+# Why a call has left a path: that path, the assumption that broke, and the value that was found.
+_Turn = tuple[Trace, str, Hashable]
+
+
 @dataclasses.dataclass
 class Paths:
     """The traces of a program for one row. All its mapped forms and devices share them."""
 
-    # The one that last served a call comes first. The list is replaced, and never changed.
+    # The one that last served most of a call comes first. The list is replaced, and never changed.
     traces: list[Trace] = dataclasses.field(default_factory=list)
+    # Where the last call that took a turn ended up. None stands for the Python.
+    routes: dict[_Turn | None, Trace | None] = dataclasses.field(default_factory=dict)
     unused: set[Trace] = dataclasses.field(default_factory=set)
     failures: int = 0
 
@@ -61,6 +69,19 @@ class Paths:
     def put_first(self, trace: Trace) -> None:
         if not self.traces or self.traces[0] is not trace:
             self.traces = [trace, *(other for other in self.traces if other is not trace)]
+
+    def next_to_try(self, turn: _Turn | None, tried: Collection[Trace]) -> Trace | None:
+        if turn is not None and turn in self.routes:
+            if (route := self.routes[turn]) is None and not self.may_grow:
+                return None
+            if route is not None and route not in tried:
+                return route
+        return next((trace for trace in self.traces if trace not in tried), None)
+
+    def note_route(self, turn: _Turn | None, trace: Trace | None) -> None:
+        if len(self.routes) >= _MOST_ROUTES:
+            self.routes = {}
+        self.routes[turn] = trace
 
 
 def paths_of(program: Program, device_type: str) -> Paths:
@@ -77,6 +98,17 @@ class Part(NamedTuple):
     # The graph, and those of its values that a backward pass has asked for.
     runnable: "Runnable | None" = None
     kept: dict[Value, Any] | None = None
+
+
+class _Group(NamedTuple):
+    """Rows that have taken the same path so far."""
+
+    rows: list[int]
+    tried: frozenset[Trace] = frozenset()
+    # Why they left the first path that they tried.
+    turn: _Turn | None = None
+    # A path that has failed only for other rows.
+    path: Trace | None = None
 
 
 class Runnable:
@@ -144,38 +176,44 @@ class Dispatcher:
             return None
 
     def _run_whole(self, operands: Tensors, forward: Part | None) -> list[Part] | None:
-        for trace, is_new in self._traces(operands):
+        paths, turn = self.paths, None
+        tried: set[Trace] = set()
+        is_new = False
+        while not is_new:
+            trace = paths.next_to_try(turn, tried)
+            if is_new := trace is None:
+                trace = self._recorded(operands)
+            if trace is None:
+                break
             try:
                 part = self._attempt(trace, operands, None, 1, forward)
             except (_Busy, torch.OutOfMemoryError):
                 raise
-            except BrokenAssumption:
+            except Exception as error:
                 self.wasted += 1
-                self.paths.failures += is_new
-            except Exception:
-                # The Python gives PyTorch's own error, or catches it.
-                self.wasted += 1
-                self.paths.failures += is_new
-                return None
+                paths.failures += is_new
+                if not isinstance(error, BrokenAssumption):
+                    return None  # The Python gives PyTorch's own error, or catches it.
+                tried.add(trace)
+                turn = turn or next(iter(_turns(trace, error, 1)))
             else:
-                self.paths.put_first(trace)
-                if is_new:
-                    self.paths.unused.add(trace)
+                paths.put_first(trace)
+                paths.note_route(turn, trace)
+                paths.unused.update([trace] if is_new else ())
                 return [part]
+        paths.note_route(turn, None)
         return None
 
-    def _traces(self, operands: Tensors) -> Iterator[tuple[Trace, bool]]:
-        """Yields those that are known, and then a new one."""
-        yield from ((trace, False) for trace in self.paths.traces)
+    def _recorded(self, operands: Tensors) -> Trace | None:
         if not self.paths.may_grow:
-            return
+            return None
         trace = None
         with _recording_lock(), contextlib.suppress(Exception):  # The Python raises it again.
             trace = self._program.trace_path(self._device.type, operands)
         if trace and trace.graph and not any(is_outside(node.op) for node in trace.graph.nodes):
-            yield trace, True
-        else:
-            self.paths.failures += 1
+            return trace
+        self.paths.failures += 1
+        return None
 
     def _attempt(
         self, trace: Trace, operands: Tensors, rows: Any, count: int, forward: Part | None
@@ -204,23 +242,25 @@ class Dispatcher:
         parts: list[Part] = []
         # The forward pass has found which rows go together.
         groups = [part.rows[: part.wanted] for part in forward if part.rows is not None]
-        for rows in groups or [list(range(program.size))]:
-            tried: set[Trace] = set()
-            while rows:
-                if trace := next((t for t in self.paths.traces if t not in tried), None):
-                    tried.add(trace)
-                    rows = self._run_on_path(program, trace, operands, rows, forward, parts)
-                    continue
-                # On its own, the row may record its path for the others.
-                row = _taken(program, operands, rows[0])
-                alone = self._row.run(row, [])
-                is_one_path = set(program.batched) <= set(program.linear_inputs)
-                if alone is None and (is_one_path or not self.paths.traces):
-                    return None
-                results = self._row.in_python(row) if alone is None else self._row.joined(alone)
-                stacked = [y if i in program.summed else y[None] for i, y in self._each(results)]
-                parts.append(Part(rows[:1], 1, stacked))
-                rows = rows[1:]
+        pending = [_Group(rows) for rows in groups or [list(range(program.size))]]
+        while pending:
+            group = pending.pop()
+            if trace := group.path or self.paths.next_to_try(group.turn, group.tried):
+                pending += self._run_on_path(program, trace, operands, group, forward, parts)
+                continue
+            # On its own, a row may record its path for the others.
+            first, *others = group.rows
+            row = _taken(program, operands, first)
+            is_hopeless = self.paths.routes.get(group.turn, ()) is None and not self.paths.may_grow
+            alone = None if is_hopeless and group.turn else self._row.run(row, [])
+            is_one_path = set(program.batched) <= set(program.linear_inputs)
+            if alone is None and (is_one_path or not self.paths.traces):
+                return None
+            self.paths.note_route(group.turn, alone and self.paths.traces[0])  # type: ignore[arg-type]
+            results = self._row.in_python(row) if alone is None else self._row.joined(alone)
+            stacked = [y if i in program.summed else y[None] for i, y in self._each(results)]
+            parts.append(Part([first], 1, stacked))
+            pending += [group._replace(rows=others)] if others else []
         return parts
 
     def _run_on_path(
@@ -228,29 +268,36 @@ class Dispatcher:
         program: Vmap,
         trace: Trace,
         operands: Tensors,
-        rows: list[int],
+        group: _Group,
         forward: list[Part],
         parts: list[Part],
-    ) -> list[int]:
-        """Adds to `parts`, and returns the rows that take another path."""
-        others: list[int] = []
-        pending = _batches(program, rows)
-        while pending:
-            batch, count = pending.pop()
+    ) -> list[_Group]:
+        """Adds to `parts`, and returns the groups of rows that are left."""
+        left: dict[_Turn | None, list[int]] = collections.defaultdict(list)
+        for batch, count in _batches(program, group.rows):
             given = operands if batch is None else _taken(program, operands, batch)
-            wanted = list(range(count)) if batch is None else batch[:count]
             try:
                 parts.append(self._attempt(trace, given, batch, count, _among(forward, batch)))
             except (_Busy, torch.OutOfMemoryError):
                 raise
             except Exception as error:
-                holds = _rows_that_hold(error, len(batch or wanted))[:count]
-                holds = [False] * count if all(holds) else holds
-                others += (row for row, flag in zip(wanted, holds, strict=True) if not flag)
-                pending += _batches(program, [r for r, f in zip(wanted, holds, strict=True) if f])
-        if 2 * len(others) < program.size <= 2 * len(rows):
-            self.paths.put_first(trace)
-        return sorted(others)
+                rows = range(count) if batch is None else batch
+                turns = _turns(trace, error, len(rows))[:count]
+                # What failed may not have been about rows at all.
+                turns = turns if any(turns) else [(trace, "", None)] * count
+                for row, turn in zip(rows, turns, strict=False):
+                    left[turn].append(row)
+            else:
+                self.paths.note_route(group.turn, trace)
+                if 2 * count > program.size:
+                    self.paths.put_first(trace)
+        tried = group.tried | {trace}
+        return [
+            _Group(rows, group.tried, group.turn, trace)
+            if turn is None
+            else _Group(rows, tried, group.turn or turn)
+            for turn, rows in left.items()
+        ]
 
     def _each(self, results: Tensors) -> Iterator[tuple[int, torch.Tensor]]:
         return zip(self._outputs, results, strict=True)
@@ -305,8 +352,16 @@ def _batches(program: Vmap, rows: list[int]) -> list[tuple[list[int] | None, int
     return [(rows[:size], size), *_batches(program, rows[size:])]
 
 
-def _rows_that_hold(error: Exception, size: int) -> list[bool]:
-    holds = error.holds if isinstance(error, BrokenAssumption) else None
-    if holds is None or len(holds) != size:
-        return [False] * size
-    return holds.reshape(size, -1).all(1).tolist()
+def _turns(trace: Trace, error: Exception, size: int) -> list[_Turn | None]:
+    """Returns why each of so many rows has failed. None for one that others have failed for."""
+    if not isinstance(error, BrokenAssumption):
+        return [(trace, "", None)] * size
+    found, why = error.found, str(error)
+    if not isinstance(found, torch.Tensor):
+        return [(trace, why, found)] * size
+    if size == 1 or len(found) != size:
+        return [(trace, why, None)] * size
+    rows = found.reshape(size, -1)
+    flags = (rows == error.expected).all(1).tolist()
+    values = rows[:, 0].tolist()
+    return [None if holds else (trace, why, x) for holds, x in zip(flags, values, strict=True)]

@@ -45,10 +45,10 @@ class Require:
 class BrokenAssumption(UnsupportedCodeError):
     """The call takes another path through the code than its graph does."""
 
-    def __init__(self, message: str, holds: torch.Tensor | None = None) -> None:
-        """In a batch, `holds` shows which rows keep to the graph's path."""
+    def __init__(self, message: str, expected: Any = None, found: Any = None) -> None:
+        """`found` is the flag or integer of this call, or a tensor with those of its rows."""
         super().__init__(message)
-        self.holds = holds
+        self.expected, self.found = expected, found
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,11 +68,12 @@ class Assume(Require):
 
     def __call__(self, found: Any) -> None:
         """Takes a tensor, or the value of a `Number`."""
-        if isinstance(found, torch.Tensor) and found.ndim:
-            if not (holds := self.holds(found)).all():
-                raise BrokenAssumption(self.message, holds)
-        elif (found.item() if isinstance(found, torch.Tensor) else found) != self.expected:
-            raise BrokenAssumption(self.message)
+        if isinstance(found, torch.Tensor) and not found.ndim:
+            found = found.item()
+        if not (
+            self.holds(found).all() if isinstance(found, torch.Tensor) else found == self.expected
+        ):
+            raise BrokenAssumption(self.message, self.expected, found)
 
     def __str__(self) -> str:
         return f"assume[{self.expected}]"

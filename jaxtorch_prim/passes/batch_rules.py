@@ -116,6 +116,8 @@ def for_any_sizes(graph: Batched, node: Node) -> Any:
                 graph.read(bias), graph.read(left).flatten(0, 1), graph.read(right)
             )
             return product.view(graph.size, *graph.shape(node.result))
+        if node.result.is_varying:
+            return torch.baddbmm(_aligned(graph, bias, 2), graph.rows(left), graph.rows(right))
     if node.op is aten.mm.default and any(value.is_varying for value in node.operands):
         left, right = node.args
         if graph.is_batched(right):

@@ -207,7 +207,7 @@ class _Vectoriser(Interpreter[torch.Tensor]):
         # The operands are read again here, at the end, so they must still hold what they did.
         if node and self._is_final(node, value):
             if self._ragged.touches(node):
-                total = reducing.summed(self._ragged, node)
+                total = reducing.summed(self._ragged, node, value)
             else:
                 total = batch_rules.summed(self, node, value)
             if total is not None:

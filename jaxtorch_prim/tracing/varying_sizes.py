@@ -98,12 +98,14 @@ class VaryingSizes:
         number = self.known(number)
         if not isinstance(number, Formula):
             return number
-        if number.kind is bool:
-            # In our own code torch asks only to take a shortcut, which is never needed.
-            if not self._is_users_code and (usual := for_most_sizes(number)) is not None:
+        if number.text.startswith(("eq(", "is_not(eq(")) and sites.is_broadcasting():
+            return self._broadcast(number)
+        if not self._is_users_code:
+            # In a batching rule torch asks only to take a shortcut, which is never needed.
+            if number.kind is bool and (usual := for_most_sizes(number)) is not None:
                 return usual
-            if number.text.startswith(("eq(", "is_not(eq(")) and sites.is_broadcasting():
-                return self._broadcast(number)
+            raise RuntimeError(f"The rule needs the value of {number}.")
+        if number.kind is bool:
             answer = self._recorder.answers.condition(number, self._symbols(number))
             if answer is None:
                 raise self._recorder.cannot_answer(TracingError(_branch_on_size()))

@@ -5,8 +5,9 @@ from typing import Any
 
 import torch
 
-from jaxtorch_prim.ir.graph import Node, Value
+from jaxtorch_prim.ir.graph import Node, Value, paired
 from jaxtorch_prim.ir.kinds import Require
+from jaxtorch_prim.ir.trees import map_leaves
 from jaxtorch_prim.passes.ragged.layout import Ragged, Segments, need
 from jaxtorch_prim.passes.ragged.table import argument, rule, working_axes
 
@@ -113,13 +114,67 @@ def _cumsum(ragged: Ragged, node: Node) -> Any:
     return sums - before.index_select(0, ragged.segments(source.shape[0]).own_starts)
 
 
-def summed(ragged: Ragged, node: Node) -> torch.Tensor | None:
-    """Returns the sum of the rows of its result, if that is the node itself on packed operands."""
-    axes = [ragged.axes(value) for value in node.operands]
+@rule("native_layer_norm_backward.default")
+def _layer_norm_backward(ragged: Ragged, node: Node) -> Any:
+    cotangent, source, normalised = node.args[:3]
+    axis, outer = ragged.only_axis(source), len(source.shape) - len(normalised)
+    need(axis < outer and not node.has_wider_statistics)
+    args, _ = ragged.arguments(node)
+    segments, wanted = ragged.segments(source.shape[axis]), args[-1]
+
+    def for_weight(terms: torch.Tensor, result: Value | None) -> torch.Tensor | None:
+        terms = terms.movedim(axis, 0)
+        terms = terms.sum(list(range(1, outer))) if outer > 1 else terms
+        return result and _as_result(ragged, _row_sums(ragged, terms, segments), result)
+
+    scaled = ragged.batch.read(cotangent) * (args[1] - args[3]) * args[4]
+    own = node.op(*args[:-1], [True, False, False])[0] if wanted[0] else None
+    return own, for_weight(scaled, node.result[1]), for_weight(args[0], node.result[2])
+
+
+# Torch's codes for a loss's reduction.
+_NONE, _MEAN = 0, 1
+
+
+@rule("nll_loss_forward.default")
+def _nll_loss(ragged: Ragged, node: Node) -> Any:
+    need(ragged.axis(node.args[0]) == ragged.axis(node.args[1]) == 0)
+    (scores, labels, weights, reduction, ignored), _ = ragged.arguments(node)
+    losses, _ = node.op(scores, labels, weights, _NONE, ignored)
+    if reduction == _NONE:
+        return losses, losses.new_zeros(ragged.batch.size)
+    # Each label's weight is its loss where every score is -1.
+    counted, _ = node.op(
+        scores.new_full((), -1).expand(scores.shape), labels, weights, _NONE, ignored
+    )
+    segments = ragged.segments(node.args[0].shape[0])
+    total, count = (_row_sums(ragged, terms, segments) for terms in (losses, counted))
+    return [x.to(losses.dtype) for x in (total / count if reduction == _MEAN else total, count)]
+
+
+@rule("nll_loss_backward.default")
+def _nll_loss_backward(ragged: Ragged, node: Node) -> Any:
+    cotangent, scores, labels, weights, reduction, ignored, count = node.args
+    need(ragged.axis(scores) == 0 and not (weights and ragged.batch.is_batched(weights)))
+    if reduction == _NONE:
+        each = ragged.batch.read(cotangent)
+    else:
+        by_row = ragged.batch.rows(cotangent)
+        by_row = by_row / ragged.batch.rows(count) if reduction == _MEAN else by_row
+        each = ragged.segments(scores.shape[0]).spread(by_row)
+    operands = map_leaves(ragged.batch.read, (scores, labels, weights), Value)
+    return node.op(each, *operands, _NONE, ignored, each.new_zeros(()))
+
+
+def summed(ragged: Ragged, node: Node, value: Value) -> torch.Tensor | None:
+    """Returns the sum of the rows of a result, if that is the node itself on packed operands."""
+    axes = [ragged.axes(operand) for operand in node.operands]
     if node.op in (aten.mm.default, aten.mv.default):
         is_sum = axes == [[1], [0]]
     elif node.op in (aten.sum.default, aten.sum.dim_IntList):
         is_sum = len(axes[0]) == 1
+    elif node.op is aten.native_layer_norm_backward.default:
+        is_sum = axes[0] == [0] and not any(map(ragged.batch.is_batched, node.operands[4:]))
     else:
         is_embedding = node.op is aten.embedding_dense_backward.default
         # With scale_grad_by_freq, counts would run across rows.
@@ -127,4 +182,4 @@ def summed(ragged: Ragged, node: Node) -> torch.Tensor | None:
     if not is_sum:
         return None
     args, kwargs = ragged.arguments(node)
-    return node.op(*args, **kwargs)
+    return dict(paired(node.result, node.op(*args, **kwargs)))[value]
