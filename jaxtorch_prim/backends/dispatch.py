@@ -6,98 +6,21 @@ then recorded from the call's own operands, and kept for later calls.
 
 import collections
 import contextlib
-import dataclasses
-from collections.abc import Callable, Collection, Hashable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 
+from jaxtorch_prim.backends.known_paths import Turn, paths_of
+from jaxtorch_prim.backends.runnable import Busy, Compile, Part, Runnable, recording_lock
 from jaxtorch_prim.guard.operator_guard import Tensors
-from jaxtorch_prim.ir.draws import GLOBAL_GENERATORS
-from jaxtorch_prim.ir.graph import Graph, Value
 from jaxtorch_prim.ir.kinds import BrokenAssumption, is_outside
-from jaxtorch_prim.ir.pruning import pruned
-from jaxtorch_prim.passes.resuming import resumed
 from jaxtorch_prim.programs.program import Indices, Program, pick
-from jaxtorch_prim.programs.vmap import Vmap, innermost
+from jaxtorch_prim.programs.vmap import Vmap
 from jaxtorch_prim.tracing.trace import Trace
 
-# For one program: how many paths get a graph, how many of those may never have been taken again,
-# and how many recordings may fail.
-MOST_PATHS, _MOST_UNUSED, _MOST_FAILURES = 16, 3, 2
-_MOST_ROUTES = 1024
 # Fewer rows than this run one by one, which spares a graph for that number.
 _LEAST_ROWS = 3
-
-Compile = Callable[[Graph], Callable[..., Tensors]]
-
-
-class _Busy(Exception):
-    """Another thread is recording, and may be waiting for this call's result."""
-
-
-@contextlib.contextmanager
-def _recording_lock() -> Iterator[None]:
-    if not GLOBAL_GENERATORS.acquire(timeout=1):
-        raise _Busy
-    try:
-        yield
-    finally:
-        GLOBAL_GENERATORS.release()
-
-
-# Why a call has left a path: that path, the assumption that broke, and the value that was found.
-_Turn = tuple[Trace, str, Hashable]
-
-
-@dataclasses.dataclass
-class Paths:
-    """The traces of a program for one row. All its mapped forms and devices share them."""
-
-    # The one that last served most of a call comes first. The list is replaced, and never changed.
-    traces: list[Trace] = dataclasses.field(default_factory=list)
-    # Where the last call that took a turn ended up. None stands for the Python.
-    routes: dict[_Turn | None, Trace | None] = dataclasses.field(default_factory=dict)
-    unused: set[Trace] = dataclasses.field(default_factory=set)
-    failures: int = 0
-
-    @property
-    def may_grow(self) -> bool:
-        is_worth_it = len(self.unused) < _MOST_UNUSED and self.failures < _MOST_FAILURES
-        return is_worth_it and len(self.traces) < MOST_PATHS
-
-    def put_first(self, trace: Trace) -> None:
-        if not self.traces or self.traces[0] is not trace:
-            self.traces = [trace, *(other for other in self.traces if other is not trace)]
-
-    def next_to_try(self, turn: _Turn | None, tried: Collection[Trace]) -> Trace | None:
-        if turn is not None and turn in self.routes:
-            if (route := self.routes[turn]) is None and not self.may_grow:
-                return None
-            if route is not None and route not in tried:
-                return route
-        return next((trace for trace in self.traces if trace not in tried), None)
-
-    def note_route(self, turn: _Turn | None, trace: Trace | None) -> None:
-        if len(self.routes) >= _MOST_ROUTES:
-            self.routes = {}
-        self.routes[turn] = trace
-
-
-def paths_of(program: Program, device_type: str) -> Paths:
-    return innermost(program).paths.setdefault(device_type, Paths())
-
-
-class Part(NamedTuple):
-    """What one run of a graph has computed."""
-
-    # The rows that it was given, of which the first few are `wanted`. None stands for all.
-    rows: list[int] | None
-    wanted: int
-    results: Tensors
-    # The graph, and those of its values that a backward pass has asked for.
-    runnable: "Runnable | None" = None
-    kept: dict[Value, Any] | None = None
 
 
 class _Group(NamedTuple):
@@ -106,41 +29,9 @@ class _Group(NamedTuple):
     rows: list[int]
     tried: frozenset[Trace] = frozenset()
     # Why they left the first path that they tried.
-    turn: _Turn | None = None
+    turn: Turn | None = None
     # A path that has failed only for other rows.
     path: Trace | None = None
-
-
-class Runnable:
-    """One path's graph for one number of rows, and a function for each way that it is used."""
-
-    def __init__(self, graph: Graph, outputs: Indices, compile: Compile) -> None:
-        self._graph, self._outputs, self._compile = graph, pick(graph.outputs, outputs), compile
-        self._wanted: tuple[Value, ...] = ()
-        self._resumed: dict[Runnable, tuple[Graph, list[Value]]] = {}
-        self._functions: dict[Runnable | None, tuple[tuple[Value, ...], Callable[..., Any]]] = {}
-
-    def run(self, operands: Tensors, forward: Part | None) -> tuple[Tensors, dict[Value, Any]]:
-        """`forward` ran on the same primal inputs. Also returns what later graphs want of this."""
-        graph, source, wanted = self._graph, None, self._wanted
-        if forward is not None and forward.runnable is not None and forward.kept is not None:
-            shorter, taken = self._after(forward.runnable)
-            if all(value in forward.kept for value in taken):
-                graph, source = shorter, forward.runnable
-                operands = [*operands, *(forward.kept[value] for value in taken)]
-        built_for, function = self._functions.get(source, (None, None))
-        if function is None or built_for is not wanted:
-            with _recording_lock():
-                function = self._compile(pruned(graph, [*self._outputs, *wanted]))
-            self._functions[source] = wanted, function
-        results, count = function(*operands), len(self._outputs)
-        return results[:count], dict(zip(wanted, results[count:], strict=True))
-
-    def _after(self, forward: "Runnable") -> tuple[Graph, list[Value]]:
-        if forward not in self._resumed:
-            self._resumed[forward] = resumed(self._graph, forward._graph)
-            forward._wanted = tuple(dict.fromkeys([*forward._wanted, *self._resumed[forward][1]]))
-        return self._resumed[forward]
 
 
 class Dispatcher:
@@ -172,7 +63,7 @@ class Dispatcher:
             if isinstance(self._program, Vmap):
                 return self._run_rows(self._program, operands, forward)
             return self._run_whole(operands, _among(forward, None))
-        except _Busy:
+        except Busy:
             return None
 
     def _run_whole(self, operands: Tensors, forward: Part | None) -> list[Part] | None:
@@ -187,7 +78,7 @@ class Dispatcher:
                 break
             try:
                 part = self._attempt(trace, operands, None, 1, forward)
-            except (_Busy, torch.OutOfMemoryError):
+            except (Busy, torch.OutOfMemoryError):
                 raise
             except Exception as error:
                 self.wasted += 1
@@ -208,7 +99,7 @@ class Dispatcher:
         if not self.paths.may_grow:
             return None
         trace = None
-        with _recording_lock(), contextlib.suppress(Exception):  # The Python raises it again.
+        with recording_lock(), contextlib.suppress(Exception):  # The Python raises it again.
             trace = self._program.trace_path(self._device.type, operands)
         if trace and trace.graph and not any(is_outside(node.op) for node in trace.graph.nodes):
             return trace
@@ -231,7 +122,7 @@ class Dispatcher:
             if size is not None:
                 how = program.batched, size, program.summed, program.common
                 program = program.parent.derive(Vmap, *how)
-            with _recording_lock():
+            with recording_lock():
                 graph = program.trace_along(trace, self._device.type).graph
             self._runnables[trace, size] = graph and Runnable(graph, self._outputs, self._compile)
         return self._runnables[trace, size]
@@ -273,12 +164,12 @@ class Dispatcher:
         parts: list[Part],
     ) -> list[_Group]:
         """Adds to `parts`, and returns the groups of rows that are left."""
-        left: dict[_Turn | None, list[int]] = collections.defaultdict(list)
+        left: dict[Turn | None, list[int]] = collections.defaultdict(list)
         for batch, count in _batches(program, group.rows):
             given = operands if batch is None else _taken(program, operands, batch)
             try:
                 parts.append(self._attempt(trace, given, batch, count, _among(forward, batch)))
-            except (_Busy, torch.OutOfMemoryError):
+            except (Busy, torch.OutOfMemoryError):
                 raise
             except Exception as error:
                 rows = range(count) if batch is None else batch
@@ -352,7 +243,7 @@ def _batches(program: Vmap, rows: list[int]) -> list[tuple[list[int] | None, int
     return [(rows[:size], size), *_batches(program, rows[size:])]
 
 
-def _turns(trace: Trace, error: Exception, size: int) -> list[_Turn | None]:
+def _turns(trace: Trace, error: Exception, size: int) -> list[Turn | None]:
     """Returns why each of so many rows has failed. None for one that others have failed for."""
     if not isinstance(error, BrokenAssumption):
         return [(trace, "", None)] * size

@@ -11,7 +11,7 @@ import torch
 
 from jaxtorch_prim._compat.torch_tensors import storage_id
 from jaxtorch_prim.autograd.tapes import PROCESS_MARK
-from jaxtorch_prim.backends.dispatch import Part
+from jaxtorch_prim.backends.runnable import Part
 from jaxtorch_prim.guard.operator_guard import Tensors
 from jaxtorch_prim.ir.trees import leaves
 from jaxtorch_prim.programs.program import Program

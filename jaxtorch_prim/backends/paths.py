@@ -6,8 +6,10 @@ from collections.abc import Callable
 import torch
 
 from jaxtorch_prim.backends import eager
-from jaxtorch_prim.backends.dispatch import Dispatcher, Part, paths_of
+from jaxtorch_prim.backends.dispatch import Dispatcher
 from jaxtorch_prim.backends.graph_tickets import GraphTickets
+from jaxtorch_prim.backends.known_paths import paths_of
+from jaxtorch_prim.backends.runnable import Part
 from jaxtorch_prim.guard.facts import Facts
 from jaxtorch_prim.guard.operator_guard import Tensors
 from jaxtorch_prim.ir.graph import Graph

@@ -24,7 +24,7 @@ from jaxtorch_prim.ir.spec import Spec
 from jaxtorch_prim.objects import kinds
 from jaxtorch_prim.objects.watch import Change
 from jaxtorch_prim.passes.comparing import same_function, same_tensor
-from jaxtorch_prim.passes.vectorise import dependent_storages
+from jaxtorch_prim.passes.dependence import dependent_storages
 from jaxtorch_prim.programs.call import Call
 from jaxtorch_prim.tracing.recorder import Recorder
 from jaxtorch_prim.tracing.recording import Run, record

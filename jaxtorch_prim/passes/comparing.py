@@ -20,7 +20,7 @@ from jaxtorch_prim.ir.operators import operator
 from jaxtorch_prim.ir.pruning import needed
 from jaxtorch_prim.ir.spec import Spec
 from jaxtorch_prim.ir.trees import map_leaves
-from jaxtorch_prim.passes.vectorise import dependent_storages
+from jaxtorch_prim.passes.dependence import dependent_storages
 
 
 def graph_key(graph: Graph) -> Hashable:

@@ -35,6 +35,11 @@ from jaxtorch_prim.ir.spec import Spec
 from jaxtorch_prim.ir.trees import map_leaves, with_leaves
 from jaxtorch_prim.ir.verify import graph_pass
 from jaxtorch_prim.passes import batch_rules
+from jaxtorch_prim.passes.dependence import (
+    dependent_storages,
+    dependent_symbols,
+    with_sized_views_apart,
+)
 from jaxtorch_prim.passes.functionalise import reads_what_it_writes
 from jaxtorch_prim.passes.ragged import nodes as ragged_nodes
 from jaxtorch_prim.passes.ragged import reducing
@@ -63,7 +68,7 @@ def vectorised(
     if size == 1:
         return _with_one_row(graph, batched, {*summed, *common})
     is_varying = graph.is_varying
-    graph = _with_sized_views_apart(graph) if is_varying else graph
+    graph = with_sized_views_apart(graph) if is_varying else graph
 
     def run(recorder: Recorder, tensors: Tensors) -> Tensors:
         with torch.no_grad():
@@ -87,45 +92,6 @@ def _with_one_row(graph: Graph, batched: Sequence[int], unstacked: set[int]) -> 
         outputs[i] = stacked(graph.outputs[i])
         after.append(Node(aten.unsqueeze.default, (graph.outputs[i], 0), {}, outputs[i]))
     return Graph(inputs, graph.constants, [*before, *graph.nodes, *after], outputs)
-
-
-def _with_sized_views_apart(graph: Graph) -> Graph:
-    """Gives `shared.expand(n)` a storage of its own, since it has rows where `shared` has none."""
-    written, nodes = graph.written, []
-    names: dict[Value, Value] = {}
-    for original in graph.nodes:
-        node = original.renamed(names)
-        for value in set(original.results).difference(original.allocations):
-            source = names.get(original.operands[0], original.operands[0])
-            is_sized = any(isinstance(operand, Number) for operand in node.operands)
-            if value.storage not in written and (is_sized or source.storage is not value.storage):
-                names[value] = value.in_storage(object() if is_sized else source.storage)
-        nodes.append(node.renamed(names))
-    outputs = [names.get(value, value) for value in graph.outputs]
-    return dataclasses.replace(graph, nodes=nodes, outputs=outputs)
-
-
-def dependent_storages(graph: Graph, inputs: Iterable[int]) -> set[object]:
-    """The storages whose contents depend, at some time, on these inputs."""
-    dependent = {graph.inputs[i].storage for i in inputs}
-    count = -1
-    # A late write makes a storage dependent for the nodes that read it earlier, too.
-    while count != len(dependent):
-        count = len(dependent)
-        for node in graph.nodes:
-            reads = any(value.storage in dependent for value in node.operands)
-            if reads and node.op not in table.SHAPE_ONLY:
-                dependent.update(node.writes, (value.storage for value in node.results))
-    return dependent
-
-
-def _dependent_symbols(graph: Graph, dependent: set[object]) -> set[str]:
-    """Returns those that a node finds from dependent operands."""
-    is_dependent: dict[str, bool] = {}
-    for node in graph.nodes if graph.is_varying else ():
-        for name in (name for value in node.results for name in value.symbols):
-            is_dependent.setdefault(name, any(v.storage in dependent for v in node.operands))
-    return {name for name, flag in is_dependent.items() if flag}
 
 
 def torch_vmap_is_right(graph: Graph, batched: Iterable[int]) -> bool:
@@ -163,7 +129,7 @@ class _Vectoriser(Interpreter[torch.Tensor]):
         self._producers = {value: node for node in graph.nodes for value in node.results}
         self._order = {node: i for i, node in enumerate(graph.nodes)}
         self._last_write = {s: i for node, i in self._order.items() for s in node.writes}
-        self._ragged = Ragged(self, recorder, _dependent_symbols(graph, self._batched))
+        self._ragged = Ragged(self, recorder, dependent_symbols(graph, self._batched))
 
     def constant(self, tensor: torch.Tensor) -> torch.Tensor:
         return self._recorder.as_fake(tensor)

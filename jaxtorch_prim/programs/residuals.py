@@ -21,8 +21,8 @@ from jaxtorch_prim.ir.kinds import Assume
 from jaxtorch_prim.ir.spec import Spec
 from jaxtorch_prim.passes.comparing import also_computed_by
 from jaxtorch_prim.passes.cutting import using_residuals
+from jaxtorch_prim.passes.dependence import dependent_storages
 from jaxtorch_prim.passes.tickets import TICKET, checking_ticket, with_blank_ticket
-from jaxtorch_prim.passes.vectorise import dependent_storages
 from jaxtorch_prim.programs.derivatives import Jvp, Vjp
 from jaxtorch_prim.programs.joint import JointTrace
 from jaxtorch_prim.programs.program import Bare, Child, Derived, Indices, Program, pick

@@ -52,6 +52,8 @@ def obstacle(program: Program, plan: Plan) -> str | None:
         return f"{SWITCH}=1 is not set"
     if graph is None or not plan.runs_only_aten:
         return "it may run Python code of the user's"
+    if graph.is_varying:
+        return "its sizes depend on values"
     if not plan.can_be_captured:
         return f"backend={plan.backend!r} launches its own kernels"
     if program.origin.options.sync_default_stream:

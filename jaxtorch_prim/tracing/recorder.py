@@ -31,7 +31,7 @@ from jaxtorch_prim.ir.verify import graph_pass
 from jaxtorch_prim.tracing import literals, result_types, sites, value_reads, varying_calls
 from jaxtorch_prim.tracing.answers import Answers
 from jaxtorch_prim.tracing.quirks import folding, relayouts, sparse, subscripts, workspaces
-from jaxtorch_prim.tracing.quirks.one_hot import OneHotSpotter
+from jaxtorch_prim.tracing.quirks.one_hot import OneHotSpotter, check_classes
 from jaxtorch_prim.tracing.trace import NO_ASSUMPTIONS, Assumptions
 from jaxtorch_prim.tracing.traced_tensors import (
     NOT_STRIDED,
@@ -115,6 +115,7 @@ class Recorder(OperatorGuard):
     def rewind(self, node_count: int) -> None:
         """Drops the nodes after so many, whose results nothing may use."""
         self.sizes.forget(self.nodes[node_count:])
+        self._reads.forget_masks()
         del self.nodes[node_count:]
 
     def placeholders(self, specs: Iterable[Spec]) -> list[torch.Tensor]:
@@ -280,7 +281,7 @@ class Recorder(OperatorGuard):
         written = info.written(args[is_draw:], kwargs)
         self._check_views(base, args, tensors, written)
         if (classes := self._one_hot.classes_compared(base, args)) is not None:
-            self._check_classes(args[0], classes)
+            check_classes(self, args[0], classes)
         is_all_real = len(real) == len(tensors) and not (is_draw or is_varying)
         if base.namespace == "profiler" or (is_all_real and self._is_foldable(base, args, kwargs)):
             return super().execute(base, args, kwargs)
@@ -334,7 +335,8 @@ class Recorder(OperatorGuard):
         for tensor in leaves(result, TracedTensor) if is_varying and not is_exact else ():
             self.assume_shape(tensor, tensor.tensor_type.shape)
         if base in table.DETERMINANTS:
-            return workspaces.determinant(self.execute, base, result, self._factors(args[0]))
+            factors = workspaces.lu_factors(self.execute, args[0])
+            return workspaces.determinant(self.execute, base, result, factors)
         return result
 
     def _alias(self, tensor: torch.Tensor, alias: TracedTensor) -> torch.Tensor:
@@ -366,15 +368,6 @@ class Recorder(OperatorGuard):
             raise self.stop(error) from None
         return result
 
-    def _factors(self, matrix: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        """Returns the LU factors that a determinant's derivative expects.
-
-        For a contiguous matrix they are its transpose's, and a later pass may change the layout.
-        """
-        if matrix.is_contiguous() and not matrix.is_complex():
-            matrix = self.execute(aten.transpose.int, (matrix, -2, -1), {})
-        return self.execute(aten.linalg_lu_factor_ex.default, (matrix,), {})[:2]
-
     def as_fake(self, tensor: torch.Tensor) -> torch.Tensor:
         """Returns a fake tensor. A real one becomes a constant of the graph."""
         if isinstance(tensor, TracedTensor):
@@ -402,14 +395,6 @@ class Recorder(OperatorGuard):
     def _local(self, device: torch.device) -> torch.device:
         """Whichever GPU a tensor is on, it will be copied to the one that runs the graph."""
         return self._indexed_device if device.type == self.device.type else device
-
-    def _check_classes(self, labels: torch.Tensor, count: int) -> None:
-        def run(op: OpOverload, *args: Any) -> torch.Tensor:
-            return self.execute(op, args, {})
-
-        bounds = run(aten.ge.Scalar, labels, 0), run(aten.lt.Scalar, labels, count)
-        message = f"one_hot got a class value outside 0 to {count - 1}. Clamp or mask the labels."
-        self.require(run(aten.logical_and.default, *bounds), message)
 
     def _check_views(self, op: OpOverload, args: Any, read: Tensors, written: Tensors) -> None:
         first = args[0] if args else None

@@ -125,6 +125,9 @@ class ValueReads:
             replaced += self._selected(recorder, index)
         return replaced
 
+    def forget_masks(self) -> None:
+        self._positions.clear()
+
     def _selected(self, recorder: Recording, mask: torch.Tensor) -> list[torch.Tensor]:
         """A mask that is used again selects as many elements, and at the same positions."""
         value = recorder.value(mask)

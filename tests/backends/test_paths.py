@@ -12,7 +12,7 @@ from torch import nn
 from torch.autograd.functional import jacobian
 
 from jaxtorch_prim import make_primitive
-from jaxtorch_prim.backends import dispatch
+from jaxtorch_prim.backends import runnable
 from support import AT_ANY_TIME, DEVICE, assert_close, lasting_log, normal, tensor
 
 
@@ -87,7 +87,7 @@ def test_a_backward_graph_takes_over_its_forward_graph_s_values():
     for _ in range(2):
         expected = step(x).block_until_ready()
     calls = []
-    run = dispatch.Runnable.run
+    run = runnable.Runnable.run
 
     def spied(self, operands, forward):
         with torch.profiler.profile() as profile:
@@ -96,7 +96,7 @@ def test_a_backward_graph_takes_over_its_forward_graph_s_values():
         return results
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(dispatch.Runnable, "run", spied)
+        patch.setattr(runnable.Runnable, "run", spied)
         assert_close(step(x), expected, 0, 0)
     assert calls.count("aten::nonzero") == calls.count("aten::exp") + calls.count("aten::exp_") == 1
 

@@ -120,7 +120,7 @@ def _layer_norm_backward(ragged: Ragged, node: Node) -> Any:
     axis, outer = ragged.only_axis(source), len(source.shape) - len(normalised)
     need(axis < outer and not node.has_wider_statistics)
     args, _ = ragged.arguments(node)
-    segments, wanted = ragged.segments(source.shape[axis]), args[-1]
+    segments = ragged.segments(source.shape[axis])
 
     def for_weight(terms: torch.Tensor, result: Value | None) -> torch.Tensor | None:
         terms = terms.movedim(axis, 0)
@@ -128,7 +128,7 @@ def _layer_norm_backward(ragged: Ragged, node: Node) -> Any:
         return result and _as_result(ragged, _row_sums(ragged, terms, segments), result)
 
     scaled = ragged.batch.read(cotangent) * (args[1] - args[3]) * args[4]
-    own = node.op(*args[:-1], [True, False, False])[0] if wanted[0] else None
+    own = _on_packed_operands(ragged, node)[0]
     return own, for_weight(scaled, node.result[1]), for_weight(args[0], node.result[2])
 
 
@@ -181,5 +181,12 @@ def summed(ragged: Ragged, node: Node, value: Value) -> torch.Tensor | None:
         is_sum = is_embedding and not node.args[4] and len(axes[0]) == 1 and axes[0] == axes[1]
     if not is_sum:
         return None
-    args, kwargs = ragged.arguments(node)
-    return dict(paired(node.result, node.op(*args, **kwargs)))[value]
+    return dict(paired(node.result, _on_packed_operands(ragged, node)))[value]
+
+
+def _on_packed_operands(ragged: Ragged, node: Node) -> Any:
+    """One call serves each of its results."""
+    if node not in ragged.memo:
+        args, kwargs = ragged.arguments(node)
+        ragged.memo[node] = node.op(*args, **kwargs)
+    return ragged.memo[node]

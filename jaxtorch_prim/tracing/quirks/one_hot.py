@@ -44,3 +44,12 @@ def _instruction() -> tuple[Any, int] | None:
         frame = frame.f_back
     caller = frame and frame.f_back
     return caller and (caller, caller.f_lasti)
+
+
+def check_classes(recorder: Any, labels: torch.Tensor, count: int) -> None:
+    def run(op: OpOverload, *args: Any) -> torch.Tensor:
+        return recorder.execute(op, args, {})
+
+    bounds = run(aten.ge.Scalar, labels, 0), run(aten.lt.Scalar, labels, count)
+    message = f"one_hot got a class value outside 0 to {count - 1}. Clamp or mask the labels."
+    recorder.require(run(aten.logical_and.default, *bounds), message)

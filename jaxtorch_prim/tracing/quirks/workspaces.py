@@ -74,3 +74,15 @@ def determinant(execute: Callable[..., Any], op: OpOverload, results: Any, facto
     signs = run(aten.prod.dim_int, run(aten.sgn.default, diagonal), -1)
     logarithms = run(aten.log.default, run(aten.abs.default, diagonal))
     return run(aten.mul.Tensor, signs, sign), run(aten.sum.dim_IntList, logarithms, [-1]), *factors
+
+
+def lu_factors(
+    execute: Callable[..., Any], matrix: torch.Tensor
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Returns the LU factors that a determinant's derivative expects.
+
+    For a contiguous matrix they are its transpose's, and a later pass may change the layout.
+    """
+    if matrix.is_contiguous() and not matrix.is_complex():
+        matrix = execute(aten.transpose.int, (matrix, -2, -1), {})
+    return execute(aten.linalg_lu_factor_ex.default, (matrix,), {})[:2]

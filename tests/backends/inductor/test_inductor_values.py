@@ -296,3 +296,22 @@ def test_a_donated_cache_is_updated_in_place():
     if DEVICE.type == "cpu":
         with pytest.raises(AT_ANY_TIME, match="out of bounds"):
             jax.block_until_ready(call(cache, total, row, jnp.array([256])))
+
+
+@slow
+def test_a_mask_is_compiled_and_a_list_of_neighbours_is_replayed():
+    def masked(x):
+        y = x.clone()
+        y[x > 0] = x[x > 0].log()
+        return y.square().sum()
+
+    def neighbours(x):
+        first, second = (x[:, None] > x).nonzero(as_tuple=True)
+        return (x[first] - x[second]).sqrt().sum()
+
+    rows = normal(3, 5)
+    for code, backend in (masked, "inductor"), (neighbours, "graph"):
+        f = compiled(code)
+        expected = torch.stack([torch.autograd.functional.jacobian(code, tensor(x)) for x in rows])
+        assert_close(jax.jit(jax.vmap(jax.grad(f)))(rows), expected, 1e-4, 1e-5)
+        assert f"Backend: {backend}," in f.explain(jax.vmap(jax.grad(f)), rows)
