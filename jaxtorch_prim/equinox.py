@@ -1,5 +1,6 @@
 """A torch module as an Equinox layer."""
 
+import os
 from collections.abc import Iterable
 from typing import Any, Self
 
@@ -9,6 +10,8 @@ from torch import nn
 
 from jaxtorch_prim.api.layer import Layer, Mode
 from jaxtorch_prim.api.stacking import Stack
+from jaxtorch_prim.api.wrapper import Placement
+from jaxtorch_prim.checkpoints.loading import Reading
 from jaxtorch_prim.errors import (
     BufferUpdateError,
     InvalidTypeError,
@@ -36,14 +39,14 @@ _HOW_TO_GET_STATE = (
 class _InTorch:
     """The initial value of a weight in the state. It is no array, so no optimizer can decay it."""
 
-    def __init__(self, layer: Layer, kind: str, name: str) -> None:
-        self._layer, self._kind, self._name = layer, kind, name
+    def __init__(self, layer: Layer, name: str) -> None:
+        self._layer, self._name = layer, name
 
     def __repr__(self) -> str:
         return "<in torch>"
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-        return np.asarray(self._layer.read(self._kind, (self._name,))[self._name], dtype)
+        return np.asarray(self._layer.read([self._name])[self._name], dtype)
 
 
 class TorchModule(eqx.nn.StatefulLayer):
@@ -58,7 +61,10 @@ class TorchModule(eqx.nn.StatefulLayer):
     Args:
         module: The torch module. Only `write_back` changes it.
         inference: Whether it runs in evaluation mode. By default, as the module does now.
-        **options: Those of `make_primitive`, such as `method` and `backend`.
+        checkpoint: As for `f.params`. With it, the module may be on the meta device.
+        sharding: As for `f.params`. A buffer that it does not fit goes whole to each device.
+        strict: As for `f.params`.
+        **options: Those of `make_primitive`, such as `method`, `backend` and `scan_layers`.
 
     Attributes:
         parameters: The parameters that require a gradient, under their torch names.
@@ -75,19 +81,32 @@ class TorchModule(eqx.nn.StatefulLayer):
     index: eqx.nn.StateIndex | None
     inference: Mode
     _layer: Layer = eqx.field(static=True)
-    # The weights that the first module of a stack cannot supply for the others.
+    # The weights that the torch module cannot supply, or the first of a stack for the others.
     _only_in_state: tuple[str, ...] = eqx.field(static=True)
 
-    def __init__(self, module: nn.Module, *, inference: bool | None = None, **options: Any) -> None:
+    def __init__(
+        self,
+        module: nn.Module,
+        *,
+        inference: bool | None = None,
+        checkpoint: str | os.PathLike[str] | None = None,
+        sharding: Placement = None,
+        strict: bool = True,
+        **options: Any,
+    ) -> None:
         self._layer = layer = Layer(module, options)
-        self.parameters = layer.read(PARAMETER, layer.trainable)
+        is_own = checkpoint is None and sharding is None
+        read_now = [] if is_own else layer.saved((*layer.frozen, *layer.buffers))
+        arrays = layer.read((*layer.trainable, *read_now), Reading(checkpoint, sharding, strict))
+        self.parameters = {name: arrays[name] for name in layer.trainable}
         held = {
-            "buffers": {name: _InTorch(layer, BUFFER, name) for name in layer.buffers},
-            "frozen": {name: _InTorch(layer, PARAMETER, name) for name in layer.frozen},
+            "buffers": {name: arrays.get(name, _InTorch(layer, name)) for name in layer.buffers},
+            "frozen": {name: arrays.get(name, _InTorch(layer, name)) for name in layer.frozen},
         }
         self.index = eqx.nn.StateIndex(held) if layer.buffers or layer.frozen else None
         self.inference = layer.first_mode if inference is None else inference
         self._only_in_state = (
+            *read_now,
             *layer.differing(BUFFER, layer.buffers),
             *layer.differing(PARAMETER, layer.frozen),
         )
@@ -114,9 +133,12 @@ class TorchModule(eqx.nn.StatefulLayer):
         if state is None and args and isinstance(args[-1], eqx.nn.State):
             args, state = args[:-1], args[-1]
         if state is None and self._only_in_state:
+            why = "comes from checkpoint= or sharding="
+            if self._layer.rows is not None:
+                why = "differs between the stacked modules, or is sharded"
             raise InvalidValueError(
-                f"'{self._only_in_state[0]}' differs between the stacked modules, so it has to be "
-                f"in the state. {_HOW_TO_GET_STATE}"
+                f"'{self._only_in_state[0]}' {why}, so it has to be in the state. "
+                f"{_HOW_TO_GET_STATE}"
             )
         if isinstance(self.inference, jax.core.Tracer):
             raise InvalidTypeError(

@@ -1,5 +1,6 @@
 """A torch module as a Flax NNX layer."""
 
+import os
 from collections.abc import Iterable
 from typing import Any, Self
 
@@ -8,8 +9,9 @@ from torch import nn
 
 from jaxtorch_prim.api.layer import MIXED, Layer
 from jaxtorch_prim.api.stacking import Stack
+from jaxtorch_prim.api.wrapper import Placement
+from jaxtorch_prim.checkpoints.loading import Reading
 from jaxtorch_prim.errors import InvalidTypeError, MissingKeyError
-from jaxtorch_prim.modules.weights import BUFFER, PARAMETER
 
 try:
     from flax import nnx
@@ -53,7 +55,10 @@ class TorchModule(nnx.Module):
         module: The torch module. Only `write_back` changes it.
         rngs: Where keys come from in training mode, if the code draws random numbers.
         rng_collection: The stream to take from an `nnx.Rngs`.
-        **options: Those of `make_primitive`, such as `method` and `backend`.
+        checkpoint: As for `f.params`. With it, the module may be on the meta device.
+        sharding: As for `f.params`. A buffer that it does not fit goes whole to each device.
+        strict: As for `f.params`.
+        **options: Those of `make_primitive`, such as `method`, `backend` and `scan_layers`.
 
     Attributes:
         parameters: An `nnx.Param` or a `FrozenParam` under each parameter's torch name.
@@ -71,12 +76,17 @@ class TorchModule(nnx.Module):
         *,
         rngs: nnx.Rngs | nnx.RngStream | None = None,
         rng_collection: str = "dropout",
+        checkpoint: str | os.PathLike[str] | None = None,
+        sharding: Placement = None,
+        strict: bool = True,
         **options: Any,
     ) -> None:
         self._layer = layer = Layer(module, options)
-        params = {n: nnx.Param(x) for n, x in layer.read(PARAMETER, layer.trainable).items()}
-        params |= {n: FrozenParam(x) for n, x in layer.read(PARAMETER, layer.frozen).items()}
-        buffers = {n: nnx.BatchStat(x) for n, x in layer.read(BUFFER, layer.buffers).items()}
+        names = (*layer.trainable, *layer.frozen, *layer.buffers)
+        arrays = layer.read(names, Reading(checkpoint, sharding, strict))
+        params = {name: nnx.Param(arrays[name]) for name in layer.trainable}
+        params |= {name: FrozenParam(arrays[name]) for name in layer.frozen}
+        buffers = {name: nnx.BatchStat(arrays[name]) for name in layer.buffers}
         self.parameters, self.buffers = nnx.data(params), nnx.data(buffers)
         self.deterministic = self.use_running_average = layer.first_mode
         self.rng_collection = rng_collection

@@ -2,35 +2,39 @@
 
 import dataclasses
 import warnings
-import weakref
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Final, Literal
 
 import jax
-import jax.numpy as jnp
-import numpy as np
-import torch
 from torch import nn
 
 from jaxtorch_prim._compat.jax_internals import is_under_vmap
 from jaxtorch_prim.api.make_primitive import make_primitive
 from jaxtorch_prim.api.stacking import Stack
 from jaxtorch_prim.api.wrapper import TorchPrimitive, Weights
+from jaxtorch_prim.calls.changed_buffers import changed_buffers
+from jaxtorch_prim.checkpoints.loading import (
+    Reading,
+    locate,
+    stacked_names,
+    to_arrays,
+    trainable_weights,
+)
+from jaxtorch_prim.checkpoints.sources import stacked
 from jaxtorch_prim.errors import InvalidTypeError, InvalidValueError
-from jaxtorch_prim.exchange.operands import copy_to_host
-from jaxtorch_prim.ir import operator_table as table
-from jaxtorch_prim.ir.graph import Graph
 from jaxtorch_prim.modules import weights
+from jaxtorch_prim.modules.absent import values_of
 from jaxtorch_prim.modules.private_copy import Binding, PrivateCopy
 from jaxtorch_prim.modules.snapshot import Snapshot
 from jaxtorch_prim.modules.weights import BUFFER, PARAMETER, training_flags
 from jaxtorch_prim.objects.comparing import first_difference
 from jaxtorch_prim.objects.watch import Watch
-from jaxtorch_prim.programs.call import Call
 
 # Whether a layer is in evaluation mode. Its submodules may differ until a mode is set.
 Mode = bool | Literal["mixed"]
 MIXED: Final = "mixed"
+
+_OWN_VALUES = Reading()
 
 
 class Layer:
@@ -41,10 +45,6 @@ class Layer:
             raise InvalidTypeError(
                 f"TorchModule needs an nn.Module instance, not {source!r}. Pass method= for "
                 "another method than forward, and use TorchModule.stack for several modules."
-            )
-        if options.get("scan_layers") is not None:
-            raise InvalidValueError(
-                "A TorchModule takes no scan_layers. Scan over TorchModule.stack(layers) instead."
             )
         if is_under_vmap():
             warnings.warn(
@@ -61,10 +61,11 @@ class Layer:
         is_plain = self._flags == self._flags_in(not first.training)
         self.first_mode: Mode = not first.training if is_plain else MIXED
         # Sorted, as a pytree would leave them.
-        parameters = sorted(weights.named(first, PARAMETER).items())
-        self.trainable = tuple(name for name, tensor in parameters if tensor.requires_grad)
-        self.frozen = tuple(name for name, tensor in parameters if not tensor.requires_grad)
-        self.buffers = tuple(sorted(weights.named(first, BUFFER)))
+        parameters, stacks = weights.named(first, PARAMETER), self._wrapper._stacks
+        trainable = trainable_weights(parameters, stacks)
+        self.trainable = tuple(sorted(stacked_names(trainable, stacks)))
+        self.frozen = tuple(sorted(stacked_names(parameters.keys() - trainable, stacks)))
+        self.buffers = tuple(sorted(stacked_names(weights.named(first, BUFFER), stacks)))
 
     def __repr__(self) -> str:
         return self._wrapper.__name__ + (f" x {len(self._modules)}" if self._is_stack else "")
@@ -77,16 +78,28 @@ class Layer:
         """The size of the leading axis that a stack's weights have."""
         return len(self._modules) if self._is_stack else None
 
-    def read(self, kind: str, names: tuple[str, ...]) -> dict[str, jax.Array]:
-        """Copies of the current values, committed to no device."""
-        tables = [weights.named(module, kind) for module in self._modules]
+    def read(self, names: Sequence[str], reading: Reading = _OWN_VALUES) -> dict[str, jax.Array]:
+        """Copies of these weights. They are committed to no device, unless they are sharded."""
+        if self._is_stack and reading.checkpoint is not None:
+            raise InvalidValueError(
+                "One checkpoint cannot fill a stack of modules. Wrap the model that holds them, "
+                "with scan_layers=."
+            )
+        rows = [
+            locate(x, self._rows_of(names), self._wrapper._stacks, reading) for x in self._modules
+        ]
+        sources = {
+            n: stacked([row[n] for row in rows]) if self._is_stack else rows[0][n] for n in names
+        }
+        return to_arrays(sources, reading.sharding, may_replicate=self.buffers)
 
-        def read_one(name: str) -> jax.Array:
-            rows = [copy_to_host(table[name], f"The {kind} '{name}'") for table in tables]
-            return jnp.array(np.stack(rows) if self._is_stack else rows[0])
+    def _rows_of(self, names: Sequence[str]) -> list[str]:
+        return [row for name in names for row in self._wrapper._stacks.get(name, [name])]
 
-        with jax.ensure_compile_time_eval(), jax.transfer_guard("allow"):
-            return {name: read_one(name) for name in names}
+    def saved(self, names: Sequence[str]) -> list[str]:
+        """Leaves out the buffers that are not persistent."""
+        places = weights.places(self._modules[0])
+        return [name for name in names if places[self._rows_of([name])[0]].is_saved]
 
     def differing(self, kind: str, names: tuple[str, ...]) -> list[str]:
         """The weights that are not the same in every module of a stack."""
@@ -94,7 +107,11 @@ class Layer:
         return [
             name
             for name in names
-            if any(first_difference(first[name].detach(), x[name].detach()) for x in others)
+            if any(
+                first_difference(values_of(first[row]).detach(), values_of(x[row]).detach())
+                for x in others
+                for row in self._rows_of([name])
+            )
         ]
 
     def write(self, params: Weights, buffers: Weights) -> Any:
@@ -102,9 +119,9 @@ class Layer:
         if not self._is_stack:
             self._wrapper.load(params, buffers)
             return self._modules[0]
-        first, rows = self._modules[0], len(self._modules)
+        rows, stacks = len(self._modules), self._wrapper._stacks
         for kind, values in ((PARAMETER, params), (BUFFER, buffers)):
-            own = weights.named(first, kind)
+            own = weights.named_with_stacks(self._modules[0], kind, stacks)
             for name, value in values.items():
                 if name in own and value.shape != (rows, *own[name].shape):
                     raise InvalidValueError(
@@ -113,7 +130,7 @@ class Layer:
                     )
         for row, module in enumerate(self._modules):
             picked = [{n: x[row] for n, x in values.items()} for values in (params, buffers)]
-            make_primitive(module).load(*picked)
+            make_primitive(module, scan_layers=self._wrapper._code.scan_layers).load(*picked)
         return list(self._modules)
 
     def in_mode(self, evaluates: Mode, keeps_statistics: Mode) -> "_LayerPrimitive":
@@ -150,10 +167,6 @@ class Layer:
 
 
 class _LayerPrimitive(TorchPrimitive):
-    def __init__(self, *args: Any) -> None:
-        super().__init__(*args)
-        self._constant: weakref.WeakKeyDictionary[Call, set[int]] = weakref.WeakKeyDictionary()
-
     def _warn_if_mode_changed(self) -> None:
         """The layer's own flags choose the mode, so the module's is free to change."""
 
@@ -169,31 +182,6 @@ class _LayerPrimitive(TorchPrimitive):
         for kind, values in (PARAMETER, params), (BUFFER, buffers):
             weights.check_mapping(values, kind, self.__name__)
         result, new, program = self._call(params, buffers, rng, args, kwargs)
-        if program is None:  # A direct call has no graph to tell by, but it has the values.
-            with jax.transfer_guard("allow"):
-                return result, {n: x for n, x in new.items() if not np.array_equal(x, buffers[n])}
-        if program not in self._constant:
-            # Python that runs on every call may do what no trace shows.
-            is_graph = self._options.backend.runs_graphs and not program.trace().may_fall_back
-            graph = program.trace().graph if is_graph else None
-            self._constant[program] = _kept(graph, len(params), len(buffers)) if graph else set()
-        constant = self._constant[program]
-        return result, {name: new[name] for i, name in enumerate(new) if i not in constant}
-
-
-def _kept(graph: Graph, start: int, count: int) -> set[int]:
-    """Which of the last `count` outputs are mere copies of the inputs from `start` on."""
-    written = graph.written
-    origins = {value: value for value in graph.inputs}
-    for node in graph.nodes:
-        if (
-            node.op in table.COPIES
-            and node.args[0] in origins
-            and node.result.storage not in written
-        ):
-            # Integers are widened on the way in and narrowed again. Other casts can round.
-            before, after = node.args[0].dtype, node.result.dtype
-            if before == after or {before, after} == {torch.int32, torch.int64}:
-                origins[node.result] = origins[node.args[0]]
-    outputs = graph.outputs[-count:]
-    return {i for i, value in enumerate(outputs) if origins.get(value) is graph.inputs[start + i]}
+        if self._scanned:  # It gives back the very arrays that it has not changed.
+            return result, {name: x for name, x in new.items() if x is not buffers[name]}
+        return result, changed_buffers(program, self._options, params, buffers, new)

@@ -1,7 +1,7 @@
 """Moves weights between a module or checkpoint and JAX, one tensor at a time."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -36,47 +36,56 @@ def read_weights(
 ) -> dict[str, jax.Array]:
     own = weights.named(module, kind)
     if trainable:
-        own = _trainable(own, stacks)
-    return to_arrays(locate(module, own, kind, stacks, reading), kind, reading.sharding)
+        own = trainable_weights(own, stacks)
+    return to_arrays(locate(module, [*own], stacks, reading), reading.sharding)
 
 
 def locate(
-    module: nn.Module, own: Mapping[str, torch.Tensor], kind: str, stacks: Stacks, reading: Reading
+    module: nn.Module, names: Sequence[str], stacks: Stacks, reading: Reading
 ) -> dict[str, Source]:
-    """Returns where the values of these weights are, under their stacked names."""
+    """Takes the module's own names, and returns where the values are, under the stacked names."""
     compute_unsaved(module)
-    found = {}
+    slots, found = {slot.name: slot for slot in weights.slots(module)}, {}
     if reading.checkpoint is not None:
-        found = find_weights(reading.checkpoint, module, own, stacks, reading.strict)
-    for name, tensor in own.items():
+        found = find_weights(
+            reading.checkpoint, module, dict.fromkeys(names), stacks, reading.strict
+        )
+    for name in names:
+        tensor, where = slots[name].tensor, f"The {slots[name].kind} '{name}'"
         if name not in found:
-            check_has_values(values_of(tensor), f"The {kind} '{name}'")
+            check_has_values(values_of(tensor), where)
             found[name] = InMemory(values_of(tensor))
-        host_dtype(tensor, f"The {kind} '{name}'")
+        host_dtype(tensor, where)
         found[name] = cast(found[name], tensor.dtype)
-    stacked_as = {row: name for name, rows in stacks.items() for row in rows}
-    names = dict.fromkeys(stacked_as.get(name, name) for name in own)
     return {
         name: stacked([found[row] for row in stacks[name]]) if name in stacks else found[name]
-        for name in names
+        for name in stacked_names(names, stacks)
     }
 
 
-def to_arrays(sources: Mapping[str, Source], kind: str, sharding: Any) -> dict[str, jax.Array]:
-    places = {name: _sharding_of(sharding, name, source) for name, source in sources.items()}
+def stacked_names(names: Iterable[str], stacks: Stacks) -> list[str]:
+    stacked_as = {row: name for name, rows in stacks.items() for row in rows}
+    return [*dict.fromkeys(stacked_as.get(name, name) for name in names)]
+
+
+def to_arrays(
+    sources: Mapping[str, Source], sharding: Any, may_replicate: Collection[str] = ()
+) -> dict[str, jax.Array]:
+    """The weights in `may_replicate` go whole to each device, if their sharding does not fit."""
+    places = {n: _sharding_of(sharding, n, x, n in may_replicate) for n, x in sources.items()}
     # The largest go first, while there is most room.
     order = sorted(sources, key=lambda name: -math.prod(sources[name].shape))
     with jax.ensure_compile_time_eval(), jax.transfer_guard("allow"), clean_thread_state():
-        arrays = {n: _array(sources[n], places[n], f"The {kind} '{n}'") for n in order}
+        arrays = {name: _array(sources[name], places[name], f"'{name}'") for name in order}
     return {name: arrays[name] for name in sources}
 
 
-def _trainable(own: dict[str, torch.Tensor], stacks: Stacks) -> dict[str, torch.Tensor]:
+def trainable_weights(own: dict[str, torch.Tensor], stacks: Stacks) -> dict[str, torch.Tensor]:
     for name, rows in stacks.items():
         if len({own[row].requires_grad for row in rows if row in own}) > 1:
             raise InvalidValueError(
                 f"'{name}' is frozen in some layers and not in others, but is one array for all of "
-                "them. Take f.params(), and mask its gradient."
+                "them. Take all of it, and mask its gradient."
             )
     return {name: tensor for name, tensor in own.items() if tensor.requires_grad}
 
@@ -108,7 +117,7 @@ def _struct(source: Source) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(source.shape, jax.dtypes.canonicalize_dtype(dtype))
 
 
-def _sharding_of(rule: Any, name: str, source: Source) -> Any:
+def _sharding_of(rule: Any, name: str, source: Source, may_replicate: bool) -> Any:
     if rule is None:
         return None
     struct = _struct(source)
@@ -121,6 +130,8 @@ def _sharding_of(rule: Any, name: str, source: Source) -> Any:
     try:
         found.shard_shape(struct.shape)
     except (ValueError, IndexError, AssertionError) as error:
+        if may_replicate and isinstance(found, jax.NamedSharding):
+            return jax.NamedSharding(found.mesh, jax.P())
         raise InvalidValueError(
             f"'{name}' has shape {struct.shape}, which its sharding does not fit ({error}). Pass "
             "sharding=lambda name, struct: ... to choose one for each weight."

@@ -95,6 +95,15 @@ def named(module: nn.Module, kind: str) -> dict[str, torch.Tensor]:
     return found
 
 
+def named_with_stacks(module: nn.Module, kind: str, stacks: Stacks) -> dict[str, torch.Tensor]:
+    """As `named`, and with a meta tensor under each stacked name."""
+    own = named(module, kind)
+    for name, rows in stacks.items():
+        if (row := own.get(rows[0])) is not None:
+            own[name] = torch.empty(len(rows), *row.shape, dtype=row.dtype, device="meta")
+    return own
+
+
 def check_mapping(values: Any, kind: str, function: str) -> None:
     if type(values) is dict and CONCRETE_TYPES.issuperset(map(type, values.values())):
         return
@@ -122,10 +131,7 @@ def check_against(
     stacks: Stacks | None = None,
 ) -> None:
     """`values` are anything with a shape and a dtype. `stacks` has the rows of stacked names."""
-    own = named(module, kind)
-    for name, rows in (stacks or {}).items():
-        if (row := own.get(rows[0])) is not None:
-            own[name] = torch.empty(len(rows), *row.shape, dtype=row.dtype, device="meta")
+    own = named_with_stacks(module, kind, stacks or {})
     for name, value in values.items():
         if name not in own:
             close = difflib.get_close_matches(str(name), own, n=1)
