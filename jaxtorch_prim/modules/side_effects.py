@@ -62,7 +62,11 @@ class SideEffects:
         if is_direct and (not self._is_vetted or self._is_as_in_torch(changes)):
             return frozenset()
         paths = frozenset(change.path for change in changes if not change.appended)
-        return paths - self.harmless | paths & self.suspect
+        # A new entry's number may differ in each run, as that of a hook does.
+        numbered = [c.path for c in changes if c.old is MISSING and type(c.key) is int]
+        tables = {path.rpartition("[")[0] for path in self.harmless} if numbered else ()
+        covered = {path for path in numbered if path.rpartition("[")[0] in tables}
+        return paths - self.harmless - covered | paths & self.suspect
 
     def end(self, watch: Watch, copy: Copy, changes: list[Change], is_direct: bool) -> list[Change]:
         """Takes the code's changes to the copy, and returns those that the snapshot has too."""
