@@ -15,6 +15,7 @@ SUITES = {
     "large": [
         "test_jax_inside.py",
         "test_scan_layers.py",
+        "test_uneven_layers.py",
         "test_xla_control_flow.py",
         "test_xla_symbolic.py",
     ],

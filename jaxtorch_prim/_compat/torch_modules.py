@@ -15,7 +15,7 @@ from jaxtorch_prim._compat.lookup import require_attributes, required
 require_attributes(nn.Module(), "_parameters", "_buffers", "_modules", "_compiled_call_impl")
 require_attributes(nn.Module(), "_forward_hooks", "_apply", "_non_persistent_buffers_set")
 require_attributes(nn.Module(), "_load_state_dict_pre_hooks", "_load_state_dict_post_hooks")
-require_attributes(nn.Module(), "_load_from_state_dict")
+require_attributes(nn.Module(), "_load_from_state_dict", "_forward_hooks_with_kwargs")
 require_attributes(nn.RNNBase, "_flat_weights_names", "_flat_weight_refs")
 
 # The attributes in which a module keeps its weights and submodules.
@@ -43,6 +43,11 @@ def is_persistent(module: nn.Module, buffer: str) -> bool:
 
 def forward_hooks(module: nn.Module) -> Any:
     return module._forward_hooks
+
+
+def hooks_with_keywords(module: nn.Module) -> Any:
+    """The keys of those forward hooks that also get the call's keyword arguments."""
+    return module._forward_hooks_with_kwargs
 
 
 def forward_pre_hooks(module: nn.Module) -> Any:

@@ -85,12 +85,11 @@ class Layer:
                 "One checkpoint cannot fill a stack of modules. Wrap the model that holds them, "
                 "with scan_layers=."
             )
-        rows = [
-            locate(x, self._rows_of(names), self._wrapper._stacks, reading) for x in self._modules
-        ]
-        sources = {
-            n: stacked([row[n] for row in rows]) if self._is_stack else rows[0][n] for n in names
-        }
+        own, stacks = self._rows_of(names), self._wrapper._stacks
+        rows = [locate(module, own, stacks, reading) for module in self._modules]
+        sources = rows[0]
+        if self._is_stack:
+            sources = {name: stacked([row[name] for row in rows]) for name in names}
         return to_arrays(sources, reading.sharding, may_replicate=self.buffers)
 
     def _rows_of(self, names: Sequence[str]) -> list[str]:

@@ -72,8 +72,8 @@ def make_primitive(  # type: ignore[misc]
         widen_ints: With x64 off, hands int32 arrays to torch as int64, which labels need.
         sync_default_stream: On CUDA, runs the call on stream 0, ordered against XLA's stream.
         name: The name in jaxprs, profiles and errors. By default, the function's or class's.
-        scan_layers: The path of a `ModuleList` or `Sequential` of like layers, or several paths.
-            They run as one `lax.scan`, and their weights are stacked on a leading axis.
+        scan_layers: The path of a `ModuleList` or `Sequential` whose layers repeat, or several
+            paths. They run as a `lax.scan`, and their weights are stacked on a leading axis.
 
     Returns:
         A `TorchPrimitive`, or without `fn` a decorator.

@@ -69,7 +69,7 @@ def stand_ins(
     for slot in slots:
         what = f"the {slot.kind} '{slot.name}'"
         if slot.name in withheld:
-            error = functools.partial(outside_layers, f"uses {what}")
+            error = functools.partial(UsesWithheld, what, slot.name)
             found[slot.name] = Absent.like(slot.tensor, guard.device, error)
         elif values_of(slot.tensor).is_meta:
             error = functools.partial(_not_given, what)
@@ -85,8 +85,16 @@ def _not_given(what: str) -> UnsupportedCodeError:
     )
 
 
-def outside_layers(what: str) -> UnsupportedCodeError:
-    return UnsupportedCodeError(
+class UsesWithheld(UnsupportedCodeError):
+    """Where it can, `scan_layers=` catches this, and gives the code that weight."""
+
+    def __init__(self, what: str, name: str = "") -> None:
+        super().__init__(outside_layers(f"uses {what}") if name else what)
+        self.name = name
+
+
+def outside_layers(what: str) -> str:
+    return (
         f"The torch code {what} outside the layers that scan_layers runs. Have the layers return "
         "what it needs, or leave scan_layers out."
     )

@@ -11,6 +11,8 @@ from jaxtorch_prim.modules import weights
 from jaxtorch_prim.objects.comparing import Difference, first_difference
 from jaxtorch_prim.objects.parts import MISSING
 
+_EMPTY = nn.Module()
+
 
 class Outline:
     """A module's parts and weights, by name."""
@@ -53,6 +55,11 @@ class Outline:
                     continue
                 if found := first_difference(a, b, f"{path}.{name}", matched):
                     yield path, name, found
+
+    def other_attribute(self, other: "Outline", path: str, name: str) -> Difference | None:
+        """Compares one attribute of one part, which they need not have."""
+        a, b = (vars(x._parts.get(path, _EMPTY)).get(name, MISSING) for x in (self, other))
+        return None if a is b else first_difference(a, b, f"{path}.{name}", self._matched(other))
 
     def _matched(self, other: "Outline") -> set[tuple[int, int]]:
         """What stands at the same place in both counts as alike, since a hook may hold it."""

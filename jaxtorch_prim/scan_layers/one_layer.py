@@ -1,7 +1,7 @@
-"""The body of a scan over layers: the first layer's code, on any layer's weights."""
+"""The body of a scan over layers: one layer's code, on the weights of any that is like it."""
 
 import contextlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -12,6 +12,8 @@ from jaxtorch_prim.errors import UnsupportedCodeError
 from jaxtorch_prim.objects.instances import Bundle
 from jaxtorch_prim.pytrees import structure
 from jaxtorch_prim.pytrees.skeleton import Path, Skeleton, StaticValue, show, unflatten
+from jaxtorch_prim.scan_layers.attribute_reads import refusing_reads
+from jaxtorch_prim.scan_layers.inner_values import Hooked, noting_calls
 from jaxtorch_prim.scan_layers.layer_lists import Difference, layers_at
 from jaxtorch_prim.scan_layers.side_channels import plain_attributes, refusing_stores, tensor_ids
 
@@ -21,6 +23,11 @@ _RULES = structure.Rules(structure.is_tensor_or_array)
 def taken_apart(tree: Any) -> tuple[Skeleton, dict[Path, Any]]:
     leaves: dict[Path, Any] = {}
     return structure.flatten(tree, _RULES, ("",), leaves), leaves
+
+
+def boxed(value: Any) -> StaticValue:
+    """Takes a value through a call whole, where a tuple would be taken apart."""
+    return StaticValue(value, ("",))
 
 
 def dtypes_of(leaves: Mapping[Path, torch.Tensor]) -> tuple[torch.dtype, ...]:
@@ -44,22 +51,27 @@ class LayerCall(NamedTuple):
     """How the model calls its layers, without the tensors."""
 
     path: str
+    # The layer whose code runs.
+    position: int
     arguments: Skeleton
     dtypes: tuple[torch.dtype, ...]
     # The tensors that have gained a leading axis of size 1, which says that all shards share them.
     shared: tuple[int, ...]
     # The device types that autocast is on for, with their dtypes.
     autocast: tuple[tuple[str, torch.dtype], ...]
+    # The attributes whose values may be right for this layer alone.
     differences: tuple[Difference, ...]
     # Each part's `training`, which the model may have set just before the call.
     flags: tuple[bool, ...]
+    # The parts that have hooks, if the model needs the layer's inner values. Otherwise None.
+    hooked: tuple[Hooked, ...] | None
 
 
 def run_layer(module: nn.Module, call_box: StaticValue, *given: torch.Tensor) -> tuple[Any, Any]:
     """Returns a report and the result. The layer's own hooks have run with the model's code."""
     call: LayerCall = call_box.value
     layers = layers_at(module, call.path)
-    layer = layers[0]
+    layer = layers[call.position]
     tensors = in_dtypes((t[0] if i in call.shared else t for i, t in enumerate(given)), call.dtypes)
     args, kwargs = arguments = unflatten(call.arguments, iter(tensors))
     writes, before = [*map(write_count, tensors)], _attributes(layer)
@@ -69,20 +81,26 @@ def run_layer(module: nn.Module, call_box: StaticValue, *given: torch.Tensor) ->
             part.training = flag
         for device_type, dtype in call.autocast:
             stack.enter_context(torch.autocast(device_type, dtype))
-        stack.enter_context(refusing_stores(layers, call.path))
-        stack.enter_context(_refusing_reads(layer, call.differences))
+        stack.enter_context(refusing_stores(layers, call.position, call.path))
+        seen = stack.enter_context(noting_calls(layer, call.hooked or ()))
+        stack.enter_context(refusing_reads(layer, call.differences))
         result = layer.forward(*args, **kwargs)
+        taken_apart((result, seen))  # To return a sealed number is to use it, and this does.
     if [*map(id, taken_apart(arguments)[1].values())] != [*map(id, tensors)]:
         raise UnsupportedCodeError(
             f"The layers of '{call.path}' store tensors in one of their arguments, which a scan "
             "cannot pass on. If that is a cache, pass use_cache=False. Otherwise return them."
         )
+    kept = tuple(key for key, ids in _attributes(layer).items() if before.get(key) != ids)
+    inner = None
+    if call.hooked is not None:
+        inner = [vars(layer.get_submodule(part))[name] for part, name in kept], seen
     report = Bundle(
-        dtypes=dtypes_of(taken_apart(result)[1]),
+        dtypes=dtypes_of(taken_apart((result, inner))[1]),
         written=tuple(i for i, t in enumerate(tensors) if write_count(t) != writes[i]),
-        kept=tuple(key for key, ids in _attributes(layer).items() if before.get(key) != ids),
+        kept=kept,
     )
-    return report, Bundle(result=result)
+    return report, Bundle(values=(result, inner))
 
 
 def _attributes(layer: nn.Module) -> dict[tuple[str, str], list[int]]:
@@ -93,36 +111,6 @@ def _attributes(layer: nn.Module) -> dict[tuple[str, str], list[int]]:
         for name, value in plain_attributes(part).items()
     }
     return {key: ids for key, ids in found.items() if ids}
-
-
-@contextlib.contextmanager
-def _refusing_reads(layer: nn.Module, differences: Sequence[Difference]) -> Iterator[None]:
-    """Makes it an error to read an attribute whose value is right for the first layer alone."""
-    classes = {}
-    for path in {difference.part for difference in differences}:
-        part = layer.get_submodule(path)
-        classes[part] = type(part)
-        part.__class__ = _watching(part, [d for d in differences if d.part == path])
-    try:
-        yield
-    finally:
-        for part, kind in classes.items():
-            part.__class__ = kind
-
-
-def _watching(part: nn.Module, differences: Sequence[Difference]) -> type:
-    kind, state = type(part), vars(part)
-    watched = {d.attribute: (d.message, state.get(d.attribute)) for d in differences}
-
-    def read(self: nn.Module, name: str) -> Any:
-        if name in watched and state.get(name) is watched[name][1]:
-            raise UnsupportedCodeError(
-                f"{watched[name][0]}, and that code reads it. If it does so only for a cache, pass "
-                "use_cache=False. Otherwise make it equal, or keep it in a buffer."
-            )
-        return kind.__getattribute__(self, name)
-
-    return type(kind.__name__, (kind,), {"__getattribute__": read, "__module__": kind.__module__})
 
 
 def argument_name(path: Path) -> str:

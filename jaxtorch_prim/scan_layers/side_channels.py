@@ -6,7 +6,7 @@ The two are traced apart, so neither sees what the other has stored.
 import contextlib
 import re
 import types
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -14,7 +14,6 @@ from torch import nn
 
 from jaxtorch_prim._compat.torch_modules import forward_pre_hooks
 from jaxtorch_prim.errors import UnsupportedCodeError
-from jaxtorch_prim.modules.absent import Absent
 from jaxtorch_prim.objects.kinds import is_opaque
 from jaxtorch_prim.objects.parts import MISSING
 from jaxtorch_prim.objects.walk import Walk, reachable
@@ -45,15 +44,22 @@ def _roots(layer: nn.Module) -> dict[str, Any]:
 class LayerState:
     """Refuses a model that changes what its layers read."""
 
-    def __init__(self, layers: Sequence[nn.Module], path: str) -> None:
-        self._path, self._walk = path, Walk(_roots(layers[0]))
+    def __init__(self, layers: Sequence[nn.Module], path: str, traced: Collection[int]) -> None:
+        """`traced` has the positions of the layers whose code the scans run."""
+        roots = {
+            joined(str(position or ""), name): value
+            for position in sorted(traced)
+            for name, value in _roots(layers[position]).items()
+        }
+        self._path, self._walk, self._thorough = path, Walk(roots), {*traced, len(layers) - 1}
         self._watch = Watch(self._walk.nodes.values())
         self._own = [[(n, part, dict(vars(part))) for n, part in x.named_modules()] for x in layers]
         # Torch's own layers read these, in code that the walk does not follow.
-        self._attributes = {n for part in layers[0].modules() for n in _torchs_attributes(part)}
+        parts = (part for position in traced for part in layers[position].modules())
+        self._attributes = {name for part in parts for name in _torchs_attributes(part)}
 
-    def check(self, position: int) -> None:
-        """Call it where the model calls that layer."""
+    def check(self, position: int, left: Collection[int]) -> None:
+        """Call it where the model calls that layer. `left` has the ids of what the stubs set."""
         changes = [
             (joined(prefix, name), name, vars(part).get(name, MISSING))
             for prefix, part, seen in self._own[position]
@@ -61,13 +67,11 @@ class LayerState:
             if seen.get(name, MISSING) is not vars(part).get(name, MISSING)
         ]
         # This takes longer, and tracing must hardly grow with depth.
-        if position in (0, len(self._own) - 1):
+        if position in self._thorough:
             changes += ((c.path, _last_name(c.path), c.new) for c in self._watch.changes())
-        # The flag is passed on, and the rest are the stubs and what they leave.
+        # The flag is passed on, and the other is a stub.
         names = {"pre_hooks", *self._walk.names, *self._attributes} - {"training", "forward"}
-        paths = [
-            path for path, name, new in changes if name in names and not isinstance(new, Absent)
-        ]
+        paths = [path for path, name, new in changes if name in names and id(new) not in left]
         for path in paths:
             raise UnsupportedCodeError(
                 f"The model changes '{path}' for the layers of '{self._path}', which a scan "
@@ -86,13 +90,13 @@ def _last_name(path: str) -> str:
 
 
 @contextlib.contextmanager
-def refusing_stores(layers: Sequence[nn.Module], path: str) -> Iterator[None]:
-    """Refuses a first layer that stores a tensor anywhere but in itself."""
-    watch = Watch(Walk(_roots(layers[0])).nodes.values())
+def refusing_stores(layers: Sequence[nn.Module], position: int, path: str) -> Iterator[None]:
+    """Refuses a layer that stores a tensor anywhere but in itself."""
+    watch = Watch(Walk(_roots(layers[position])).nodes.values())
     yield
     for change in watch.changes():
         is_stored = {*tensor_ids(change.new)} - {*tensor_ids(change.old)}
-        if is_stored and id(change.node.value) not in _first_layers_own(layers):
+        if is_stored and id(change.node.value) not in _own_objects(layers, position):
             raise UnsupportedCodeError(
                 f"The layers of '{path}' store a tensor in '{change.path}', which a scan cannot "
                 "pass on. Have them return it, or leave scan_layers out."
@@ -105,6 +109,7 @@ def tensor_ids(value: Any) -> list[int]:
     return [id(x) for x in found if isinstance(x, torch.Tensor)]
 
 
-def _first_layers_own(layers: Sequence[nn.Module]) -> set[int]:
-    first, last = (set(Walk(_roots(x), follows_code=False).nodes) for x in (layers[0], layers[-1]))
-    return first - last | {id(vars(part)) for part in layers[0].modules()}
+def _own_objects(layers: Sequence[nn.Module], position: int) -> set[int]:
+    pair = layers[position], layers[position - 1]
+    own, others = (set(Walk(_roots(layer), follows_code=False).nodes) for layer in pair)
+    return own - others | {id(vars(part)) for part in layers[position].modules()}

@@ -1,8 +1,8 @@
-"""Runs a model up to its next pass over a scanned list of layers, or to its end.
+"""Runs a model up to its next segment of scanned layers, or to its end.
 
-JAX makes each pass, as a scan. So a model with one pass runs twice: once up to the layers, and once
-with stubs in their place, which return what the scan gave. Pruning drops the work that is repeated.
-The stubs also check that the model does nothing but hand each layer's result to the next.
+JAX runs each segment, as a scan. So a model with one segment runs twice: once up to the layers, and
+once with stubs in their place, which return what the scan gave. Pruning drops the work that is
+repeated. The stubs also note how the model calls each layer.
 """
 
 import contextlib
@@ -18,41 +18,87 @@ from torch import nn
 from jaxtorch_prim._compat.torch_modules import forward_hooks
 from jaxtorch_prim._compat.torch_tensors import is_inside_custom_function, write_count
 from jaxtorch_prim.calls.wrapped_code import run_code
-from jaxtorch_prim.errors import DerivativeError, UnsupportedCodeError
+from jaxtorch_prim.errors import DerivativeError, JaxTorchError, UnsupportedCodeError
 from jaxtorch_prim.guard.operator_guard import REENTRANT_CHECKPOINT
 from jaxtorch_prim.modules import weights
 from jaxtorch_prim.modules.absent import Absent, outside_layers
 from jaxtorch_prim.objects.instances import Bundle
 from jaxtorch_prim.objects.walk import reachable
-from jaxtorch_prim.pytrees.skeleton import Path, Skeleton, StaticValue, static_nodes, unflatten
-from jaxtorch_prim.scan_layers.layer_lists import differences, joined, layer_list, layers_at
-from jaxtorch_prim.scan_layers.one_layer import argument_name, dtypes_of, in_dtypes, taken_apart
+from jaxtorch_prim.pytrees.skeleton import Skeleton, StaticValue, unflatten
+from jaxtorch_prim.scan_layers.inner_values import Hooked, hooked_parts, run_hooks, unknown
+from jaxtorch_prim.scan_layers.layer_lists import (
+    Difference,
+    attribute_values,
+    differences,
+    joined,
+    layer_list,
+    layers_at,
+)
+from jaxtorch_prim.scan_layers.one_layer import boxed, dtypes_of, in_dtypes, taken_apart
+from jaxtorch_prim.scan_layers.segments import Origin, Signature, not_alike
 from jaxtorch_prim.scan_layers.side_channels import LayerState
-
-_CPU = torch.device("cpu")
 
 
 class NeedsEveryResult(UnsupportedCodeError):
     """The model uses the result of a layer that is not the last, so the scan must keep them all."""
 
 
-class Pass(NamedTuple):
-    """What a finished scan returned, without the tensors."""
+class Result(NamedTuple):
+    """What a layer returns, with its inner values, but without the tensors."""
 
-    result: Skeleton
+    skeleton: Skeleton
     dtypes: tuple[torch.dtype, ...]
-    # The parts and attributes in which a layer keeps a tensor that it has computed.
+    # The parts and attributes in which the layer keeps a tensor that it has computed.
     kept: tuple[tuple[str, str], ...]
 
 
+class Segment(NamedTuple):
+    """Layers that one scan has run."""
+
+    path: str
+    start: int
+    # One for each layer of the period.
+    results: tuple[Result, ...]
+    # One for each layer.
+    signatures: tuple[Signature, ...]
+
+
+class Guess(NamedTuple):
+    """What a stub returns for a layer that has not run yet."""
+
+    result: Result
+    # Which of the last entry's rows in `scanned` has tensors of the right types.
+    row: int
+    # False if it comes from a layer with other parts, whose inner values mean nothing here.
+    is_alike: bool
+
+
 class Stage(NamedTuple):
-    passes: tuple[Pass, ...]
-    # Which of the next pass's tensors to return, if not all.
+    done: tuple[Segment, ...] = ()
+    # The run ends at the next layer after `done` and these.
+    guesses: tuple[Guess, ...] = ()
+    # Which fixed tensors to return. With None only their types are wanted, and `forms` too.
     only: tuple[int, ...] | None = None
+    # The attributes to compare the layers in.
+    read: tuple[Difference, ...] = ()
+
+
+class Report(NamedTuple):
+    """How the model has called the layers that are not done, as far as the run went."""
+
+    path: str
+    start: int
+    signatures: tuple[Signature, ...]
+    hooked: tuple[tuple[Hooked, ...], ...]
+    is_checkpointed: bool
+    # For each group, the attributes in which its layers differ.
+    differences: tuple[tuple[Difference, ...], ...]
+    # For each of `Stage.read`, its `attribute_values`.
+    attributes: tuple[tuple[int, ...], ...]
 
 
 class _Reached(BaseException):
-    """Ends the run at the next pass. It is no Exception, so that the model does not catch it."""
+    """Ends the run at a layer. It is no Exception, so that the model does not catch it."""
 
 
 def run_stage(
@@ -65,16 +111,24 @@ def run_stage(
     *args: Any,
     **kwargs: Any,
 ) -> tuple[Bundle, Any]:
-    """`scanned` has, for each pass, the tensors of the last layer's result, or of every layer's.
+    """`scanned` has, for each segment, the tensors of its last layers' results, or of all.
 
-    Returns a report, and then the next pass's arguments or else the model's result.
+    If the run reaches the model's end, the report is None, and the model's result follows it.
+    Otherwise the fixed tensors do.
     """
     stubs = _Stubs(module, stage.value, scanned)
-    with stubs.in_place_of(paths), contextlib.suppress(_Reached):
-        result = run_code(function, module, args, kwargs)
-        stubs.check_finished(result)
-    report = Bundle(wirings=stubs.wirings, entry=stubs.entry)
-    return report, result if stubs.entry is None else stubs.arguments
+    with stubs.in_place_of(paths):
+        try:
+            result = run_code(function, module, args, kwargs)
+            stubs.check_finished(result)
+            return Bundle(report=None), result
+        except _Reached:
+            pass
+        except (LookupError, TypeError, ValueError, AttributeError) as error:
+            # The model may expect more of a layer than was guessed. Then it is seen this far.
+            if isinstance(error, JaxTorchError) or not stubs.has_guessed_blindly:
+                raise
+        return stubs.outcome()
 
 
 def own_stacks(module: nn.Module, stacks: StaticValue) -> list[torch.Tensor]:
@@ -82,40 +136,84 @@ def own_stacks(module: nn.Module, stacks: StaticValue) -> list[torch.Tensor]:
     return [torch.stack([own[name] for name in rows]) for rows in stacks.value]
 
 
-class _Call(NamedTuple):
-    skeleton: Skeleton
-    leaves: dict[Path, torch.Tensor]
-    writes: list[int]
-    autocast: tuple[tuple[str, torch.dtype], ...]
-    has_gradient: bool
+class _Calls:
+    """The calls of one segment's layers."""
+
+    def __init__(self, keeps_copies: bool) -> None:
+        self.signatures: list[Signature] = []
+        self.hooked: list[tuple[Hooked, ...]] = []
+        self.is_checkpointed = False
+        # The arguments of the first call of each form.
+        self.forms: list[Any] = []
+        self.fixed: list[torch.Tensor] = []
+        self._keeps_copies, self._has_gradient = keeps_copies, torch.is_grad_enabled()
+        self._skeletons: list[Skeleton] = []
+        # By a tensor's id and version. Each entry holds its tensor, so that no other gets the id.
+        self._fixed: dict[tuple[int, int], tuple[Origin, torch.Tensor]] = {}
+        self._results: dict[tuple[int, int], tuple[Origin, torch.Tensor]] = {}
+
+    def add(self, layer: nn.Module, arguments: Any) -> Signature:
+        skeleton, leaves = taken_apart(arguments)
+        if skeleton not in self._skeletons:
+            self._skeletons.append(skeleton)
+            self.forms.append(unflatten(skeleton, iter(leaves.values())))
+        kinds = [kind for kind in ("cpu", "cuda") if torch.is_autocast_enabled(kind)]
+        signature = Signature(
+            self._skeletons.index(skeleton),
+            tuple(map(self._origin, leaves.values())),
+            dtypes_of(leaves),
+            tuple((kind, torch.get_autocast_dtype(kind)) for kind in kinds),
+            torch.is_grad_enabled() != self._has_gradient,
+            tuple(part.training for part in layer.modules()),
+        )
+        self.signatures.append(signature)
+        self.hooked.append(hooked_parts(layer))
+        return signature
+
+    def _origin(self, tensor: torch.Tensor) -> Origin:
+        key = id(tensor), write_count(tensor)
+        if key not in self._results and key not in self._fixed:
+            self._fixed[key] = Origin(False, len(self.fixed)), tensor
+            # The model may write to it before the run ends.
+            is_copied = self._keeps_copies and not isinstance(tensor, Absent)
+            self.fixed.append(tensor.clone() if is_copied else tensor)
+        return (self._results.get(key) or self._fixed[key])[0]
+
+    def returned(self, tensors: Sequence[torch.Tensor]) -> None:
+        self._results = {
+            (id(x), write_count(x)): (Origin(True, i), x) for i, x in enumerate(tensors)
+        }
 
 
 class _Stubs:
     def __init__(self, module: nn.Module, stage: Stage, scanned: Sequence[Any]) -> None:
         self._module, self._stage, self._scanned = module, stage, scanned
-        # For each pass: the result that feeds each argument, and whether it is checkpointed.
-        self.wirings: list[Bundle] = []
-        self.entry: Bundle | None = None
-        self.arguments: Any = None
+        self.has_guessed_blindly = False
         self._layers: dict[str, list[nn.Module]] = {}
-        # The pass that is under way, and how many of its layers have been called.
+        # The list that is under way, and how many of its layers have been called.
         self._path, self._position = "", 0
-        self._first: _Call
-        self._sources: tuple[int | None, ...] | None = None
-        self._previous: list[torch.Tensor] = []
-        self._writes: list[int] = []
-        self._is_checkpointed = self._is_over = self._stubs_stay = False
+        # The number of the segment that is under way, where it starts, and its calls so far.
+        self._number, self._start = 0, 0
+        self._calls: _Calls
+        # What the stubs have put into the layers' attributes, by id.
+        self._left: dict[int, Any] = {}
+        self._is_over = self._stubs_stay = False
         self._undo = contextlib.ExitStack()
 
     @contextlib.contextmanager
     def in_place_of(self, paths: Sequence[str]) -> Iterator[None]:
-        self._differences, self._states, self._hooks = {}, {}, set[int]()
+        self._comparisons, self._states, self._hooks = {}, {}, set[int]()
         removal = contextlib.ExitStack()
         for path in paths:
-            layer_list(self._module, path)
+            groups = layer_list(self._module, path).groups
             layers = self._layers[path] = layers_at(self._module, path)
-            self._differences[path] = differences(layers, path)
-            self._states[path] = LayerState(layers, path)
+            self._comparisons[path] = (
+                tuple(differences(layers, path, group) for group in groups),
+                tuple(attribute_values(layers, read) for read in self._stage.read),
+            )
+            done = [segment for segment in self._stage.done if segment.path == path]
+            traced = {0, *(x.start + i for x in done for i in range(len(x.results)))}
+            self._states[path] = LayerState(layers, path, traced)
             for layer in dict.fromkeys(layers):
                 _replace(removal, vars(layer), "forward", functools.partial(self._run, path, layer))
                 self._hooks.update(key for part in layer.modules() for key in forward_hooks(part))
@@ -129,133 +227,107 @@ class _Stubs:
 
     def check_finished(self, result: Any) -> None:
         if self._position:
-            raise self._unchained("it stops before the last layer")
+            raise not_alike(self._path, "it stops before the last layer")
         _refuse_absent(result)
+
+    def outcome(self) -> tuple[Bundle, Any]:
+        calls, only = self._calls, self._stage.only
+        details = tuple(calls.signatures), tuple(calls.hooked), calls.is_checkpointed
+        report = Report(self._path, self._start, *details, *self._comparisons[self._path])
+        _refuse_absent(calls.fixed)
+        if only is None:
+            return Bundle(report=boxed(report)), Bundle(fixed=calls.fixed, forms=calls.forms)
+        return Bundle(report=boxed(report)), [calls.fixed[i] for i in only]
 
     def _run(self, path: str, layer: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if self._is_over:
-            raise outside_layers("checkpoints them together with other work")
-        layers, number = self._layers[path], len(self.wirings)
+            raise UnsupportedCodeError(outside_layers("checkpoints them together with other work"))
+        layers, stage = self._layers[path], self._stage
         if not self._position:
-            self._path, self._sources, self._is_checkpointed = path, None, False
+            self._path = path
         if path != self._path or layer is not layers[self._position]:
-            raise self._unchained(f"it calls another layer in place of number {self._position}")
-        self._states[path].check(self._position)
-        skeleton, leaves = taken_apart((args, kwargs))
-        autocast = tuple(
-            (kind, torch.get_autocast_dtype(kind))
-            for kind in ("cpu", "cuda")
-            if torch.is_autocast_enabled(kind)
-        )
-        writes = [*map(write_count, leaves.values())]
-        call = _Call(skeleton, leaves, writes, autocast, torch.is_grad_enabled())
-        if number == len(self._scanned):
-            self._enter(layer, call, args, kwargs)
-            raise _Reached
-        if self._position:
-            self._check_chained(call)
+            fault = f"it calls another layer in place of number {self._position}"
+            raise not_alike(self._path, fault)
+        self._states[path].check(self._position, self._left)
+        offset, is_done = self._position - self._start, self._number < len(stage.done)
+        if not offset:
+            self._calls = _Calls(keeps_copies=not is_done and bool(stage.guesses and stage.only))
+        signature = self._calls.add(layer, (args, kwargs))
+        if is_done:
+            segment = stage.done[self._number]
+            if (segment.path, segment.signatures[offset]) != (path, signature):
+                fault = f"it calls layer {self._position} in another way than it did when traced"
+                raise not_alike(path, fault)
+            result = segment.results[offset % len(segment.results)]
+            tensors, is_alike = self._scanned_tensors(segment, offset, result), True
+        elif offset < len(stage.guesses):
+            result, row, is_alike = stage.guesses[offset]
+            tensors = self._guessed_tensors(result, row)
+            self.has_guessed_blindly |= not is_alike
         else:
-            self._first = call
-        done: Pass = self._stage.passes[number]
-        self._previous = self._results(self._scanned[number], done, len(layers))
-        self._writes = [*map(write_count, self._previous)]
-        self._hide_side_effects(layer, done)
+            self._note_callers(is_differentiated=False)
+            raise _Reached
+        self._calls.returned(tensors)
+        returned, inner = unflatten(result.skeleton, iter(tensors))
+        if is_alike:
+            self._show_inner_values(layer, result, inner)
         self._position = (self._position + 1) % len(layers)
-        if not self._position:
-            sources = self._sources or (None,) * len(leaves)
-            self.wirings.append(Bundle(sources=sources, is_checkpointed=self._is_checkpointed))
-        return unflatten(done.result, iter(self._previous))
+        if is_done and offset + 1 == len(segment.signatures):
+            self._number, self._start = self._number + 1, self._position
+        return returned
 
-    def _enter(self, layer: nn.Module, call: _Call, args: Any, kwargs: Any) -> None:
-        self.entry = Bundle(
-            path=self._path,
-            dtypes=dtypes_of(call.leaves),
-            autocast=call.autocast,
-            differences=self._differences[self._path],
-            flags=tuple(part.training for part in layer.modules()),
-        )
-        tensors, only = [*call.leaves.values()], self._stage.only
-        _refuse_absent(tensors)
-        whole = Bundle(arguments=(args, kwargs))
-        self.arguments = whole if only is None else [tensors[i] for i in only]
-
-    def _results(self, rows: Sequence[Any], done: Pass, count: int) -> list[torch.Tensor]:
-        is_known = len(rows) == count or self._position == count - 1
-        tensors = in_dtypes(rows[self._position - count if is_known else 0], done.dtypes)
+    def _scanned_tensors(self, segment: Segment, offset: int, result: Result) -> list[Any]:
+        rows, count = self._scanned[self._number], len(segment.signatures)
+        # The rows are those of the last period, or of every layer.
+        is_known = offset >= count - len(rows)
+        row = rows[offset - count] if is_known else rows[offset % len(rows)]
+        tensors = in_dtypes(row, result.dtypes)
         self._note_callers(any(tensor.requires_grad for tensor in tensors))
         if not is_known:
-            if any(isinstance(size, torch.SymInt) for tensor in tensors for size in tensor.shape):
-                raise NeedsEveryResult  # No real tensor can stand in for one of that shape.
-            return [Absent.like(tensor, tensor.device, NeedsEveryResult) for tensor in tensors]
+            return _absent_like(tensors)
         return tensors if torch.is_grad_enabled() else [tensor.detach() for tensor in tensors]
+
+    def _guessed_tensors(self, result: Result, row: int) -> list[Any]:
+        """Their values are made up, so nothing that is computed from them may be returned."""
+        tensors = in_dtypes(self._scanned[-1][row], result.dtypes)
+        self._note_callers(is_differentiated=False)
+        if self._stage.only is None:
+            return [tensor.clone() for tensor in tensors]
+        return _absent_like(tensors)
 
     def _note_callers(self, is_differentiated: bool) -> None:
         frame: Any = sys._getframe()
         while (frame := frame.f_back).f_code is not run_stage.__code__:
             if frame.f_code.co_filename == torch.utils.checkpoint.__file__:
-                self._is_checkpointed = True
+                self._calls.is_checkpointed = True
                 # A backward pass may call the layers again, and must not find the module's own.
-                self._stubs_stay = is_differentiated
+                self._stubs_stay |= is_differentiated
         if is_differentiated and is_inside_custom_function():
             raise DerivativeError(
                 f"The layers of '{self._path}' run inside a torch.autograd.Function, which "
                 f"scan_layers cannot differentiate. {REENTRANT_CHECKPOINT}"
             )
 
-    def _check_chained(self, call: _Call) -> None:
-        first = self._first
-        if (call.autocast, call.has_gradient) != (first.autocast, first.has_gradient):
-            raise self._unchained(f"it changes no_grad or autocast at layer {self._position}")
-        if call.skeleton != first.skeleton:
-            a, b = (dict(static_nodes(c.skeleton, ("",))) | c.leaves for c in (first, call))
-            odd = (p for p in a | b if p not in a or p not in b or _is_other_static(a[p], b[p]))
-            raise self._other_argument(next(odd, ("", 0)))
-        previous = {id(tensor): i for i, tensor in enumerate(self._previous)}
-        sources = tuple(previous.get(id(tensor)) for tensor in call.leaves.values())
-        self._sources = self._sources or sources
-        for i, (path, tensor) in enumerate(call.leaves.items()):
-            is_fixed = tensor is first.leaves[path] and call.writes[i] == first.writes[i]
-            is_carried = sources[i] is not None and call.writes[i] == self._writes[sources[i] or 0]
-            if sources[i] != self._sources[i] or not (is_fixed or is_carried):
-                raise self._other_argument(path)
-
-    def _hide_side_effects(self, layer: nn.Module, done: Pass) -> None:
-        """What a layer keeps, or shows to a hook, stays inside the scan. Using it is an error."""
-
-        def absent(what: str) -> Absent:
-            return Absent.like(torch.empty(0), _CPU, functools.partial(outside_layers, what))
-
-        for part, name in done.kept:
+    def _show_inner_values(self, layer: nn.Module, result: Result, inner: Any) -> None:
+        """Sets what the layer keeps, and runs the hooks of its parts."""
+        for number, (part, name) in enumerate(result.kept):
             what = f"reads '{joined(part, name)}', which each layer computes,"
-            _replace(self._undo, vars(layer.get_submodule(part)), name, absent(what))
-        for name, inner in layer.named_modules():
-            for key, hook in forward_hooks(inner).items() if inner is not layer else ():
-                seen = absent(f"uses what a hook on '{name}' sees")
-                # A hook that computes has run inside the scan, unless the model has just added it.
-                with contextlib.suppress(*[Exception] * (key in self._hooks)):
-                    hook(inner, (seen,), seen)
+            value = unknown(what) if inner is None else inner[0][number]
+            self._left[id(value)] = value
+            _replace(self._undo, vars(layer.get_submodule(part)), name, value)
+        run_hooks(layer, None if inner is None else inner[1], self._hooks)
 
-    def _other_argument(self, path: Path) -> UnsupportedCodeError:
-        return self._unchained(
-            f"{argument_name(path)} of layer {self._position} is neither what layer 0 got nor what "
-            "the layer before it returned"
-        )
 
-    def _unchained(self, fault: str) -> UnsupportedCodeError:
-        return UnsupportedCodeError(
-            f"scan_layers needs the code to call the layers of '{self._path}' in order, and alike, "
-            f"but {fault}. Move any work between the layers into them, or leave scan_layers out."
-        )
+def _absent_like(tensors: Sequence[torch.Tensor]) -> list[Absent]:
+    if any(isinstance(size, torch.SymInt) for tensor in tensors for size in tensor.shape):
+        raise NeedsEveryResult  # No real tensor can stand in for one of that shape.
+    return [Absent.like(tensor, tensor.device, NeedsEveryResult) for tensor in tensors]
 
 
 def _refuse_absent(tree: Any) -> None:
     for value in reachable(tree):
         if isinstance(value, Absent):
             raise value.error()
-
-
-def _is_other_static(a: Any, b: Any) -> bool:
-    return type(a) is not type(b) or a != b if isinstance(a, StaticValue) else False
 
 
 def _replace(undo: contextlib.ExitStack, table: Any, key: str, value: Any) -> None:

@@ -2,6 +2,7 @@
 
 import copy
 
+import jax
 import torch
 from torch import nn
 
@@ -44,3 +45,22 @@ def trained_copy(net, x, steps, rate, decay):
 def stacked(tables):
     tables = list(tables)
     return {name: torch.stack([table[name] for table in tables]) for name in tables[0]}
+
+
+def published(folder):
+    """Returns a trained net of four like layers, its twin on the meta device, and the options."""
+
+    def build():
+        return nn.Sequential(*(nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4)) for _ in range(4)))
+
+    net, mesh = build(), jax.sharding.Mesh(jax.devices()[:2], "x")
+    net(torch.randn(8, 4))
+    for layer in net:
+        layer[0].bias.requires_grad_(False)
+    torch.save(net.state_dict(), folder / "net.pt")
+
+    def sharding(name, struct):
+        return jax.NamedSharding(mesh, jax.P(None, "x"))
+
+    options = {"scan_layers": "", "checkpoint": folder, "sharding": sharding}
+    return net.to(DEVICE), copy.deepcopy(net).to("meta"), options

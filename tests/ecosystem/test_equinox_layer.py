@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from jaxtorch_prim.equinox import TorchModule
-from layer_cases import Tied, gradients, normalised_net, stacked, trained_copy
+from layer_cases import Tied, gradients, normalised_net, published, stacked, trained_copy
 from support import DEVICE, assert_close, normal, tensor
 
 SGD = optax.chain(optax.add_decayed_weights(0.5), optax.sgd(0.1))
@@ -189,3 +189,24 @@ def test_mixed_modes_last_until_one_is_set():
     layer, call = TorchModule(net), eqx.filter_jit(lambda layer: layer(x, key=jax.random.key(0)))
     assert not call(layer).any()
     assert_close(call(eqx.nn.inference_mode(layer)), net.eval()(tensor(x)))
+
+
+def test_a_meta_module_is_read_sharded_and_scanned(tmp_path):
+    (net, blank, options), x = published(tmp_path), normal(8, 4)
+    layer, state = eqx.nn.make_with_state(TorchModule)(blank, **options)
+    assert state.get(layer.index)["frozen"]["0.bias"].sharding.spec == jax.P(None, "x")
+
+    def loss(layer):
+        y, new_state = layer(x, state)
+        return jnp.sin(y).sum(), new_state
+
+    grads, state = eqx.filter_jit(eqx.filter_grad(loss, has_aux=True))(layer)
+    net(tensor(x)).sin().sum().backward()
+    assert_close(grads.parameters, stacked(map(gradients, net)), 1e-3, 1e-4)
+    assert_close(dict(layer.write_back(state).state_dict()), dict(net.state_dict()), 1e-4, 1e-5)
+
+
+def test_buffers_from_a_checkpoint_never_give_way_to_the_modules_own(tmp_path):
+    net, _, _ = published(tmp_path)
+    with pytest.raises(ValueError, match=r"comes from checkpoint=.*make_with_state"):
+        TorchModule(net.eval(), checkpoint=tmp_path)(normal(8, 4))

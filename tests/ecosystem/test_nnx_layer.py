@@ -12,7 +12,7 @@ import pytest
 import torch
 from torch import nn
 
-from layer_cases import Tied, gradients, normalised_net, stacked, trained_copy
+from layer_cases import Tied, gradients, normalised_net, published, stacked, trained_copy
 from support import DEVICE, assert_close, normal, require_library, tensor
 
 require_library("flax.nnx")
@@ -289,3 +289,27 @@ def test_a_torch_function_refuses_to_drop_updates_to_a_module():
         call(norm, tensor(x))
     norm.eval()
     assert_close(call(norm, tensor(x)), norm(x))
+
+
+def test_a_meta_module_is_read_sharded_and_scanned(tmp_path):
+    (net, blank, options), x = published(tmp_path), normal(8, 4)
+    layer = TorchModule(blank, **options)
+    assert layer.parameters["0.weight"][...].sharding.spec == jax.P(None, "x")
+    assert isinstance(layer.parameters["0.bias"], FrozenParam)
+    grads = nnx.jit(nnx.grad(lambda layer: jnp.sin(layer(x)).sum()))(layer)
+    net(tensor(x)).sin().sum().backward()
+    assert_close(nnx.to_pure_dict(grads)["parameters"], stacked(map(gradients, net)), 1e-3, 1e-4)
+    assert_close(dict(layer.write_back().state_dict()), dict(net.state_dict()), 1e-4, 1e-5)
+    layer.eval()  # No buffer changes now, so a transformation can close over it.
+    assert_close(jax.jit(lambda x: layer(x))(x), net.eval()(tensor(x)), 1e-4, 1e-5)
+
+
+def test_a_meta_module_needs_a_checkpoint_and_a_stack_takes_none(tmp_path):
+    net, blank, _ = published(tmp_path)
+    with pytest.raises(ValueError, match=r"'0\.0\.weight' is on the meta device"):
+        TorchModule(blank)
+    with pytest.raises(ValueError, match="cannot fill a stack"):
+        TorchModule.stack(net, checkpoint=tmp_path)
+    with pytest.warns(UserWarning, match=r"Missing: 4.bias, .* 4.running_var\n") as caught:
+        TorchModule(net.append(nn.BatchNorm1d(4)), checkpoint=tmp_path, strict=False)
+    assert len(caught) == 1

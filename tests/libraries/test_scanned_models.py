@@ -3,15 +3,17 @@
 import runpy
 from pathlib import Path
 
+import diffusers
 import jax
 import jax.numpy as jnp
 import pytest
 import torch
 import transformers
+from architectures import DIT, tiny
 from comparing import as_torch, close
 
 from jaxtorch_prim import errors, make_primitive
-from support import DEVICE
+from support import DEVICE, normal
 
 SIZES = {"vocab_size": 32, "hidden_size": 16, "num_hidden_layers": 3, "num_attention_heads": 2}
 MORE = {"intermediate_size": 16, "num_key_value_heads": 1}
@@ -67,16 +69,49 @@ def test_an_encoder_and_a_decoder():
     check_gradients(model, ["model.encoder.layers", "model.decoder.layers"])
 
 
-def test_hidden_states_come_out_and_caches_and_attentions_are_refused():
+@pytest.mark.parametrize(
+    ("name", "path", "changes"),
+    [("gemma2", "model.layers", {"sliding_window": 2}), ("mamba", "backbone.layers", {})],
+)
+def test_layers_that_alternate_or_pass_their_index_on(name, path, changes):
+    check_gradients(tiny(name, num_hidden_layers=4, **changes).to(DEVICE).eval(), path)
+
+
+def test_a_first_layer_that_makes_a_bias_for_the_others():
+    model = tiny("t5", num_hidden_layers=3).encoder.to(DEVICE).eval()
+    found = make_primitive(model, scan_layers="block")(IDS, MASK).last_hidden_state
+    close(found, model(as_torch(IDS), as_torch(MASK)).last_hidden_state)
+
+
+def test_a_routers_loss():
+    model = tiny("qwen3_moe", num_hidden_layers=2).to(DEVICE).eval()
+    f = make_primitive(model, scan_layers="model.layers")
+    options = {"use_cache": False, "output_router_logits": True}
+    expected = model(as_torch(IDS), **options).aux_loss
+    routers = [layer.mlp.gate.weight for layer in model.model.layers]
+    step = jax.value_and_grad(lambda p: f.apply(p, IDS, **options).aux_loss)
+    loss, gradients = jax.jit(step)(f.params())
+    close(loss, expected)
+    wanted = torch.stack(torch.autograd.grad(expected, routers))
+    close(gradients["model.layers.mlp.gate.weight"], wanted)
+
+
+def test_a_model_that_uses_a_part_of_its_first_layer():
+    model = diffusers.DiTTransformer2DModel(**DIT, num_layers=3).to(DEVICE).eval()
+    batch = normal(2, 4, 8, 8), jnp.array([3, 500]), jnp.array([1, 2])
+    f = make_primitive(model, scan_layers="transformer_blocks")
+    close(f.apply(f.params(), *batch).sample, model(*map(as_torch, batch)).sample)
+
+
+def test_hidden_states_and_attentions_come_out_and_caches_are_refused():
     model = model_of("llama", **MORE, attn_implementation="eager")
     f = make_primitive(model, scan_layers="model.layers")
-    options = {"use_cache": False, "output_hidden_states": True}
-    found = f(IDS, **options).hidden_states
-    close(jnp.stack(found), torch.stack(model(as_torch(IDS), **options).hidden_states))
+    for name in "hidden_states", "attentions":
+        options = {"use_cache": False, f"output_{name}": True}
+        found = getattr(f(IDS, **options), name)
+        close(jnp.stack(found), torch.stack(model(as_torch(IDS), **options)[name]))
     with pytest.raises(errors.UnsupportedCodeError, match="use_cache=False"):
         f(IDS)
-    with pytest.raises(errors.UnsupportedCodeError, match="a hook on 'self_attn'"):
-        f(IDS, use_cache=False, output_attentions=True)
 
 
 def test_torchs_own_encoder():

@@ -229,18 +229,21 @@ def scanned(net):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda x: setattr(x, "gain", 2), r"'gain' is 0.5 in layer 0 and 2 in layer 2"),
-        (lambda x: setattr(x, "up", nn.Linear(4, 2)), r"'up.weight' is .*\[8, 4\] in layer 0"),
-        (lambda x: setattr(x, "down", nn.Tanh()), r"'down' is .*Linear in layer 0 and .*Tanh"),
+        (lambda x, i: setattr(x, "gain", i), r"'gain' is 0 in layer 0 and 1 in layer 1"),
         (
-            lambda x: x.up.register_forward_hook(lambda m, a, y: 2 * y),
-            r"'up._forward_hooks\[0\]' is absent",
+            lambda x, i: setattr(x, "up", nn.Linear(4, i + 1)),
+            r"'up.weight' is .*\[1, 4\] in layer",
+        ),
+        (
+            lambda x, i: x.up.register_forward_hook(lambda m, a, y: i * y),
+            r"'up._forward_hooks\[0\].* in layer 0",
         ),
     ],
 )
-def test_layers_that_differ(change, message):
+def test_layers_that_all_differ(change, message):
     net = Net()
-    change(net.layers[2])
+    for i, layer in enumerate(net.layers):
+        change(layer, i)
     with pytest.raises(errors.JaxTorchError, match=message):
         scanned(net)
 
@@ -295,14 +298,10 @@ def reentrant(net, x, shift):
     return x
 
 
-def hooked(net, x, shift):
-    seen = []
-    hooks = [layer.up.register_forward_hook(lambda *a: seen.append(a[2])) for layer in net.layers]
-    try:
-        return chained(net, x, shift) + sum(y.sum() for y in seen)
-    finally:
-        for hook in hooks:
-            hook.remove()
+def steered(net, x, shift):
+    for layer in net.layers:
+        layer.up.register_forward_hook(lambda module, args, y: 2 * y)
+    return chained(net, x, shift)
 
 
 @pytest.mark.parametrize(
@@ -312,30 +311,15 @@ def hooked(net, x, shift):
         (work_in_place, r"args\[0\] of layer 1 is neither"),
         (by_index, r"kwargs\['power'\] of layer 1"),
         (reentrant, "use_reentrant=False"),
-        (hooked, "what a hook on 'up' sees"),
+        (steered, "adds a hook that changes the result of 'up'"),
         (lambda n, x, s: n.layers[0](x, shift=s)[0], "stops before the last layer"),
         (lambda n, x, s: n.layers[1](x, shift=s)[0], "in place of number 0"),
-        (lambda n, x, s: chained(n, x, s) + n.layers[1].down.bias, "'layers.1.down.bias' outside"),
         (lambda *a: checkpoint(lambda: chained(*a).sin(), use_reentrant=False), "with other work"),
     ],
 )
 def test_code_that_a_scan_cannot_stand_for(loop, message):
     with pytest.raises(errors.UnsupportedCodeError, match=message):
         scanned(Net(loop))
-
-
-def test_what_a_layer_keeps_cannot_be_read_outside():
-    class Keeping(Block):
-        loss = 0
-
-        def forward(self, x, **options):
-            self.loss = x.sum()
-            return super().forward(x, **options)
-
-    net = Net(lambda n, x, s: chained(n, x, s) + sum(layer.loss for layer in n.layers))
-    net.layers = nn.ModuleList(Keeping(i, 2) for i in range(2)).to(DEVICE)
-    with pytest.raises(errors.UnsupportedCodeError, match="reads 'loss'"):
-        scanned(net)
 
 
 LOSSES, SETTINGS, TOTAL = [], {"gain": 1}, 0
