@@ -10,7 +10,7 @@ import sys
 import tempfile
 import time
 import timeit
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -36,6 +36,10 @@ def cases(quick: bool) -> Iterator[Check]:
     if not quick:
         name = "Host memory of loading a checkpoint, beyond the arrays, over the largest tensor"
         yield check(name, 2, "loading_memory", "whole", "sharded", "stacked")
+        name = "The same for a Mixtral, whose experts are merged as they load"
+        yield check(name, 2, "merging_memory", "whole", "sharded", "stacked")
+        name = "Time to load this many tensors, over safetensors' load_file and jnp.array"
+        yield check(name, 3, "many_tensors", 500, 5000)
         yield check("Time to the first step, 32 scanned layers over 4", 1.5, "first_steps", "xla")
         yield check("Time of a step, 32 scanned layers over 4", 10, "later_steps", "auto")
 
@@ -65,9 +69,22 @@ def _llama(depth: int, device: str, vocabulary: int = 256) -> Any:
         use_cache=False,
     )
     with torch.device(device):
-        model = transformers.LlamaForCausalLM(config)
-    model.model.rotary_emb = type(model.model.rotary_emb)(config)
-    return model
+        return transformers.LlamaForCausalLM(config)
+
+
+def _mixtral(device: str) -> Any:
+    """Its largest tensors are the experts', which the checkpoint holds in 16 parts each."""
+    import transformers
+
+    config = transformers.MixtralConfig(
+        vocab_size=256,
+        hidden_size=WIDTH,
+        intermediate_size=4 * WIDTH,
+        num_hidden_layers=2,
+        num_attention_heads=8,
+    )
+    with torch.device(device):
+        return transformers.MixtralForCausalLM(config)
 
 
 def _on_last_axis(name: str, struct: Any) -> jax.NamedSharding:
@@ -90,16 +107,39 @@ def temporary_memory(backend: str) -> float:
 
 
 def loading_memory(kind: str) -> float:
-    depth, vocabulary = 12, 32_000
-    f = make_primitive(
-        _llama(depth, "meta", vocabulary), scan_layers=LAYERS if kind == "stacked" else None
-    )
+    return _loading_memory(partial(_llama, 12, vocabulary=32_000), kind)
+
+
+def merging_memory(kind: str) -> float:
+    return _loading_memory(_mixtral, kind)
+
+
+def _loading_memory(build: Callable[[str], Any], kind: str) -> float:
+    f = make_primitive(build("meta"), scan_layers=LAYERS if kind == "stacked" else None)
     with tempfile.TemporaryDirectory() as folder:
-        _llama(depth, "cpu", vocabulary).bfloat16().save_pretrained(folder, max_shard_size="50MB")
+        build("cpu").bfloat16().save_pretrained(folder, max_shard_size="50MB")
         sharding = None if kind == "whole" else _on_last_axis
         load = partial(f.params, checkpoint=folder, sharding=sharding)
         sizes = [array.nbytes for array in load().values()]
         return (memory.peak(load) - sum(sizes)) / max(sizes)
+
+
+def many_tensors(count: int) -> float:
+    from safetensors.torch import load_file, save_file
+
+    model = torch.nn.Sequential(*(torch.nn.Linear(16, 16) for _ in range(count // 2)))
+    with tempfile.TemporaryDirectory() as folder:
+        save_file(model.state_dict(), path := f"{folder}/model.safetensors")
+        f = make_primitive(model.to("meta"))
+
+        def by_hand() -> Any:
+            arrays = {name: jnp.array(x.numpy()) for name, x in load_file(path).items()}
+            return jax.block_until_ready(arrays)
+
+        runs = partial(f.params, checkpoint=path), by_hand
+        times = [[timeit.timeit(run, number=1) for run in runs] for _ in range(5)]
+    ours, theirs = map(min, zip(*times, strict=True))
+    return ours / theirs
 
 
 def first_steps(backend: str) -> float:
