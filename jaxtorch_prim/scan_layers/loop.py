@@ -23,6 +23,8 @@ class Slot(NamedTuple):
     names: tuple[tuple[str, str], ...]
     # How many earlier layers of the period have their weights in the same stacks.
     row: int
+    # The types of its result's tensors.
+    types: tuple[Any, ...]
     # The layer's buffers that the code may change.
     updates: frozenset[str]
     # A new one after the module has changed.
@@ -49,12 +51,11 @@ def run_loop(
     stacked: Sequence[Arrays],
     key: Any,
     fixed: Sequence[Any],
-    blanks: list[list[Any]],
 ) -> tuple[list[list[Any]], Arrays]:
     """Returns the results of the last period's layers or of all, and the changed stacks of buffers.
 
     `stacked` has the parameters and the buffers. `common` has, for each slot, those that are not
-    stacked. `blanks` has zeros like each slot's results.
+    stacked.
     """
     period, rows = len(loop.slots), {name: rest for name, *rest in loop.rows}
 
@@ -97,6 +98,7 @@ def run_loop(
     tables = [{n: by_period(n, x) for n, x in table.items() if n in rows} for table in stacked]
     keys = None if key is None else jax.random.split(key, (loop.repeats, period))
     body = jax.checkpoint(step, prevent_cse=False) if loop.is_checkpointed else step
+    blanks = [[*map(jnp.zeros_like, slot.types)] for slot in loop.slots]
     start = {i: fixed[loop.first[i].number] for i in fed}, without_fed(blanks)
     (ends, last), (updated, every) = jax.lax.scan(body, start, (tables, keys), loop.repeats)
     buffers = {}

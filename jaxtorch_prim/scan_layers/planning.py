@@ -31,8 +31,6 @@ class _Traced(NamedTuple):
 
     slot: Slot
     result: Result
-    # The types of the result's tensors.
-    types: list[Any]
     # The arguments that it writes to.
     written: tuple[int, ...]
     # The parameters and the buffers that it has, and that are not stacked.
@@ -76,8 +74,7 @@ class Planner:
         loop = self._loop(ahead, period, repeats)
         key = None if call.rng is None else jax.random.fold_in(call.rng, len(call.done))
         common = [traced.common for traced in period]
-        blanks = [[jnp.zeros_like(x) for x in traced.types] for traced in period]
-        outputs = call.pieces.scan(loop, common, self._stacked, key, fixed.arrays, blanks)
+        outputs = call.pieces.scan(loop, common, self._stacked, key, fixed.arrays)
         results = tuple(traced.result for traced in period)
         signatures = ahead.report.signatures[: len(period) * repeats]
         call.add(Segment(self._path, report.start, results, signatures), *outputs)
@@ -123,7 +120,7 @@ class Planner:
 
     def _stage(self, guessed: Sequence[tuple[_Traced, bool]]) -> tuple[Stage, list[Any]]:
         """Returns the stage that goes past these layers, and the types of what they return."""
-        rows = {id(traced): traced.types for traced, _ in guessed}
+        rows = {id(traced): [*traced.slot.types] for traced, _ in guessed}
         guesses = (Guess(x.result, [*rows].index(id(x)), is_alike) for x, is_alike in guessed)
         return Stage(guesses=tuple(guesses), read=self._read), [*rows.values()]
 
@@ -176,7 +173,7 @@ class Planner:
                 shared | {own: table[name][0] for name, own in names.items() if name in table}
                 for shared, table in zip(common, self._stacked, strict=True)
             )
-            previous = [jnp.zeros_like(x) for x in before.types] if before else []
+            previous = [jnp.zeros_like(x) for x in before.slot.types] if before else []
             arrays = [(previous if x.is_result else fixed.arrays)[x.number] for x in origins]
             inputs: Any = call.rng, (box, *arrays), {}
             outcome, after, program = layer._run(params, buffers, *inputs)
@@ -195,9 +192,9 @@ class Planner:
         facts, bundle = jax.eval_shape(run)
         skeleton, types = taken_apart(bundle.values)
         row = self._layers.group_numbers[report.start : position].count(group_number)
-        slot = Slot(box, origins, tuple(names.items()), row, *found)
+        slot = Slot(box, origins, tuple(names.items()), row, tuple(types.values()), *found)
         result = Result(skeleton, facts.dtypes, facts.kept)
-        self._latest[group_number] = _Traced(slot, result, [*types.values()], facts.written, common)
+        self._latest[group_number] = _Traced(slot, result, facts.written, common)
         return self._latest[group_number]
 
     def _changed_carry(self, ahead: _View, period: Sequence[_Traced], fixed: Fixed) -> str | None:
@@ -206,7 +203,8 @@ class Planner:
         for path, start, origin in zip(paths, first.origins, later.origins, strict=True):
             if not origin.is_result:
                 continue
-            ours, theirs = _spec(fixed.arrays[start.number]), _spec(period[-1].types[origin.number])
+            ours = _spec(fixed.arrays[start.number])
+            theirs = _spec(period[-1].slot.types[origin.number])
             if ours != theirs:
                 return (
                     f"{argument_name(path)} of the layers of '{self._path}' goes from {ours} to "
@@ -250,7 +248,7 @@ def _view(report: Report, types: Any, guessed: list[tuple[_Traced, bool]]) -> _V
 def _was_guessed(ahead: _View, period: Sequence[_Traced]) -> bool:
     """Whether the view ahead assumed what the last of these layers really returns."""
     real, (guess, is_alike) = period[-1], ahead.guessed[len(period) - 1]
-    has_same_types = [*map(_spec, guess.types)] == [*map(_spec, real.types)]
+    has_same_types = [*map(_spec, guess.slot.types)] == [*map(_spec, real.slot.types)]
     return is_alike and guess.result == real.result and has_same_types
 
 

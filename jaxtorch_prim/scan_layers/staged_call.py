@@ -111,7 +111,7 @@ class StagedCall:
 
     def fixed(self, stage: Stage, guessed: Sequence[Any], types: Sequence[Any]) -> Fixed:
         """Runs a stage for the first fixed tensors, which have these types."""
-        zeros = [[jnp.zeros_like(x) for x in row] for row in guessed]
+        zeros = [[*map(_zeros, row)] for row in guessed]
         inputs = [*self._scanned, *filter(None, [zeros])], self._arguments
         shared = self._unbatched(stage, inputs, types) if self.pieces.is_parallel else ()
         batched = without(len(types), shared)
@@ -163,6 +163,12 @@ def _check_weights(pieces: Pieces, params: Mapping[str, Any], buffers: Mapping[s
         )
     for kind, values in ((PARAMETER, params), (BUFFER, buffers)):
         weights.check_against(pieces.module, kind, values, pieces.name, pieces.stacks)
+
+
+def _zeros(struct: Any) -> Any:
+    """JAX makes no array that is sharded on an Explicit axis outside a mesh."""
+    has_mesh = not jax.sharding.get_abstract_mesh().empty
+    return jnp.zeros_like(struct) if has_mesh else jnp.zeros(struct.shape, struct.dtype)
 
 
 def _leaves(tree: Any) -> tuple[Any, dict[Any, Any]]:
