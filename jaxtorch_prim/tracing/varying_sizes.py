@@ -22,6 +22,8 @@ class Recording(Protocol):
     nodes: list[Node]
     answers: Answers
 
+    def stop(self, error: Exception) -> Exception: ...
+
     def discover(self, **facts: Any) -> Exception: ...
 
     def cannot_answer(self, error: Exception) -> Exception: ...
@@ -112,7 +114,11 @@ class VaryingSizes:
             return self._settle(number, answer)
         if fixed := self._in_shapes.intersection(number.symbols):
             # Tensors have that size already, so only a new recording can give them a plain one.
-            raise self._recorder.discover(fixed_sizes=frozenset(map(self.sites.get, fixed)))
+            places = frozenset(self.sites[name] for name in fixed)
+            if places <= self._recorder.facts.fixed_sizes:
+                # An operator that is no selection has made it, such as `tril_indices`.
+                raise self._recorder.stop(TracingError(_branch_on_size()))
+            raise self._recorder.discover(fixed_sizes=places)
         return number.on({name: self._fix(name) for name in number.symbols})
 
     def _broadcast(self, condition: Formula) -> bool:

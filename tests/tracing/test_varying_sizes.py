@@ -179,6 +179,7 @@ def test_dropout_on_a_selection_follows_each_row_s_key():
         lambda n: 2.0 if isinstance(n / 2, float) else 3.0,
         lambda n: {3: 5.0}.get(n, 7.0),
         lambda n: float(len(f"{n * 3}")),
+        lambda n: len(torch.tril_indices(n, n)[0]),
         lambda n: math.sqrt(n) + sum(range(n)),
         lambda n: n**-1 + (-n) // 2 + n % 3 + max(n, 3) + round(n / 3),
     ],
