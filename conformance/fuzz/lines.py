@@ -163,6 +163,11 @@ ON_SELECTIONS = [
     "({a} + 3).norm(dim={d})",
     "{a}.log_softmax({d})",
     "{a}.logsumexp({d})",
+    "torch.cat([{a}, {a}.cos() + 2, {a} - 3], {d}).std({d})",
+    "F.mse_loss({a}, {a}.cos())",
+    "F.smooth_l1_loss({a}, {a}.cos(), reduction='sum')",
+    "F.binary_cross_entropy_with_logits({a}, {a}.detach().sigmoid())",
+    "F.pad({a}, (0, 3 - {a}.shape[-1]))",
     "F.layer_norm({a}[:, None] * w[0], w.shape[1:], w[-1], w[0], eps=0.1)",
     "F.cross_entropy({a}[:, None] * w[0], ({a} > 0.4321).long(), reduction='sum', ignore_index=1)",
     "F.cross_entropy({a}[:, None] * w[0], ({a} > 0.4321).long(), w[-1].detach().exp())",
@@ -185,6 +190,10 @@ MASKED_WRITES = [
     "{a}[{a} > 0.1234] = {a}[{a} > 0.1234].sqrt()",
     "m = {b} > 0.1234; {a}[m] = {b}[m].log() * {a}[m]",
     "m = {b} < 0.1234; {a}[m] += {b}[m].exp()",
+    "{a}[1:] *= 2",
+    "{a}[-1:] = w.sum()",
+    "{a}.flatten()[::2].sin_()",
+    "x.view(-1)[: {a}.numel()] = {a}.flatten() * 2",
 ]
 
 

@@ -36,6 +36,8 @@ _MOST_BRANCHES = 16
 _LONG_HISTORY = 1_000
 # What the earlier call's made-up arguments are multiplied by, to move a running minimum or maximum.
 _SCALES = 16, 1 / 16
+# The same for real arguments, which have to stay on their rare branch.
+_NEARBY = 1 + 2**-6
 _MOST_PATHS_SHOWN = 4
 
 # Alters what an earlier call has left, before the next call starts.
@@ -189,7 +191,7 @@ class _Sequence:
         else:
             return False
         verdicts = []
-        for scale in (*_SCALES, None) if self._values is None else (None,):
+        for scale in (*_SCALES, None) if self._values is None else (_NEARBY, None):
             with contextlib.suppress(Exception), clean_thread_state():
                 found = self._on_values(functools.partial(after, scale), values)
                 verdicts.append(
@@ -264,6 +266,8 @@ def _varied(tensor: torch.Tensor, scale: float | None) -> torch.Tensor:
     """Made-up values are the same for one shape, and the earlier call's must differ."""
     if scale is None:
         return tensor
+    if scale == _NEARBY:
+        return tensor * scale if Spec.of(tensor).is_inexact else tensor
     if tensor.is_floating_point() or tensor.is_complex():
         return tensor.flatten().roll(1).view_as(tensor) * scale
     return (tensor == 0).to(tensor.dtype) if scale > 1 else tensor

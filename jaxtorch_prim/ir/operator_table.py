@@ -177,6 +177,7 @@ DRAWN_ON_DEVICE = Operators(
 
 # Sizes that depend on values.
 
+_POINTWISE_LOSSES = "mse_loss smooth_l1_loss huber_loss binary_cross_entropy soft_margin_loss"
 # The number of rows in their results depends on their operands' values.
 SELECTIONS = Operators(
     "nonzero.default repeat_interleave.Tensor bincount.default _unique.default _unique2.default",
@@ -221,6 +222,13 @@ REARRANGES = Operators(
     SQUEEZES,
     TRANSPOSES,
     "clone permute expand select slice unbind index.Tensor index_select gather flip",
+)
+# In 16 bits, they take a scalar as float32.
+SCALES = Operators("mul mul_ div div_")
+# Each takes a `reduction` of terms that are computed element by element.
+POINTWISE_LOSSES = Operators(
+    *(f"{name}.default {name}_backward.default" for name in _POINTWISE_LOSSES.split()),
+    "binary_cross_entropy_with_logits.default",
 )
 # They are pointwise, although no tag says so.
 ELEMENTWISE = Operators(

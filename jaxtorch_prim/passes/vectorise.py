@@ -43,7 +43,9 @@ from jaxtorch_prim.passes.dependence import (
 from jaxtorch_prim.passes.functionalise import reads_what_it_writes
 from jaxtorch_prim.passes.ragged import nodes as ragged_nodes
 from jaxtorch_prim.passes.ragged import reducing
+from jaxtorch_prim.passes.ragged.copied_views import CopiedViews
 from jaxtorch_prim.passes.ragged.layout import Ragged
+from jaxtorch_prim.passes.ragged.losses import with_plain_losses
 from jaxtorch_prim.tracing.recorder import Recorder
 from jaxtorch_prim.tracing.recording import record_internal
 from jaxtorch_prim.tracing.trace import Assumptions
@@ -68,7 +70,7 @@ def vectorised(
     if size == 1:
         return _with_one_row(graph, batched, {*summed, *common})
     is_varying = graph.is_varying
-    graph = with_sized_views_apart(graph) if is_varying else graph
+    graph = with_sized_views_apart(with_plain_losses(graph)) if is_varying else graph
 
     def run(recorder: Recorder, tensors: Tensors) -> Tensors:
         with torch.no_grad():
@@ -130,6 +132,7 @@ class _Vectoriser(Interpreter[torch.Tensor]):
         self._order = {node: i for i, node in enumerate(graph.nodes)}
         self._last_write = {s: i for node, i in self._order.items() for s in node.writes}
         self._ragged = Ragged(self, recorder, dependent_symbols(graph, self._batched))
+        self._copied_views = CopiedViews(self._ragged, self.known) if graph.is_varying else None
 
     def constant(self, tensor: torch.Tensor) -> torch.Tensor:
         return self._recorder.as_fake(tensor)
@@ -188,6 +191,11 @@ class _Vectoriser(Interpreter[torch.Tensor]):
     # One node.
 
     def run_node(self, node: Node) -> None:
+        self._run_alone(node)
+        if self._copied_views:
+            self._copied_views.follow(node, self._run_alone)
+
+    def _run_alone(self, node: Node) -> None:
         if isinstance(node.result, Number):
             return self._note_symbol(node, node.result.formula)
         if isinstance(node.op, AssumeShape):
@@ -242,8 +250,8 @@ class _Vectoriser(Interpreter[torch.Tensor]):
                     is_stacked = not self._ragged.axes(value)
                     tensor = self._in_traced_layout(tensor, value) if is_stacked else tensor
                     tensor = tensor.clone() if self._is_alias(tensor, node.operands) else tensor
-                elif not self._is_alias(tensor, node.operands[:1]):
-                    raise TracingError(f"{node.op} is no view of ragged rows, and is written to")
+                elif self._copied_views and not self._is_alias(tensor, node.operands):
+                    self._copied_views.note_copy(value)
             self.define(value, tensor)
 
     def _is_alias(self, tensor: torch.Tensor, values: Sequence[Value]) -> bool:

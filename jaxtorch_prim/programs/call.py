@@ -21,6 +21,7 @@ from jaxtorch_prim.ir.spec import Spec
 from jaxtorch_prim.passes.comparing import graph_key
 from jaxtorch_prim.passes.mixing import mixing_operator
 from jaxtorch_prim.programs import residuals
+from jaxtorch_prim.programs.agreement import differs_from_a_run
 from jaxtorch_prim.programs.axes import Axis, resized
 from jaxtorch_prim.programs.batch import PROMISE, batch_axis
 from jaxtorch_prim.programs.derivatives import (
@@ -160,11 +161,24 @@ class Call(DerivedByAutograd):
     def _make_trace(self, device_type: str) -> Trace:
         if self.origin.options.has_side_effect:
             return Trace(None, "it has side effects")
+        trace = self._recorded(device_type)
+        # With out_shapes, the code never runs on made-up arguments.
+        may_run = not self._outputs_known or self._has_example_arguments()
+        if (
+            may_run
+            and trace.graph
+            and trace.shows_symbols
+            and differs_from_a_run(self, trace, device_type)
+        ):
+            self._assumptions = self._assumptions._replace(has_symbols=False)
+            return self._recorded(device_type)
+        return trace
+
+    def _recorded(self, device_type: str) -> Trace:
         trace = record(self, self.inputs, device_type, self._known, self._assumptions)
         if trace.graph:
             return trace
         may_assume = trace.wants_answers and self.origin.options.backend.runs_graphs
-        # With out_shapes, the code never runs on made-up arguments.
         if self._outputs_known and not (may_assume and self._has_example_arguments()):
             return trace
         try:

@@ -146,7 +146,7 @@ class Program:
 
     def trace_path(self, device_type: str, operands: Tensors) -> Trace:
         """Records the path that these real operands take, during a compiled call."""
-        assumptions = self.assumptions()._replace(has_symbols=True, answers={})
+        assumptions = self.assumptions()._replace(answers={})
         how = device_type, self.facts(), assumptions, operands
         trace = record(self, self.inputs, *how, is_ahead=False)
         self.origin.versions.add(trace.captured, runs_python=True)

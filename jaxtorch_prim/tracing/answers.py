@@ -16,11 +16,13 @@ from jaxtorch_prim.ir.formulas import Formula
 from jaxtorch_prim.ir.graph import Graph, Node, Number, Value
 from jaxtorch_prim.ir.interpreter import Interpreter
 from jaxtorch_prim.ir.trees import leaves
+from jaxtorch_prim.tracing import sites
 from jaxtorch_prim.tracing.trace import Assumptions
 
 # A place that is reached more often than this, with answers that differ, is taken for the test of
 # a solver's loop. Few calls would share one graph of that.
 MOST_CHANGING_ANSWERS = 12
+_MOST_GUESSES = 64
 
 
 class Answers:
@@ -69,12 +71,14 @@ class Answers:
         """Returns the answer to a condition on sizes, or None."""
         if not self._assumptions.has_fallback:
             return None
-        values = {}
+        values, site = {}, ("condition", sites.site())
         for name, number in symbols.items():
             ask = functools.partial(_Example.number, value=number)
             (value,) = self._assumptions.answers.get(name) or (self._on_example(ask),)
             if value is None:
-                return for_most_sizes(condition)
+                # A loop that runs until a selection is empty would never end on guesses.
+                self._asked[site] += 1
+                return for_most_sizes(condition) if self._asked[site] <= _MOST_GUESSES else None
             values[name], self._new[name] = value, (value,)
         return condition.on(values)
 

@@ -143,6 +143,8 @@ class Recorder(OperatorGuard):
             raise self.stop(TracingError(subscripts.REASON))
         fakes = [*map(self.as_fake, outputs)]
         self.fix_shapes(fakes)
+        if self.sizes.sites and self._is_users_code:
+            varying_calls.assume_copies_are_needed(self.sizes, self.nodes)
         if not all(map(self.owns, fakes)):
             raise self.stop(TracingError(_UNKNOWN_TENSOR))
         values = [*map(self.value, fakes)]

@@ -128,6 +128,7 @@ def continue_recording(recorder: Recorder, run: Run, inputs: Sequence[Spec]) -> 
         facts=facts,
         assumptions=recorder.assumptions,
         is_provisional=recorder.is_provisional or graph.is_varying or assumes,
+        shows_symbols=recorder.sizes.has_shown_symbols,
         captured=captured,
         changed=changed_paths(recorder),
         gradient_stops=_gradient_stops(recorder, recorded),

@@ -9,6 +9,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
+import numpy as np
 import torch
 
 from jaxtorch_prim.ir.formulas import Formula, applied, kind_of, typical
@@ -17,6 +18,8 @@ from jaxtorch_prim.ir.sizes import contiguous_strides
 
 class Questions(Protocol):
     """What a node asks of its recording."""
+
+    has_shown_symbols: bool
 
     def known(self, number: Any) -> Any:
         """Returns it as a plain number if the graph's checks settle it, or else as a formula."""
@@ -187,6 +190,9 @@ class _LikePython:
     def __repr__(self) -> str:
         return repr(self._plain())
 
+    def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
+        return np.array(self._plain(), dtype)
+
     def __format__(self, spec: str) -> str:
         return format(self._plain(), spec)
 
@@ -209,6 +215,10 @@ def _operator(name: str, is_reflected: bool) -> Callable[..., Any]:
             return NotImplemented
         if name == "pow" and not _is_plain_power(*numbers[:: -1 if is_reflected else 1]):
             numbers = [*map(questions.decide, numbers)]
+        if name in ("truediv", "floordiv", "mod"):
+            # Python raises for zero, and the code may catch that.
+            divisor = numbers[0 if is_reflected else 1]
+            questions.expect(_COMPARISONS["ne"](divisor, 0))
         result = function(*numbers[:: -1 if is_reflected else 1])
         return questions.decide(result) if name in _COMPARISONS else symbolic(questions, result)
 
@@ -228,10 +238,22 @@ for _name in _ARITHMETIC:
     setattr(_LikePython, f"__r{_name}__", _operator(_name, is_reflected=True))
 
 
+def _on_plain_numbers(name: str) -> Callable[..., Any]:
+    return lambda *numbers: getattr(numbers[0]._plain(), name)(*map(as_plain_number, numbers[1:]))
+
+
+for _name in ("and", "or", "xor", "lshift", "rshift", "divmod"):
+    for _method in f"__{_name}__", f"__r{_name}__":
+        setattr(_LikePython, _method, _on_plain_numbers(_method))
+for _method in "__invert__", "bit_length", "is_integer":
+    setattr(_LikePython, _method, _on_plain_numbers(_method))
+
+
 def symbolic(questions: Questions, number: Any) -> Any:
     """Returns what code may hold for an integer or a float, which may be a formula."""
     if not isinstance(number, Formula):
         return number
+    questions.has_shown_symbols = True
     kind: Any = Integer if number.kind is int else Real
     return kind(SizeNode(questions, number))
 

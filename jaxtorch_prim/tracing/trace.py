@@ -43,6 +43,8 @@ class Trace:
     assumptions: Assumptions = NO_ASSUMPTIONS
     # Its graph checks an assumption, or raises an error that the code would catch.
     is_provisional: bool = False
+    # The Python has held a symbol in place of a number.
+    shows_symbols: bool = False
     # The tensors that the code read and was not given.
     captured: tuple[torch.Tensor, ...] = ()
     # The paths of the Python state that the code changed, and that has been put back.

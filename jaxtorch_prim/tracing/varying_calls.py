@@ -14,6 +14,7 @@ from jaxtorch_prim.errors import TracingError
 from jaxtorch_prim.ir import operator_table as table
 from jaxtorch_prim.ir.arguments import frozen
 from jaxtorch_prim.ir.formulas import Formula, applied
+from jaxtorch_prim.ir.graph import Node
 from jaxtorch_prim.ir.operators import operator
 from jaxtorch_prim.ir.sizes import SYMBOLS
 from jaxtorch_prim.ir.trees import leaves
@@ -99,6 +100,25 @@ def _assume_not_one(sizes: VaryingSizes, shape: Any, axes: Any = None) -> None:
     for size in (shape[axis] for axis in axes if shape and isinstance(shape[axis], Formula)):
         if sizes.decide(applied("eq", size, 1)):
             sizes.decide(size)
+
+
+def assume_copies_are_needed(sizes: VaryingSizes, nodes: list[Node]) -> None:
+    """For a size of 1, `contiguous` and `reshape` give a view where they otherwise copy.
+
+    That shows only if the code goes on to write to one of the two.
+    """
+    written: set[object] = set()
+    for node in nodes[::-1]:
+        written.update(node.writes)
+        if node.op is not aten.clone.default or not node.args[0].is_varying:
+            continue
+        source, layout = node.args[0], node.kwargs.get("memory_format")
+        is_asked_for = (
+            layout in (None, torch.preserve_format) or source.layout == node.result.layout
+        )
+        if not is_asked_for and not written.isdisjoint((source.storage, node.result.storage)):
+            for size in leaves(source.shape, Formula):
+                sizes.expect(applied("is_not", applied("eq", size, 1)))
 
 
 class Outcomes:

@@ -36,6 +36,8 @@ class VaryingSizes:
         self._recorder, self._is_users_code = recorder, is_users_code
         # By name: where the code made each symbol.
         self.sites: dict[str, Hashable] = {}
+        # Whether Python code has been handed one.
+        self.has_shown_symbols = False
         self._numbers: dict[Formula, Number] = {}
         # The conditions and integers that the graph checks, with each one's check.
         self._settled: dict[Formula, tuple[Any, Node]] = {}

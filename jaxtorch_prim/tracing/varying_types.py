@@ -75,7 +75,7 @@ def inferred(
             raise TracingError(
                 f"{op} gives a number that follows from a size that depends on values"
             )
-        decoder = _Decoder(first, probes, types, sizes, new_symbol)
+        decoder = _Decoder(first, probes, types, sizes, new_symbol, _keeps_sizes(op))
         given = _given_shape(op, *call)
         outcome = decoder.outcome(given)
         is_exact = given is not None or (decoder.is_plain and _keeps_sizes(op))
@@ -159,9 +159,11 @@ def _points(
     primes = (n for n in itertools.count(least) if _is_prime(n) and all(x % n for x in fixed))
     # For code such as `view(-1, 3)`, which takes a size to be a multiple.
     scale = math.lcm(*(d for size in sizes for d in _divisors(size))) if is_faithful else 1
-    while True:
+    for turn in itertools.count():
         for _ in range(8):
-            point = {name: next(primes) * scale for name in dict.fromkeys(names)}
+            # Wider gaps each time, so that a difference of two symbols changes too.
+            spaced = itertools.islice(primes, 0, None, 1 + 7 * turn)
+            point = {name: next(spaced) * scale for name in dict.fromkeys(names)}
             for a, b in equalities:
                 _solve(point, a - b)
             if len({_at(size, point) for size in sizes}) + len(equalities) >= len(sizes):
@@ -232,13 +234,17 @@ class _Decoder:
         types: list[TensorType],
         sizes: list[Any],
         new_symbol: Callable[[], Formula],
+        keeps_sizes: bool,
     ) -> None:
+        self._keeps_sizes = keeps_sizes
         self._probe, self._others, self._new_symbol = probe, others, new_symbol
         self._second: _Probe | None = None
         self._types, self._sizes = list(types), sizes
         self._by_value = {probe.at(size): size for size in reversed(sizes)}
         # Whether each size was found among the call's own, and only once.
         self.is_plain = len(self._by_value) == len(sizes)
+        # The new symbols, by their values in the first probe.
+        self._found: dict[int, Formula] = {}
         self._count = 0
 
     def outcome(self, shape: tuple[Any, ...] | None) -> Outcome:
@@ -269,20 +275,23 @@ class _Decoder:
             return like.shape[axis]
 
         value = found(self._probe)
-        if value in self._by_value or value < _LEAST_PRIME // 2:
+        if self._keeps_sizes and (value in self._by_value or value == 1):
             return self._by_value.get(value, value)
+        if value in self._found:
+            return self._found[value]
         self._second = second = self._second or next(self._others)
         if found(second) == value:
             return value
         self.is_plain = False
-        varying = [size for size in self._sizes if isinstance(size, Formula)]
-        guesses = [a * b for a in varying for b in varying]
-        for size in (size for size in varying if self._probe.at(size)):
-            guesses += size + (value - self._probe.at(size)), size * (value // self._probe.at(size))
+        at, varying = self._probe.at, [size for size in self._sizes if isinstance(size, Formula)]
+        pairs = list(itertools.product(varying, repeat=2))
+        guesses = [*varying, *(a * b for a, b in pairs)]
+        guesses += (size * (value // at(size)) for size in varying if at(size))
+        guesses += (size + (value - at(size)) for size in (*varying, *(a + b for a, b in pairs)))
         for size in guesses:
-            if (self._probe.at(size), second.at(size)) == (value, found(second)):
+            if (at(size), second.at(size)) == (value, found(second)):
                 return size
-        self._by_value[value] = symbol = self._new_symbol()
+        self._found[value] = symbol = self._new_symbol()
         self._probe.point[symbol.text] = value
         return symbol
 

@@ -119,3 +119,22 @@ def test_a_direct_call_checks_such_a_branch_after_a_trace_has_passed_the_usual_o
         assert_close(f(-X), -X)
         with pytest.raises(errors.UnsupportedCodeError, match="changes 'gain'"):
             f(X)
+
+
+class FillsOnARareBranch(nn.Module):
+    cache = None
+
+    def forward(self, x):
+        if x.sum() > 0:
+            return x
+        if self.cache is None:
+            self.cache = x.detach().clone()
+        return x * self.cache
+
+
+@pytest.mark.parametrize("backend", ["auto", "eager"])
+def test_a_cache_of_the_arguments_on_a_rare_branch_is_refused(backend):
+    f = jax.jit(make_primitive(FillsOnARareBranch(), backend=backend))
+    assert f(jnp.ones(2)).tolist() == [1, 1]
+    with pytest.raises(AT_ANY_TIME, match="'cache'"):
+        f(-jnp.ones(2)).block_until_ready()

@@ -6,8 +6,10 @@ import random
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 from torch.autograd.functional import hessian, jacobian
 
@@ -55,7 +57,16 @@ def with_self_loops(x):
     return (rows[1:] * rows[:-1]).softmax(0).square().sum()
 
 
+def shifted(x):
+    selected, y = x[x > 0], torch.zeros_like(x).view(-1)
+    selected[1:] *= 2
+    y[: selected.shape[0]] = selected
+    return (y * x.view(-1)).sum()
+
+
 CODE = {
+    "writes to slices": shifted,
+    "losses": lambda x: F.mse_loss(x[x > -1], x.cos()[x > -1]) + x[x < 1].std(),
     "pairs": pairs,
     "piecewise": piecewise,
     "mean": lambda x: x[x > -1].sin().mean(),
@@ -162,7 +173,7 @@ def test_the_weights_gradient_of_a_loss_on_forces():
 
 
 def test_dropout_on_a_selection_follows_each_row_s_key():
-    f = make_primitive(lambda x: nn.functional.dropout(x[x > 0], 0.5).square().sum())
+    f = make_primitive(lambda x: F.dropout(x[x > 0], 0.5).square().sum())
     gradient = jax.jit(jax.grad(lambda x, key: f(x, rng=key)))
     rows, keys = normal(3, 20), jax.random.split(jax.random.key(0), 3)
     found = jax.vmap(gradient)(rows, keys)
@@ -180,6 +191,8 @@ def test_dropout_on_a_selection_follows_each_row_s_key():
         lambda n: {3: 5.0}.get(n, 7.0),
         lambda n: float(len(f"{n * 3}")),
         lambda n: len(torch.tril_indices(n, n)[0]),
+        lambda n: 2.0 if type(n) is int else 3.0,
+        lambda n: (n & 1) + float(np.sqrt(n)),
         lambda n: math.sqrt(n) + sum(range(n)),
         lambda n: n**-1 + (-n) // 2 + n % 3 + max(n, 3) + round(n / 3),
     ],
@@ -192,6 +205,61 @@ def test_a_size_behaves_as_a_plain_integer_does(use):
     for count in (3, 5, 2, 3):
         x = jnp.where(jnp.arange(6) < count, 1.0, -0.5)
         assert_close(f(x), function(tensor(x)))
+
+
+def peeled(x):
+    total = x.new_zeros(())
+    while x.numel() > 0:
+        total, x = total + x.sum(), x[x < x.max()]
+    return total
+
+
+def aliased_if_alone(x):
+    pairs = torch.stack([x, x], 1)[x > 0]
+    pairs[:, 0].contiguous().add_(1)
+    return pairs.sum()
+
+
+def divided_if_any(x):
+    try:
+        return x.sum() * (1 / x[x > 2].shape[0])
+    except ZeroDivisionError:
+        return x.sum()
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        peeled,
+        aliased_if_alone,
+        divided_if_any,
+        lambda x: F.pad(x[x > 0], (0, 4 - (x > 0).sum().item())),
+    ],
+)
+def test_code_for_which_small_sizes_matter(function):
+    rows, f = jnp.array([[1.0, -2, 3, -4], [-1, 2, -3, -4]]), make_primitive(function)
+    assert_close(jax.lax.map(f, rows), by_rows(function, rows))
+    assert_close(jax.vmap(f)(rows), by_rows(function, rows))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x[x[:, 0] > 0].mean(),
+        lambda x: (x[x > 0] / x[x > 0].numel()).sum(),
+        lambda x: (x[x > 0][:2] * 3) @ (x[x > 0][:2] * x.new_tensor([3, -2.99])),
+    ],
+)
+def test_ragged_rows_in_float16_do_not_overflow(function):
+    rows = jnp.full((2, 100, 700), 100, jnp.float16)
+    assert_close(jax.vmap(make_primitive(function))(rows), by_rows(function, rows), 1e-3)
+
+
+def test_arithmetic_on_sizes_is_in_double_precision():
+    function = lambda x: x.sum() * x[x > 0].shape[0] ** 0.5  # noqa: E731
+    with jax.enable_x64(True):
+        rows = normal(3, 7, dtype=np.float64)
+        assert_close(jax.vmap(make_primitive(function))(rows), by_rows(function, rows), 1e-14, 0)
 
 
 def test_torchscript_gets_true_sizes():

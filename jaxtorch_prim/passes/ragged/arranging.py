@@ -57,7 +57,13 @@ def elementwise(ragged: Ragged, node: Node) -> Any:
         args = with_leaves(args, tensors, torch.Tensor)
     # A number that differs between rows has become a tensor, which another overload takes.
     has_numbers = any(isinstance(v, Number) and ragged.is_ragged(v.formula) for v in node.operands)
-    return (node.op.overloadpacket if has_numbers else node.op)(*args, **kwargs)  # type: ignore[attr-defined]
+    found = (node.op.overloadpacket if has_numbers else node.op)(*args, **kwargs)  # type: ignore[attr-defined]
+    return found.to(result.dtype) if is_narrow(result.dtype) and len(node.results) == 1 else found
+
+
+def is_narrow(dtype: torch.dtype) -> bool:
+    """Whether torch's kernels compute with it in float32, and round once at the end."""
+    return dtype in (torch.float16, torch.bfloat16)
 
 
 def _promoted(node: Node, scalar: Value) -> torch.dtype:
@@ -70,6 +76,8 @@ def _promoted(node: Node, scalar: Value) -> torch.dtype:
             if is_number and scalar.dtype.is_floating_point
             else scalar.dtype
         )
+    if is_narrow(node.results[0].dtype) and node.op in table.SCALES:
+        return torch.float32
     # A narrow integer would wrap, where torch compares the number itself.
     need(others[0].dtype.itemsize > 2 or others[0].dtype.is_floating_point)
     like = torch.empty(1, dtype=others[0].dtype, device="meta")

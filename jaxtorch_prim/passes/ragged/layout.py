@@ -53,26 +53,31 @@ def _rounded(function: Callable[..., Any]) -> Callable[..., Any]:
     return lambda x: function(x).long()
 
 
-def _as_float(x: Any) -> Any:
-    return x.double() if isinstance(x, torch.Tensor) else x
+def _as_in_python(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    """Python computes floats in double precision, where torch would take its default dtype."""
+
+    def is_float(x: Any) -> bool:
+        return x.is_floating_point() if isinstance(x, torch.Tensor) else type(x) is float
+
+    def widened(*args: Any) -> Any:
+        if name in ("truediv", "float") or any(map(is_float, args)):
+            return function(*(x.double() if isinstance(x, torch.Tensor) else x for x in args))
+        return function(*args)
+
+    return function if name == "choose" else widened
 
 
-def _widened(name: str) -> Callable[..., Any]:
-    """Python computes floats in double precision."""
-    return lambda a, b: FUNCTIONS[name](_as_float(a), _as_float(b))
-
-
-_ON_TENSORS = FUNCTIONS | {
+_OWN_FUNCTIONS = {
     "min": _either_way(torch.clamp_max),
     "max": _either_way(torch.clamp_min),
-    "float": lambda x: x.double() if isinstance(x, torch.Tensor) else float(x),
+    "float": lambda x: x if isinstance(x, torch.Tensor) else float(x),
     "both": torch.logical_and,
     "either": torch.logical_or,
     "is_not": torch.logical_not,
     "choose": torch.where,
     **{name: _rounded(getattr(torch, name)) for name in ("floor", "ceil", "trunc")},
-    **{name: _widened(name) for name in ("add", "sub", "mul", "truediv")},
 }
+_ON_TENSORS = {name: _as_in_python(name, f) for name, f in (FUNCTIONS | _OWN_FUNCTIONS).items()}
 
 
 class Segments:

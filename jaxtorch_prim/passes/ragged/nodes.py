@@ -14,10 +14,13 @@ from jaxtorch_prim.ir.ragged_rows import FLAT, NUMBER, SHARED, STACKED, RaggedRo
 from jaxtorch_prim.ir.trees import leaves, map_leaves, with_leaves
 from jaxtorch_prim.passes.ragged import arranging, indexing, reducing  # noqa: F401 (they fill the table)
 from jaxtorch_prim.passes.ragged.layout import NoRule, Ragged
-from jaxtorch_prim.passes.ragged.table import rules_for
+from jaxtorch_prim.passes.ragged.losses import NO_REDUCTION
+from jaxtorch_prim.passes.ragged.table import argument, rules_for
 
 
 def is_elementwise(node: Node) -> bool:
+    if node.op in table.POINTWISE_LOSSES:
+        return argument(node, "reduction") == NO_REDUCTION
     is_tagged = isinstance(node.op, OpOverload) and torch.Tag.pointwise in node.op.tags
     return is_tagged or node.op in table.ELEMENTWISE
 

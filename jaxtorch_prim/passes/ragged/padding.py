@@ -15,6 +15,7 @@ from jaxtorch_prim._compat.torch_operators import OpOverload
 from jaxtorch_prim.errors import TracingError
 from jaxtorch_prim.guard.operator_guard import Tensors
 from jaxtorch_prim.ir import operator_table as table
+from jaxtorch_prim.ir.formulas import symbol_named, terms_of
 from jaxtorch_prim.ir.graph import Graph, Node, Number, Value
 from jaxtorch_prim.ir.interpreter import Interpreter
 from jaxtorch_prim.ir.kinds import (
@@ -31,7 +32,8 @@ from jaxtorch_prim.ir.verify import graph_pass
 from jaxtorch_prim.passes.comparing import Recipes
 from jaxtorch_prim.passes.ragged import arranging, nodes
 from jaxtorch_prim.passes.ragged.layout import NoRule, Ragged, need
-from jaxtorch_prim.passes.ragged.table import argument, rules_for
+from jaxtorch_prim.passes.ragged.losses import with_plain_losses
+from jaxtorch_prim.passes.ragged.table import argument, rules_for, working_axes
 from jaxtorch_prim.tracing.recorder import Recorder
 from jaxtorch_prim.tracing.recording import record_internal
 
@@ -46,10 +48,12 @@ def padded(graph: Graph, device_type: str, *, only_masks: bool) -> Graph:
 
     A list of neighbours is padded to all pairs, unless `only_masks` is set.
     """
+    graph = with_plain_losses(graph)
+    recipes = Recipes().numbered(graph).nodes
 
     def run(recorder: Recorder, tensors: Tensors) -> Tensors:
         with torch.no_grad():
-            return _Padder(graph, recorder, only_masks).run(tensors)
+            return _Padder(graph, recipes, recorder, only_masks).run(tensors)
 
     return record_internal(run, [*map(Spec.of, graph.inputs)], device_type)
 
@@ -71,20 +75,30 @@ class _Padding(Ragged):
         self.flags: dict[Any, torch.Tensor] = {}
 
     def segments(self, size: Any) -> Any:
-        need(size in self.flags)
-        return _Places(len(self.flags[size]))
+        return _Places(len(self.flags_for(size)))
+
+    def flags_for(self, size: Any) -> torch.Tensor:
+        """A multiple of a symbol comes from flattening, so each place has become several."""
+        if size not in self.flags:
+            (factors, count), *others = terms_of(size).items()
+            need(not others and len(factors) == 1 and factors[0] in self.flags and count > 0)
+            self.flags[size] = self.flags[factors[0]][:, None].expand(-1, count).reshape(-1)
+        return self.flags[size]
 
 
 class _Padder(Interpreter[torch.Tensor]):
     size = 1
 
-    def __init__(self, graph: Graph, recorder: Recorder, only_masks: bool) -> None:
+    def __init__(
+        self, graph: Graph, recipes: dict[Node, int], recorder: Recorder, only_masks: bool
+    ) -> None:
+        """`recipes` has one number for the nodes that compute the same."""
         super().__init__(graph)
         self._recorder, self._only_masks, self._written = recorder, only_masks, graph.written
         symbols = {name for value in graph.values() for name in value.symbols}
         self._padding = _Padding(self, recorder, symbols)
         self._producers = {value: node for node in graph.nodes for value in node.results}
-        self._recipes = Recipes().numbered(graph).nodes
+        self._recipes = recipes
         self._by_recipe: dict[int, torch.Tensor] = {}
 
     def constant(self, tensor: torch.Tensor) -> torch.Tensor:
@@ -140,7 +154,9 @@ class _Padder(Interpreter[torch.Tensor]):
             return self._positions(node)
         need(node.op not in table.SELECTIONS and not isinstance(node.result, Number))
         varying = [value for value in (*node.operands, *node.results) if value.is_varying]
-        need(len({id(self._flags(value)) for value in varying}) < 2)
+        # Two masks may select equally many elements, at different places.
+        masks = {id(self._padding.flags.get(symbol_named(n))) for v in varying for n in v.symbols}
+        need(len(masks) < 2)
         if isinstance(node.op, Require):
             holds = node.op.holds(self.read(node.args[0]))
             holds = self._masked(node.args[0], True, holds) if varying else holds
@@ -153,9 +169,7 @@ class _Padder(Interpreter[torch.Tensor]):
         return self._staying(node)
 
     def _flags(self, value: Value) -> torch.Tensor:
-        size = value.shape[self._padding.axis(value) or 0]
-        need(size in self._padding.flags)
-        return self._padding.flags[size]
+        return self._padding.flags_for(value.shape[self._padding.only_axis(value)])
 
     def _masked(self, value: Value, fill: Any, tensor: torch.Tensor | None = None) -> torch.Tensor:
         """Returns it with `fill` in the places that are not selected."""
@@ -259,12 +273,13 @@ class _Padder(Interpreter[torch.Tensor]):
             return self._masked(value, fill) if value.is_varying else self.read(value)
 
         args, kwargs = map_leaves(masked, (node.args, node.kwargs), Value)
-        result = node.op(*args, **kwargs)
-        return (
-            result * (len(self._flags(first)) / self._flags(first).sum()).to(result.real.dtype)
-            if name == "mean"
-            else result
-        )
+        if name != "mean":
+            return node.op(*args, **kwargs)
+        axes = working_axes(node, len(first.shape))
+        wide = torch.float32 if arranging.is_narrow(node.result.dtype) else node.result.dtype
+        total = args[0].sum(axes, keepdim=bool(argument(node, "keepdim")), dtype=wide)
+        count = math.prod(first.shape[axis] for axis in axes)
+        return (total / self._padding.for_each_row(count)).to(node.result.dtype)
 
 
 _INDICES = torch.int64, torch.int32

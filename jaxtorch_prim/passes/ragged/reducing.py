@@ -8,7 +8,9 @@ import torch
 from jaxtorch_prim.ir.graph import Node, Value, paired
 from jaxtorch_prim.ir.kinds import Require
 from jaxtorch_prim.ir.trees import map_leaves
+from jaxtorch_prim.passes.ragged.arranging import is_narrow
 from jaxtorch_prim.passes.ragged.layout import Ragged, Segments, need
+from jaxtorch_prim.passes.ragged.losses import MEAN, NO_REDUCTION
 from jaxtorch_prim.passes.ragged.table import argument, rule, working_axes
 
 aten = torch.ops.aten
@@ -27,6 +29,10 @@ def _by_elements(ragged: Ragged, node: Node) -> tuple[torch.Tensor, Segments, li
     own = ragged.axes(source)[0]
     others = [axis + (axis < own) for axis in axes if axis != own]
     return ragged.batch.read(source).movedim(own, 0), ragged.segments(source.shape[own]), others
+
+
+def _widened(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.float() if is_narrow(tensor.dtype) else tensor
 
 
 def _row_sums(ragged: Ragged, elements: torch.Tensor, segments: Segments) -> torch.Tensor:
@@ -61,7 +67,7 @@ def _sum(ragged: Ragged, node: Node) -> Any:
         need(argument(node, "ord") == 2 and elements.is_floating_point())
         elements = elements.double().square()
     else:
-        elements = elements.to(node.result.dtype)
+        elements = _widened(elements.to(node.result.dtype))
     sums = _row_sums(ragged, elements.sum(others) if others else elements, segments)
     if node.name == "mean":
         counts = segments.counts * math.prod(elements.shape[axis] for axis in others)
@@ -82,11 +88,34 @@ def _extreme(ragged: Ragged, node: Node) -> Any:
     return _as_result(ragged, _row_extremes(ragged, elements, segments, how), node.result)
 
 
+@rule("var.correction std.correction logsumexp.default")
+def _spread(ragged: Ragged, node: Node) -> Any:
+    elements, segments, others = _by_elements(ragged, node)
+    need(elements.is_floating_point())
+    elements = elements.double()
+
+    def total(terms: torch.Tensor) -> torch.Tensor:
+        return _row_sums(ragged, terms.sum(others, keepdim=True) if others else terms, segments)
+
+    if node.name == "logsumexp":
+        largest = elements.amax(others, keepdim=True) if others else elements
+        shift = _row_extremes(ragged, largest, segments, "amax").nan_to_num(0, 0, 0)
+        found = total((elements - segments.spread(shift)).exp()).log() + shift
+        return _as_result(ragged, found, node.result)
+    correction = argument(node, "correction")
+    need(not isinstance(correction, Value))
+    counts = segments.counts * math.prod(elements.shape[axis] for axis in others)
+    counts = counts[(..., *[None] * (elements.ndim - 1))].double()
+    squares = total((elements - segments.spread(total(elements) / counts)).square())
+    found = squares / (counts - (1 if correction is None else correction)).clamp_min(0)
+    return _as_result(ragged, found.sqrt() if node.name == "std" else found, node.result)
+
+
 @rule("dot.default mv.default")
 def _dot(ragged: Ragged, node: Node) -> Any:
     left, right = node.args
     need(ragged.axis(left) == len(left.shape) - 1 and ragged.axis(right) == 0)
-    products = (ragged.batch.read(left) * ragged.batch.read(right)).movedim(-1, 0)
+    products = (_widened(ragged.batch.read(left)) * ragged.batch.read(right)).movedim(-1, 0)
     sums = _row_sums(ragged, products, ragged.segments(right.shape[0]))
     return _as_result(ragged, sums, node.result)
 
@@ -116,54 +145,50 @@ def _cumsum(ragged: Ragged, node: Node) -> Any:
 
 @rule("native_layer_norm_backward.default")
 def _layer_norm_backward(ragged: Ragged, node: Node) -> Any:
-    cotangent, source, normalised = node.args[:3]
+    source, normalised = node.args[1:3]
     axis, outer = ragged.only_axis(source), len(source.shape) - len(normalised)
     need(axis < outer and not node.has_wider_statistics)
     args, _ = ragged.arguments(node)
     segments = ragged.segments(source.shape[axis])
 
     def for_weight(terms: torch.Tensor, result: Value | None) -> torch.Tensor | None:
-        terms = terms.movedim(axis, 0)
+        terms = _widened(terms).movedim(axis, 0)
         terms = terms.sum(list(range(1, outer))) if outer > 1 else terms
         return result and _as_result(ragged, _row_sums(ragged, terms, segments), result)
 
-    scaled = ragged.batch.read(cotangent) * (args[1] - args[3]) * args[4]
+    scaled = _widened(args[0]) * (_widened(args[1]) - args[3]) * args[4]
     own = _on_packed_operands(ragged, node)[0]
     return own, for_weight(scaled, node.result[1]), for_weight(args[0], node.result[2])
-
-
-# Torch's codes for a loss's reduction.
-_NONE, _MEAN = 0, 1
 
 
 @rule("nll_loss_forward.default")
 def _nll_loss(ragged: Ragged, node: Node) -> Any:
     need(ragged.axis(node.args[0]) == ragged.axis(node.args[1]) == 0)
     (scores, labels, weights, reduction, ignored), _ = ragged.arguments(node)
-    losses, _ = node.op(scores, labels, weights, _NONE, ignored)
-    if reduction == _NONE:
+    losses, _ = node.op(scores, labels, weights, NO_REDUCTION, ignored)
+    if reduction == NO_REDUCTION:
         return losses, losses.new_zeros(ragged.batch.size)
     # Each label's weight is its loss where every score is -1.
     counted, _ = node.op(
-        scores.new_full((), -1).expand(scores.shape), labels, weights, _NONE, ignored
+        scores.new_full((), -1).expand(scores.shape), labels, weights, NO_REDUCTION, ignored
     )
     segments = ragged.segments(node.args[0].shape[0])
     total, count = (_row_sums(ragged, terms, segments) for terms in (losses, counted))
-    return [x.to(losses.dtype) for x in (total / count if reduction == _MEAN else total, count)]
+    return [x.to(losses.dtype) for x in (total / count if reduction == MEAN else total, count)]
 
 
 @rule("nll_loss_backward.default")
 def _nll_loss_backward(ragged: Ragged, node: Node) -> Any:
     cotangent, scores, labels, weights, reduction, ignored, count = node.args
     need(ragged.axis(scores) == 0 and not (weights and ragged.batch.is_batched(weights)))
-    if reduction == _NONE:
+    if reduction == NO_REDUCTION:
         each = ragged.batch.read(cotangent)
     else:
         by_row = ragged.batch.rows(cotangent)
-        by_row = by_row / ragged.batch.rows(count) if reduction == _MEAN else by_row
+        by_row = by_row / ragged.batch.rows(count) if reduction == MEAN else by_row
         each = ragged.segments(scores.shape[0]).spread(by_row)
     operands = map_leaves(ragged.batch.read, (scores, labels, weights), Value)
-    return node.op(each, *operands, _NONE, ignored, each.new_zeros(()))
+    return node.op(each, *operands, NO_REDUCTION, ignored, each.new_zeros(()))
 
 
 def summed(ragged: Ragged, node: Node, value: Value) -> torch.Tensor | None:

@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 import torch
+import torch.nn.functional as F
 from torch.autograd.functional import hessian, jacobian
 
 from jaxtorch_prim import make_primitive
@@ -35,6 +36,8 @@ CODE = {
     "mean": lambda x: x[x > -1].add(1).log().mean() + x[x > -1].min(),
     "density": lambda x: torch.distributions.Exponential(x[x > 0]).log_prob(x.exp()[x > 0]).sum(),
     "pairs": pairs,
+    "loss": lambda x: F.mse_loss(x[x[:, 0] > -1][:, 0], x[x[:, 0] > -1][:, 1] * x.new_tensor(2.0)),
+    "flat": lambda x: (x[x[:, 0] > 0] * x.new_tensor([1.0, 2])).flatten().sin().sum(),
 }
 
 
