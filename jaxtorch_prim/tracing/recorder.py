@@ -30,6 +30,7 @@ from jaxtorch_prim.ir.trees import leaves, map_leaves
 from jaxtorch_prim.ir.verify import graph_pass
 from jaxtorch_prim.tracing import literals, result_types, sites, value_reads, varying_calls
 from jaxtorch_prim.tracing.answers import Answers
+from jaxtorch_prim.tracing.masks import Masks
 from jaxtorch_prim.tracing.quirks import folding, relayouts, sparse, subscripts, workspaces
 from jaxtorch_prim.tracing.quirks.one_hot import OneHotSpotter, check_classes
 from jaxtorch_prim.tracing.trace import NO_ASSUMPTIONS, Assumptions
@@ -115,7 +116,7 @@ class Recorder(OperatorGuard):
     def rewind(self, node_count: int) -> None:
         """Drops the nodes after so many, whose results nothing may use."""
         self.sizes.forget(self.nodes[node_count:])
-        self._reads.forget_masks()
+        self._reads.masks = Masks()
         del self.nodes[node_count:]
 
     def placeholders(self, specs: Iterable[Spec]) -> list[torch.Tensor]:
@@ -272,7 +273,7 @@ class Recorder(OperatorGuard):
         if is_varying:
             args, kwargs = self.sizes.as_formulas((args, kwargs))
             if (
-                simpler := varying_calls.simplified(self, self._reads, op, args, kwargs)
+                simpler := varying_calls.simplified(self, self._reads.masks, op, args, kwargs)
             ) is not None:
                 return simpler
         info, args = operator(base), workspaces.with_own_workspaces(self.execute, op, args)

@@ -20,6 +20,7 @@ from jaxtorch_prim.ir.trees import leaves, map_leaves
 from jaxtorch_prim.tracing import selections, sites
 from jaxtorch_prim.tracing.answers import Answers
 from jaxtorch_prim.tracing.known_values import KnownValues
+from jaxtorch_prim.tracing.masks import Masks
 from jaxtorch_prim.tracing.quirks import subscripts
 from jaxtorch_prim.tracing.symbolic_numbers import for_torch
 from jaxtorch_prim.tracing.varying_sizes import VaryingSizes
@@ -65,8 +66,7 @@ class ValueReads:
     def __init__(self) -> None:
         self.known = KnownValues()
         self._pinned: set[Value] = set()
-        # For a mask: how many nodes there were after its positions were found, and those.
-        self._positions: dict[Value, tuple[int, list[torch.Tensor]]] = {}
+        self.masks = Masks()
 
     def answer(self, recorder: Any, op: OpOverload, args: Any, kwargs: Any) -> Any:
         """Returns the result of a call that fake tensors have refused, or `UNANSWERED`."""
@@ -77,7 +77,7 @@ class ValueReads:
             source, mask = _broadcast(recorder, *args)
             return self.answer(recorder, aten.index.Tensor, (source, [mask]), {})
         if op is aten.index.Tensor:
-            indices = self.without_masks(recorder, *args)
+            indices = self.masks.replaced(recorder, *args)
             return UNANSWERED if indices is None else recorder.execute(op, (args[0], indices), {})
         assumptions = recorder.answers.assumptions
         if assumptions.has_symbols and op in table.SELECTIONS:
@@ -111,37 +111,6 @@ class ValueReads:
             seen = self.known[source].clone()
         recorder.adopt([seen])
         pin(recorder, recorder.fake_of(source), seen)
-
-    def without_masks(self, recorder: Recording, source: Any, indices: Any) -> list[Any] | None:
-        """Returns the indices, with the positions that each mask selects in its place."""
-        replaced = []
-        for index in indices:
-            if not is_mask(index):
-                replaced.append(index)
-                continue
-            covered = source.tensor_type.shape[len(replaced) :][: index.ndim]
-            if not index.ndim or not recorder.sizes.expect_same(index.tensor_type.shape, covered):
-                return None
-            replaced += self._selected(recorder, index)
-        return replaced
-
-    def forget_masks(self) -> None:
-        self._positions.clear()
-
-    def _selected(self, recorder: Recording, mask: torch.Tensor) -> list[torch.Tensor]:
-        """A mask that is used again selects as many elements, and at the same positions."""
-        value = recorder.value(mask)
-        since, positions = self._positions.get(value, (0, []))
-        if not positions or any(value.storage in node.writes for node in recorder.nodes[since:]):
-            found = recorder.execute(aten.nonzero.default, (mask,), {})
-            columns = ((found, 1, axis) for axis in range(mask.ndim))
-            positions = [recorder.execute(aten.select.int, column, {}) for column in columns]
-        self._positions[value] = len(recorder.nodes), positions
-        return positions
-
-
-def is_mask(index: Any) -> bool:
-    return index is not None and index.dtype in (torch.bool, torch.uint8)
 
 
 def _broadcast(recorder: Recording, *tensors: Any) -> list[torch.Tensor]:

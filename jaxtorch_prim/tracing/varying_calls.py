@@ -19,8 +19,8 @@ from jaxtorch_prim.ir.operators import operator
 from jaxtorch_prim.ir.sizes import SYMBOLS
 from jaxtorch_prim.ir.trees import leaves
 from jaxtorch_prim.tracing import result_types, varying_types
+from jaxtorch_prim.tracing.masks import Masks, is_mask
 from jaxtorch_prim.tracing.traced_tensors import Outcome, TracedTensor
-from jaxtorch_prim.tracing.value_reads import ValueReads, is_mask
 from jaxtorch_prim.tracing.varying_sizes import VaryingSizes
 
 aten = torch.ops.aten
@@ -34,7 +34,7 @@ def is_varying(args: Any, kwargs: dict[str, Any]) -> bool:
     return any(not isinstance(x, TracedTensor) or x.tensor_type.has_formulas for x in items)
 
 
-def simplified(recorder: Any, reads: ValueReads, op: Any, args: Any, kwargs: Any) -> Any:
+def simplified(recorder: Any, masks: Masks, op: Any, args: Any, kwargs: Any) -> Any:
     """Records the call as other operators, if they show its sizes better. Otherwise None."""
     if not isinstance(op, OpOverload):
         return None
@@ -51,13 +51,13 @@ def simplified(recorder: Any, reads: ValueReads, op: Any, args: Any, kwargs: Any
         return _filled(recorder, op, args, kwargs)
     if op in table.INDEX_PUTS and any(map(is_mask, args[1])):
         source, *indices = (t if t is None else recorder.as_fake(t) for t in (args[0], *args[1]))
-        if (positions := reads.without_masks(recorder, source, indices)) is not None:
+        if (positions := masks.replaced(recorder, source, indices)) is not None:
             return recorder.execute(op, (args[0], positions, *args[2:]), kwargs)
     if op is aten.masked_scatter.default and args[2].ndim == 1 and args[0].ndim == args[1].ndim:
         # As the derivative of `masked_select` calls it, with one element for each position.
         mask = recorder.as_fake(args[1])
         if recorder.value(recorder.as_fake(args[0])).shape == recorder.value(mask).shape:
-            positions = reads.without_masks(recorder, mask, [mask])
+            positions = masks.replaced(recorder, mask, [mask])
             if positions and positions[0].tensor_type.shape == args[2].tensor_type.shape:
                 return recorder.execute(aten.index_put.default, (args[0], positions, args[2]), {})
     if op in table.BY_STRIDES or operator(op).changes_only_layout:

@@ -1,6 +1,7 @@
 """State that only another wrapper, or only a rare branch, brings to light."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch

@@ -64,7 +64,19 @@ def shifted(x):
     return (y * x.view(-1)).sum()
 
 
+def changed_mask(x):
+    y = x.clone()
+    first = y[y > 0].sum()
+    y[0].neg_()
+    mask = y > 0
+    second = y.detach()[mask].square().sum()
+    mask[1] = True
+    return first * second + y[mask].sum() + y[y > 0].sin().sum()
+
+
 CODE = {
+    "a mask that changes": changed_mask,
+    "equal counts": lambda x: (x[x > 0] * x.cos()[-x < 0]).sum(),
     "writes to slices": shifted,
     "losses": lambda x: F.mse_loss(x[x > -1], x.cos()[x > -1]) + x[x < 1].std(),
     "pairs": pairs,

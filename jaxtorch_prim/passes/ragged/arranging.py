@@ -243,6 +243,8 @@ def _slice(ragged: Ragged, node: Node) -> Any:
 def _slice_backward(ragged: Ragged, node: Node) -> Any:
     part, result = node.args[0], node.result
     (axis,) = working_axes(node, len(result.shape))
+    if part.shape == result.shape and ragged.axes(part):
+        return ragged.batch.read(part).clone()
     need(ragged.axis(result) in (axis, None))
     places, joined = _sliced_places(ragged, node, result, part, axis), ragged.joined(part, axis)
     shape = [

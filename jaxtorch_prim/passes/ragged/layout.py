@@ -67,7 +67,7 @@ def _as_in_python(name: str, function: Callable[..., Any]) -> Callable[..., Any]
     return function if name == "choose" else widened
 
 
-_OWN_FUNCTIONS = {
+_OWN_FUNCTIONS: dict[str, Callable[..., Any]] = {
     "min": _either_way(torch.clamp_max),
     "max": _either_way(torch.clamp_min),
     "float": lambda x: x if isinstance(x, torch.Tensor) else float(x),

@@ -154,7 +154,8 @@ def _layer_norm_backward(ragged: Ragged, node: Node) -> Any:
     def for_weight(terms: torch.Tensor, result: Value | None) -> torch.Tensor | None:
         terms = _widened(terms).movedim(axis, 0)
         terms = terms.sum(list(range(1, outer))) if outer > 1 else terms
-        return result and _as_result(ragged, _row_sums(ragged, terms, segments), result)
+        sums = _row_sums(ragged, terms, segments)
+        return None if result is None else _as_result(ragged, sums, result)
 
     scaled = _widened(args[0]) * (_widened(args[1]) - args[3]) * args[4]
     own = _on_packed_operands(ragged, node)[0]
