@@ -94,7 +94,10 @@ def train_experts(model, folder, mesh, batch, options):
         model, scan_layers="model.layers", checkpoint=folder, sharding=last_axis(mesh)
     )
     optimiser = nnx.Optimizer(layer, optax.adam(LEARNING_RATE), wrt=nnx.Param)
-    places = jax.tree.map(lambda x: x.sharding, nnx.state(layer, nnx.Param))
+    # As above. The step counts start where the first step leaves them, so that it is compiled once.
+    whole, state = jax.NamedSharding(mesh, jax.P()), nnx.state((layer, optimiser))
+    places = jax.tree.map(lambda x: x.sharding if x.ndim else whole, state)
+    nnx.update((layer, optimiser), jax.device_put(state, places))
 
     @nnx.jit(donate_argnums=(0, 1))
     def step(layer, optimiser, ids):
@@ -103,7 +106,9 @@ def train_experts(model, folder, mesh, batch, options):
             return cross_entropy(result.logits, ids) + model.router_aux_loss_coef * result.aux_loss
 
         value, gradients = nnx.value_and_grad(loss)(layer)
-        optimiser.update(layer, jax.lax.with_sharding_constraint(gradients, places))
+        optimiser.update(layer, gradients)
+        state = nnx.state((layer, optimiser))
+        nnx.update((layer, optimiser), jax.lax.with_sharding_constraint(state, places))
         return value
 
     for number in range(options.steps):

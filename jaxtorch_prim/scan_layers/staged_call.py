@@ -111,6 +111,9 @@ class StagedCall:
 
     def fixed(self, stage: Stage, guessed: Sequence[Any], types: Sequence[Any]) -> Fixed:
         """Runs a stage for the first fixed tensors, which have these types."""
+        if not (guessed or self.pieces.is_parallel):  # The preview's own trace serves for this.
+            (_, found), state, _ = self._call(self._whole, stage, self._scanned, self._arguments)
+            return Fixed(found.fixed, (), state)
         zeros = [[*map(_zeros, row)] for row in guessed]
         inputs = [*self._scanned, *filter(None, [zeros])], self._arguments
         shared = self._unbatched(stage, inputs, types) if self.pieces.is_parallel else ()

@@ -77,7 +77,8 @@ class Stage(NamedTuple):
     done: tuple[Segment, ...] = ()
     # The run ends at the next layer after `done` and these.
     guesses: tuple[Guess, ...] = ()
-    # Which fixed tensors to return. With None only their types are wanted, and `forms` too.
+    # Which fixed tensors to return. With None, all are, and `forms` too. If there are guesses,
+    # those have the right types but made-up values.
     only: tuple[int, ...] | None = None
     # The attributes to compare the layers in.
     read: tuple[Difference, ...] = ()
