@@ -66,6 +66,7 @@ def stand_ins(
 ) -> dict[str, Absent]:
     """For the weights that are on the meta device, or withheld for a scan."""
     found = {}
+    error: Callable[[], Exception]
     for slot in slots:
         what = f"the {slot.kind} '{slot.name}'"
         if slot.name in withheld:
