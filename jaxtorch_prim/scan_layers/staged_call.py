@@ -54,7 +54,7 @@ class StagedCall:
         kwargs: dict[str, Any],
     ) -> None:
         self.pieces, self.needs, self.rng = pieces, needs, rng
-        self._arguments, self._buffers = (args, kwargs), buffers
+        self._arguments, self._given_buffers = (args, kwargs), buffers
         _check_weights(pieces, params, buffers)
         stacks = pieces.all_stacks
         self.outer_params = {name: x for name, x in params.items() if name not in stacks}
@@ -135,7 +135,7 @@ class StagedCall:
         for name in self.state_names:
             array = self._stacked[name]
             state[name] = array if name in self.pieces.stacks else array[0]
-        kept = {n: x for n, x in self._buffers.items() if n not in changed}
+        kept = {n: x for n, x in self._given_buffers.items() if n not in changed}
         return result, state | {name: x for name, x in kept.items() if isinstance(x, jax.Array)}
 
     def _call(self, piece: Any, stage: Stage, scanned: Any, given: Any) -> Any:

@@ -202,3 +202,21 @@ def test_a_script_s_progress_bar_outdates_nothing():
         for _ in range(2):
             assert compiled(X) == 5
             bar.update()
+
+
+def test_a_module_that_adds_its_hooks_on_first_use():
+    """Each run gives them other keys."""
+
+    class Hooking(nn.Linear):
+        is_hooked = False
+
+        def forward(self, x):
+            if not self.is_hooked:
+                self.is_hooked = True
+                self.register_forward_hook(lambda *call: None)
+            return super().forward(x)
+
+    layer, x = Hooking(2, 2, device=DEVICE), jnp.ones(2)
+    f = make_primitive(layer)
+    for _ in range(2):
+        assert_close(f(x), nn.Linear.forward(layer, tensor(x)))

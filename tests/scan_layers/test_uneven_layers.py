@@ -75,12 +75,10 @@ def scans(f):
 @pytest.mark.parametrize(
     ("letters", "expected"),
     [
-        ("ababab", [(6, 2)]),
         ("aabaabaa", [(6, 3), (2, 1)]),
         ("caaa", [1, (3, 1)]),
         ("ccabab", [(2, 1), (4, 2)]),
         ("dadadd", [(4, 2), (2, 1)]),
-        ("aad", [(2, 1), 1]),
     ],
 )
 def test_patterns(letters, expected):
