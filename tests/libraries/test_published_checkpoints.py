@@ -7,7 +7,7 @@ import peft
 import pytest
 import torch
 import transformers
-from architectures import DIFFUSERS, DIT, IDS, SIZES, TRANSFORMERS, tiny
+from architectures import DIFFUSERS, DIT, IDS, SIZES, tiny
 from comparing import as_torch, close
 from safetensors.torch import load_file, save_file
 
@@ -43,7 +43,10 @@ def rewrite(file, rename):
     save_file({rename(key): x for key, x in load_file(file).items()}, file, {"format": "pt"})
 
 
-@pytest.mark.parametrize("name", TRANSFORMERS)
+# Those whose weights are merged, renamed, tied or left out as they are saved.
+@pytest.mark.parametrize(
+    "name", ["mixtral", "qwen3_moe", "deepseek_v3", "gpt_neox", "vit", "t5", "pegasus", "resnet"]
+)
 def test_what_save_pretrained_writes(name, tmp_path):
     model = randomised(tiny(name, num_hidden_layers=2))
     model.save_pretrained(tmp_path, max_shard_size="8KB")
@@ -116,10 +119,10 @@ def test_an_adapter_reads_its_base_and_its_own_file(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["gemma3_text", "bert"])
-def test_a_meta_model_runs_as_it_is(name, backend, tmp_path):
+def test_a_meta_model_runs_as_it_is(name, tmp_path):
     (model := randomised(tiny(name))).save_pretrained(tmp_path)
     _, model, expected = check(type(model), tmp_path)
-    f = make_primitive(model, backend=backend, method=lambda model, ids: model(ids).logits)
+    f = make_primitive(model, method=lambda model, ids: model(ids).logits)
     params, logits = f.params(checkpoint=tmp_path), expected(as_torch(IDS)).logits
     for _ in range(3):  # Later direct calls take a quicker path.
         close(f.apply(params, IDS), logits)

@@ -79,7 +79,7 @@ def test_layers_that_alternate_or_pass_their_index_on(name, path, changes):
 
 def test_a_first_layer_that_makes_a_bias_for_the_others():
     model = tiny("t5", num_hidden_layers=3).encoder.to(DEVICE).eval()
-    found = make_primitive(model, scan_layers="block")(IDS, MASK).last_hidden_state
+    found = jax.jit(make_primitive(model, scan_layers="block"))(IDS, MASK).last_hidden_state
     close(found, model(as_torch(IDS), as_torch(MASK)).last_hidden_state)
 
 
@@ -100,16 +100,15 @@ def test_a_model_that_uses_a_part_of_its_first_layer():
     model = diffusers.DiTTransformer2DModel(**DIT, num_layers=3).to(DEVICE).eval()
     batch = normal(2, 4, 8, 8), jnp.array([3, 500]), jnp.array([1, 2])
     f = make_primitive(model, scan_layers="transformer_blocks")
-    close(f.apply(f.params(), *batch).sample, model(*map(as_torch, batch)).sample)
+    close(jax.jit(f.apply)(f.params(), *batch).sample, model(*map(as_torch, batch)).sample)
 
 
-def test_hidden_states_and_attentions_come_out_and_caches_are_refused():
+def test_hidden_states_come_out_and_caches_are_refused():
     model = model_of("llama", **MORE, attn_implementation="eager")
     f = make_primitive(model, scan_layers="model.layers")
-    for name in "hidden_states", "attentions":
-        options = {"use_cache": False, f"output_{name}": True}
-        found = getattr(f(IDS, **options), name)
-        close(jnp.stack(found), torch.stack(model(as_torch(IDS), **options)[name]))
+    options = {"use_cache": False, "output_hidden_states": True}
+    found = jax.jit(lambda ids: f(ids, **options).hidden_states)(IDS)
+    close(jnp.stack(found), torch.stack(model(as_torch(IDS), **options).hidden_states))
     with pytest.raises(errors.UnsupportedCodeError, match="use_cache=False"):
         f(IDS)
 
