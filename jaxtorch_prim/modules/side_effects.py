@@ -64,8 +64,8 @@ class SideEffects:
         paths = frozenset(change.path for change in changes if not change.appended)
         # A new entry's number may differ in each run, as that of a hook does.
         numbered = [c.path for c in changes if c.old is MISSING and type(c.key) is int]
-        tables = {path.rpartition("[")[0] for path in self.harmless} if numbered else ()
-        covered = {path for path in numbered if path.rpartition("[")[0] in tables}
+        tables = _tables(self.harmless) - _tables(self.suspect) if numbered else set()
+        covered = {path for path in numbered if _tables([path]) <= tables}
         return paths - self.harmless - covered | paths & self.suspect
 
     def end(self, watch: Watch, copy: Copy, changes: list[Change], is_direct: bool) -> list[Change]:
@@ -151,6 +151,11 @@ def _is_plain(change: Change) -> bool:
     if old is MISSING and node.key is DICT and node.parent is not None:
         old = inspect.getattr_static(type(node.parent.value), change.key, MISSING)
     return _is_bookkeeping(change._replace(old=old)) and old is not MISSING
+
+
+def _tables(paths: Iterable[str]) -> set[str]:
+    """Returns the paths of the containers that hold these entries."""
+    return {path.rpartition("[")[0] for path in paths}
 
 
 def _moves_one_integer(change: Change) -> bool:
