@@ -97,7 +97,10 @@ class TorchModule(eqx.nn.StatefulLayer):
         self._layer = layer = Layer(module, options)
         is_own = checkpoint is None and sharding is None
         read_now = [] if is_own else layer.saved((*layer.frozen, *layer.buffers))
-        arrays = layer.read((*layer.trainable, *read_now), Reading(checkpoint, sharding, strict))
+        # A load hook may compute a buffer that is not persistent.
+        unsaved = sorted(set(layer.buffers).difference(read_now))
+        reading = Reading(checkpoint, sharding, strict)
+        arrays = layer.read((*layer.trainable, *read_now), reading, optional=unsaved)
         self.parameters = {name: arrays[name] for name in layer.trainable}
         held = {
             "buffers": {name: arrays.get(name, _InTorch(layer, name)) for name in layer.buffers},
@@ -106,7 +109,7 @@ class TorchModule(eqx.nn.StatefulLayer):
         self.index = eqx.nn.StateIndex(held) if layer.buffers or layer.frozen else None
         self.inference = layer.first_mode if inference is None else inference
         self._only_in_state = (
-            *read_now,
+            *(name for name in (*layer.frozen, *layer.buffers) if name in arrays),
             *layer.differing(BUFFER, layer.buffers),
             *layer.differing(PARAMETER, layer.frozen),
         )

@@ -15,6 +15,7 @@ from jaxtorch_prim.api.wrapper import TorchPrimitive, Weights
 from jaxtorch_prim.calls.changed_buffers import changed_buffers
 from jaxtorch_prim.checkpoints.loading import (
     Reading,
+    in_checkpoint,
     locate,
     stacked_names,
     to_arrays,
@@ -78,15 +79,25 @@ class Layer:
         """The size of the leading axis that a stack's weights have."""
         return len(self._modules) if self._is_stack else None
 
-    def read(self, names: Sequence[str], reading: Reading = _OWN_VALUES) -> dict[str, jax.Array]:
-        """Copies of these weights. They are committed to no device, unless they are sharded."""
+    def read(
+        self, names: Sequence[str], reading: Reading = _OWN_VALUES, optional: Sequence[str] = ()
+    ) -> dict[str, jax.Array]:
+        """Copies of these weights, and of the `optional` ones that the checkpoint gives values.
+
+        They are committed to no device, unless they are sharded.
+        """
         if self._is_stack and reading.checkpoint is not None:
             raise InvalidValueError(
                 "One checkpoint cannot fill a stack of modules. Wrap the model that holds them, "
                 "with scan_layers=."
             )
-        own, stacks = self._rows_of(names), self._wrapper._stacks
-        rows = [locate(module, own, stacks, reading) for module in self._modules]
+        own, stacks = self._rows_of([*names, *optional]), self._wrapper._stacks
+        found = [in_checkpoint(module, own, stacks, reading) for module in self._modules]
+        names = [*names, *(x for x in optional if found[0].keys() & self._rows_of([x]))]
+        own = self._rows_of(names)
+        rows = [
+            locate(x, own, stacks, saved) for x, saved in zip(self._modules, found, strict=True)
+        ]
         sources = rows[0]
         if self._is_stack:
             sources = {name: stacked([row[name] for row in rows]) for name in names}

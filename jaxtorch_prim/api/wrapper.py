@@ -27,6 +27,7 @@ from jaxtorch_prim.calls.signatures import CallParser, Invocation
 from jaxtorch_prim.calls.traced import TracedCalls
 from jaxtorch_prim.calls.wrapped_code import Snapshots, WrappedCode
 from jaxtorch_prim.checkpoints.loading import Reading, read_weights, write_weights
+from jaxtorch_prim.checkpoints.unread import UnreadBuffers
 from jaxtorch_prim.checkpoints.unsaved import compute_unsaved
 from jaxtorch_prim.errors import InvalidTypeError, InvalidValueError, UnsupportedCodeError
 from jaxtorch_prim.exchange.operands import SymbolicShape
@@ -97,6 +98,7 @@ class TorchPrimitive:
             self._direct = DirectCalls(code, options, snapshots, self._traced, out_shapes)
         self._definition: Definition = sibling._definition if sibling else Definition(options)
         self._modes: dict[bool, TorchPrimitive] = sibling._modes if sibling else {}
+        self._unread: UnreadBuffers = sibling._unread if sibling else UnreadBuffers()
         # Listed once, since walking a module's tree costs more than a call.
         mode = {} if isinstance(code.mode, bool) else code.mode
         parts = dict(code.module.named_modules()) if code.module is not None else {}
@@ -155,7 +157,7 @@ class TorchPrimitive:
             InvalidValueError: A name is unknown, or a shape is wrong.
             InvalidTypeError: `params` is not a flat dict of arrays, or a dtype is unusable.
         """
-        self._module("apply")
+        self._unread.check(self._module("apply"), {})
         weights.check_mapping(params, PARAMETER, self.__name__)
         return self._call(params, {}, rng, args, kwargs)[0]
 
@@ -163,9 +165,10 @@ class TorchPrimitive:
         self, params: Weights, buffers: Weights, /, *args: Any, rng: Any = None, **kwargs: Any
     ) -> tuple[Any, dict[str, jax.Array]]:
         """As `apply`, but returns `(result, buffers)`, with the buffers advanced by one step."""
-        self._module("apply_stateful")
+        module = self._module("apply_stateful")
         weights.check_mapping(params, PARAMETER, self.__name__)
         weights.check_mapping(buffers, BUFFER, self.__name__)
+        self._unread.check(module, buffers)
         result, state, _ = self._call(params, buffers, rng, args, kwargs)
         return result, {name: state[name] for name in buffers}
 
@@ -194,8 +197,8 @@ class TorchPrimitive:
             InvalidValueError: The checkpoint is damaged, or has other names or shapes.
             InvalidTypeError: A weight is float64, and JAX's x64 mode is off.
         """
-        reading = Reading(checkpoint, sharding, strict)
-        return read_weights(self._module("params"), PARAMETER, self._stacks, reading, trainable)
+        module, reading = self._module("params"), Reading(checkpoint, sharding, strict)
+        return read_weights(module, PARAMETER, self._stacks, reading, self._unread, trainable)
 
     def buffers(
         self,
@@ -206,7 +209,7 @@ class TorchPrimitive:
     ) -> dict[str, jax.Array]:
         """As `params`, for the buffers. Those that are not persistent come from the module."""
         reading = Reading(checkpoint, sharding, strict)
-        return read_weights(self._module("buffers"), BUFFER, self._stacks, reading)
+        return read_weights(self._module("buffers"), BUFFER, self._stacks, reading, self._unread)
 
     def train(self) -> "TorchPrimitive":
         """Returns the wrapper that runs the same module in training mode."""

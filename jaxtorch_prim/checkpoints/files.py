@@ -18,11 +18,14 @@ from jaxtorch_prim._compat.torch_modules import MODULE_VERSIONS, position_in_fil
 from jaxtorch_prim.checkpoints.sources import InMemory, Source, Stored, row_major
 from jaxtorch_prim.errors import InvalidTypeError, InvalidValueError
 
-# What `from_pretrained` looks for, in its order. Each may be a file, or an index of shards.
+# What `from_pretrained` looks for, in its order. Only diffusers prefers an index to a whole file.
 _USUAL_NAMES = (
-    *("model.safetensors", "diffusion_pytorch_model.safetensors"),
-    *("pytorch_model.bin", "diffusion_pytorch_model.bin"),
+    *("model.safetensors", "model.safetensors.index.json"),
+    *("diffusion_pytorch_model.safetensors.index.json", "diffusion_pytorch_model.safetensors"),
+    *("pytorch_model.bin", "pytorch_model.bin.index.json"),
+    *("diffusion_pytorch_model.bin", "diffusion_pytorch_model.bin.index.json"),
 )
+_ADAPTER_NAMES = "adapter_model.safetensors", "adapter_model.bin"
 _OTHER_NAMES = r".*\.safetensors(\..*index.*\.json)?", r".*\.(bin|pt|pth)(\..*index.*\.json)?"
 _SHARD = re.compile(r"-\d+-of-\d+\b")
 _MOST_NAMES_SHOWN = 20
@@ -61,9 +64,18 @@ class Contents:
         main = _main_file(self.path, main_name)
         for file in _shards(main) if main.suffix == ".json" else [main]:
             self._add(file)
+        self._main = main
         for name in extras:
             if (self.path / name).is_file():
                 self._add(self.path / name)
+
+    def add_adapter(self) -> bool:
+        """Adds the PEFT adapter that a folder has beside a model's weights, if there is one."""
+        files = [self.path / name for name in _ADAPTER_NAMES if (self.path / name).is_file()]
+        if not files or self._main in files or not (self.path / "adapter_config.json").is_file():
+            return False
+        self._add(files[0])
+        return True
 
     def _add(self, file: Path) -> None:
         try:
@@ -119,8 +131,7 @@ def _main_file(path: Path, main_name: str | None) -> Path:
     if not path.is_dir():
         return path
     names = {file.name for file in path.iterdir() if not file.name.startswith(".")}
-    usual = (name + suffix for name in _USUAL_NAMES for suffix in ("", ".index.json"))
-    for name in (main_name, *usual):
+    for name in (main_name, *_USUAL_NAMES):
         if name in names:
             return path / name
     found: list[str] = []
@@ -155,7 +166,8 @@ def _shards(index: Path) -> list[Path]:
 def _safetensors(file: Path) -> dict[str, Stored]:
     """The file has the header's length, the header in JSON, and then the tensors, row-major.
 
-    The safetensors package would map the whole file, which fails if it exceeds the memory.
+    The safetensors package either maps the whole file, which fails if it exceeds the memory, or
+    with `backend="pread"` reads a whole tensor for a small slice. A device needs only its part.
     """
     with open(file, "rb") as opened:
         (length,) = struct.unpack("<Q", opened.read(8))

@@ -8,14 +8,13 @@ import torch
 from torch import nn
 
 from jaxtorch_prim._compat import hugging_face
+from jaxtorch_prim.checkpoints import adapters
 from jaxtorch_prim.checkpoints.deferred import Deferred, source_of
 from jaxtorch_prim.checkpoints.files import Contents
 from jaxtorch_prim.checkpoints.sources import Source, cast
 from jaxtorch_prim.checkpoints.torch_rules import Match, by_name
+from jaxtorch_prim.errors import InvalidValueError
 from jaxtorch_prim.modules import weights
-
-# What PEFT's wrapper puts before each name.
-_PEFT_PREFIX = "base_model.model."
 
 
 def library_model(module: nn.Module) -> Any:
@@ -35,19 +34,26 @@ def file_names(model: Any) -> tuple[str | None, Sequence[str]]:
 def as_library_loads(module: nn.Module, model: Any, contents: Contents) -> Match:
     places = weights.places(module)
     prefix = next(f"{path}." if path else "" for path, x in module.named_modules() if x is model)
-    is_adapters_file = any(key.startswith(_PEFT_PREFIX) for key in contents.tensors)
+    has_adapter = bool(adapters.configs(model))
+    if hugging_face.is_transformers_model(model) and contents.add_adapter() and not has_adapter:
+        raise InvalidValueError(
+            f"{contents.path} has an adapter beside the model's weights, which from_pretrained "
+            "would apply, and the module has none. Add it with peft.get_peft_model. For the base "
+            "model alone, pass its file of weights or its index."
+        )
     # The module's names, by the name that the model has for them when it has no adapter.
     names: dict[str, list[str]] = {}
     for name, place in places.items():
         if place.is_saved:
             inner = name.removeprefix(prefix)
-            names.setdefault(inner, []).append(name)
-            for other in _without_adapter(model, inner, is_adapters_file) - {inner}:
-                names.setdefault(other, []).append(name)
+            for key in {inner, adapters.name_in_base(inner) if has_adapter else inner}:
+                names.setdefault(key, []).append(name)
+    of_adapter = {x: contents.tensors[x] for x in adapters.saved_by_peft(model, contents.tensors)}
     tensors: dict[str, Source] = {}
     for key, source in contents.tensors.items():
-        is_wrapped = hasattr(model, "peft_config") and key not in names
-        tensors[key.removeprefix(_PEFT_PREFIX) if is_wrapped else key] = source
+        if key not in of_adapter:
+            is_wrapped = has_adapter and key not in names
+            tensors[key.removeprefix(adapters.PREFIX) if is_wrapped else key] = source
     if hugging_face.is_transformers_model(model):
         expected = {inner: places[outer[0]].tensor for inner, outer in names.items()}
         tensors = _converted(model, expected, tensors)
@@ -58,6 +64,10 @@ def as_library_loads(module: nn.Module, model: Any, contents: Contents) -> Match
     # A name that is the module's own comes last, and so wins.
     keys = sorted(tensors, key=lambda key: prefix + key in places)
     found = {name: tensors[key] for key in keys for name in names.get(key, ())}
+    if any(key in names and prefix + key not in places for key in keys):
+        adapters.check_base_is_unchanged(model)
+    adapted = adapters.as_peft_loads(module, model, of_adapter) if of_adapter else Match({}, [], [])
+    found |= adapted.found
     optional = [*hugging_face.ignored_keys(model, "missing"), r"(^|\.)num_batches_tracked$"]
     missing = by_name(places, found).missing
     missing = [name for name in missing if not _matches(optional, name.removeprefix(prefix))]
@@ -66,24 +76,11 @@ def as_library_loads(module: nn.Module, model: Any, contents: Contents) -> Match
     ends = {".".join(name.split(".")[-2:]) for name, x in places.items() if not x.is_saved}
     obsolete += (rf"(^|\.){re.escape(end)}$" for end in ends)
     unexpected = [key for key in tensors if key not in names and not _matches(obsolete, key)]
-    return Match(found, missing, unexpected, frozenset(unexpected))
+    return Match(found, missing, [*unexpected, *adapted.unexpected], frozenset(unexpected))
 
 
 def _matches(patterns: Sequence[str], name: str) -> bool:
     return any(re.search(pattern, name) for pattern in patterns)
-
-
-def _without_adapter(model: Any, name: str, is_adapters_file: bool) -> set[str]:
-    """PEFT moves a layer that it adapts one level down, and saves no adapter's name."""
-    if not (adapters := getattr(model, "peft_config", None)):
-        return set()
-    name = name.replace(".base_layer.", ".")
-    if not is_adapters_file:
-        name = name.replace(".original_module.", ".")
-        return {re.sub(r"\.modules_to_save\.[^.]+\.", ".", name)}
-    # With several adapters, nothing says which of them the file is for.
-    adapter = re.escape(next(iter(adapters))) if len(adapters) == 1 else "default"
-    return {re.sub(rf"(\.modules_to_save)?\.{adapter}(?=\.|$)", "", name)}
 
 
 def _converted(

@@ -14,6 +14,7 @@ from torch import nn
 from jaxtorch_prim._compat.torch_modes import clean_thread_state
 from jaxtorch_prim.checkpoints.matching import find_weights
 from jaxtorch_prim.checkpoints.sources import Index, InMemory, Source, cast, stacked, whole
+from jaxtorch_prim.checkpoints.unread import UnreadBuffers
 from jaxtorch_prim.checkpoints.unsaved import compute_unsaved
 from jaxtorch_prim.errors import InvalidTypeError, InvalidValueError
 from jaxtorch_prim.exchange.operands import check_has_values, host_dtype, host_view
@@ -32,24 +33,37 @@ class Reading(NamedTuple):
 
 
 def read_weights(
-    module: nn.Module, kind: str, stacks: Stacks, reading: Reading, trainable: bool = False
+    module: nn.Module,
+    kind: str,
+    stacks: Stacks,
+    reading: Reading,
+    unread: UnreadBuffers,
+    trainable: bool = False,
 ) -> dict[str, jax.Array]:
     own = weights.named(module, kind)
     if trainable:
         own = trainable_weights(own, stacks)
-    return to_arrays(locate(module, [*own], stacks, reading), reading.sharding)
+    found = in_checkpoint(module, [*own], stacks, reading)
+    if reading.checkpoint is not None:
+        unread.note(module, kind, found)
+    return to_arrays(locate(module, [*own], stacks, found), reading.sharding)
+
+
+def in_checkpoint(
+    module: nn.Module, names: Sequence[str], stacks: Stacks, reading: Reading
+) -> dict[str, Source]:
+    """Returns all that the checkpoint has for a module. It must have the weights in `names`."""
+    compute_unsaved(module)
+    if reading.checkpoint is None:
+        return {}
+    return find_weights(reading.checkpoint, module, dict.fromkeys(names), stacks, reading.strict)
 
 
 def locate(
-    module: nn.Module, names: Sequence[str], stacks: Stacks, reading: Reading
+    module: nn.Module, names: Sequence[str], stacks: Stacks, saved: Mapping[str, Source]
 ) -> dict[str, Source]:
     """Takes the module's own names, and returns where the values are, under the stacked names."""
-    compute_unsaved(module)
-    slots, found = {slot.name: slot for slot in weights.slots(module)}, {}
-    if reading.checkpoint is not None:
-        found = find_weights(
-            reading.checkpoint, module, dict.fromkeys(names), stacks, reading.strict
-        )
+    slots, found = {slot.name: slot for slot in weights.slots(module)}, dict(saved)
     for name in names:
         tensor, where = slots[name].tensor, f"The {slots[name].kind} '{name}'"
         if name not in found:

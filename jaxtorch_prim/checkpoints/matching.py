@@ -30,14 +30,14 @@ _PACKAGE = str(Path(__file__).parents[1])
 def find_weights(
     path: Any, module: nn.Module, wanted: Collection[str], stacks: Stacks, strict: bool
 ) -> dict[str, Source]:
-    """Returns a source for each of the `wanted` weights that does not keep the module's value."""
+    """Returns a source for each weight that the checkpoint has. It must have the `wanted` ones."""
     model = library_rules.library_model(module)
     contents, places = Contents(path, *library_rules.file_names(model)), weights.places(module)
     with clean_thread_state(), torch.no_grad():
         _unstack(contents.tensors, stacks)
         match = _match(module, model, contents)
     found: dict[str, Source] = {}
-    for name in wanted:
+    for name in places:
         if keys := [key for key in places[name].aliases if key in match.found]:
             tied = {key: match.found[key] for key in keys}
             found[name] = _Tied(tied, contents.path) if len(keys) > 1 else tied[keys[0]]
@@ -65,7 +65,7 @@ def find_weights(
         faults["Not in the module"] = [n for n in match.unexpected if _is_inside(module, model, n)]
     if any(faults.values()):
         advice = "What is missing keeps the module's value, and the rest is skipped."
-        _warn(_report(contents, "differs from the module", faults, advice))
+        warn(_report(contents, "differs from the module", faults, advice))
     return found
 
 
@@ -164,7 +164,7 @@ def _prefix_advice(missing: Sequence[str], extra: Sequence[str]) -> str | None:
     return None
 
 
-def _warn(message: str) -> None:
+def warn(message: str) -> None:
     """Points at the user's line, however many of this package's frames lie between."""
     frame, level = inspect.currentframe(), 1
     while frame is not None and frame.f_code.co_filename.startswith(_PACKAGE):

@@ -227,3 +227,54 @@ def test_a_quantised_weight_is_not_cast_without_its_scale(tmp_path):
     f = make_primitive(nn.Linear(2, 2, bias=False))
     with pytest.raises(errors.InvalidValueError, match="weight is float8_e4m3fn"):
         f.params(checkpoint=saved(tmp_path, state), strict=False)
+
+
+class WithExtraState(nn.Linear):
+    def __init__(self, scale):
+        super().__init__(4, 4)
+        self.settings = {"scale": scale}
+
+    def get_extra_state(self):
+        return self.settings
+
+    def set_extra_state(self, state):
+        self.settings.update(state)
+
+
+@pytest.mark.parametrize("kind", [float, torch.tensor])
+def test_extra_state_must_be_the_modules_own(kind, tmp_path):
+    torch.save((layer := WithExtraState(kind(5.0))).state_dict(), path := tmp_path / "net.pt")
+    found = make_primitive(WithExtraState(kind(5.0))).params(checkpoint=path)
+    assert_close(found, dict(layer.named_parameters()), 0, 0)
+    with pytest.raises(errors.InvalidValueError, match="extra state of the module"):
+        make_primitive(other := WithExtraState(kind(1.0))).params(checkpoint=path)
+    assert other.settings == {"scale": 1.0}
+
+
+def test_an_attribute_that_a_load_hook_sets_must_be_the_modules_own(tmp_path):
+    def hook(module, state, prefix, *_):
+        module.scale, module.cache = state.pop(f"{prefix}scale"), None
+
+    net = nn.Sequential(nn.Linear(4, 4))
+    net[0].scale, net[0].cache = torch.ones(1), "old"
+    net[0].register_load_state_dict_pre_hook(hook)
+    path = saved(tmp_path, state := net.state_dict() | {"0.scale": torch.zeros(1)})
+    with pytest.raises(errors.InvalidValueError, match="attribute 'scale' of '0'"):
+        make_primitive(net).params(checkpoint=path)
+    net[0].scale = torch.zeros(1)
+    check(net, state, path, meta=False)
+
+
+@pytest.mark.filterwarnings("error:The checkpoint that")
+def test_a_call_without_the_checkpoints_buffers_warns(tmp_path):
+    state = nn.BatchNorm1d(2).state_dict() | {"running_mean": torch.ones(2)}
+    f, x = make_primitive(nn.BatchNorm1d(2).eval()), np.ones((1, 2), np.float32)
+    path, message = saved(tmp_path, state), r"'running_mean'.*f.buffers\(checkpoint="
+    with pytest.warns(UserWarning, match=message):
+        f.apply_stateful(f.params(checkpoint=path), f.buffers(), x)
+    buffers = f.buffers(checkpoint=path)
+    with pytest.warns(UserWarning, match=message):
+        jax.jit(f.eval().apply)(f.params(checkpoint=path), x)
+    assert_close(f.apply_stateful(f.params(checkpoint=path), buffers, x)[0], 0 * x)
+    f.load(params := f.params(checkpoint=path), buffers)
+    assert_close(f.apply(params, x), 0 * x)

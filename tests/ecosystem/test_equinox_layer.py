@@ -210,3 +210,25 @@ def test_buffers_from_a_checkpoint_never_give_way_to_the_modules_own(tmp_path):
     net, _, _ = published(tmp_path)
     with pytest.raises(ValueError, match=r"comes from checkpoint=.*make_with_state"):
         TorchModule(net.eval(), checkpoint=tmp_path)(normal(8, 4))
+
+
+def test_a_buffer_that_a_load_hook_computes_is_in_the_state(tmp_path):
+    class Normalised(nn.Linear):
+        def __init__(self):
+            super().__init__(4, 4)
+            self.register_buffer("norm", torch.ones(4), persistent=False)
+            self.register_load_state_dict_post_hook(Normalised.refresh)
+
+        def refresh(self, _):
+            self.norm = self.weight.detach().norm(dim=1)
+
+        def forward(self, x):
+            return super().forward(x) / self.norm
+
+    torch.save((net := Normalised()).state_dict(), path := tmp_path / "net.pt")
+    net.load_state_dict(torch.load(path))
+    layer, state = eqx.nn.make_with_state(TorchModule)(Normalised(), checkpoint=path)
+    x = normal(3, 4)
+    assert_close(layer(x, state)[0], net(tensor(x).cpu()))
+    with pytest.raises(ValueError, match="'norm' comes from checkpoint="):
+        TorchModule(Normalised(), checkpoint=path)(x)

@@ -149,3 +149,53 @@ def test_a_meta_model_of_diffusers_runs_as_it_is(tmp_path):
     batch = normal(2, 4, 8, 8), jnp.array([3, 500]), jnp.array([1, 2])
     found = jax.jit(f.apply)(f.params(checkpoint=tmp_path), *batch).sample
     close(found, expected(*map(as_torch, batch)).sample)
+
+
+def test_diffusers_prefers_shards_to_an_older_whole_file(tmp_path):
+    for size in "1GB", "8KB":
+        model = randomised(diffusers.DiTTransformer2DModel(**DIT, num_layers=1))
+        model.save_pretrained(tmp_path, max_shard_size=size)
+    check(diffusers.DiTTransformer2DModel, tmp_path)
+
+
+def adapted(model, **options):
+    return peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules=["v_proj"], **options))
+
+
+@pytest.mark.parametrize("options", [{"use_dora": True}, {"trainable_token_indices": [1, 2]}])
+def test_an_adapter_is_read_by_pefts_rules(options, tmp_path):
+    (tuned := randomised(adapted(tiny("llama"), **options))).save_pretrained(tmp_path)
+    trained = {name: x for name, x in tuned.named_parameters() if x.requires_grad}
+    torch.save(trained, tmp_path / "own_names.pt")
+    f = make_primitive(adapted(tiny("llama"), **options))
+    for path in tmp_path, tmp_path / "own_names.pt":
+        assert_close(f.params(checkpoint=path, trainable=True), trained, 0, 0)
+
+
+def test_an_adapter_with_weights_that_its_layers_share(tmp_path):
+    tuned, fresh = (peft.get_peft_model(tiny("llama"), peft.VeraConfig(r=2)) for _ in range(2))
+    randomised(tuned).save_pretrained(tmp_path)
+    found = make_primitive(fresh).params(checkpoint=tmp_path, trainable=True)
+    assert_close(found, {n: x for n, x in tuned.named_parameters() if x.requires_grad}, 0, 0)
+
+
+def test_an_adapter_beside_the_base_is_never_left_out(tmp_path):
+    (base := randomised(tiny("llama"))).save_pretrained(tmp_path)
+    adapted(base, init_lora_weights=False).save_pretrained(tmp_path)
+    with pytest.raises(errors.InvalidValueError, match="adapter beside"):
+        make_primitive(tiny("llama")).params(checkpoint=tmp_path)
+    make_primitive(tiny("llama")).params(checkpoint=tmp_path / "model.safetensors")
+    expected = dict(type(base).from_pretrained(tmp_path).named_parameters())
+    wrapped = adapted(tiny("llama")).to("meta")
+    found = make_primitive(wrapped).params(checkpoint=tmp_path)
+    assert_close(found, {f"base_model.model.{name}": x for name, x in expected.items()}, 0, 0)
+    assert_close(
+        make_primitive(wrapped.get_base_model()).params(checkpoint=tmp_path), expected, 0, 0
+    )
+
+
+def test_a_base_that_the_adapter_has_changed_is_not_overwritten(tmp_path):
+    (base := tiny("llama")).save_pretrained(tmp_path)
+    f = make_primitive(adapted(base, init_lora_weights="pissa"))
+    with pytest.raises(errors.InvalidValueError, match="init_lora_weights='pissa'"):
+        f.params(checkpoint=tmp_path, strict=False)
