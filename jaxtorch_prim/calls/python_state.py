@@ -9,6 +9,7 @@ import dataclasses
 import functools
 import numbers
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import chain, islice
 from typing import NamedTuple
 
 import torch
@@ -42,6 +43,8 @@ _MOST_PATHS_SHOWN = 4
 
 # Alters what an earlier call has left, before the next call starts.
 Interlude = Callable[[list[Change]], None]
+# What the earlier call's arguments are multiplied by in each run. None leaves them as they are.
+Scales = Sequence[float | None]
 
 
 class Traced(NamedTuple):
@@ -123,6 +126,7 @@ class _Sequence:
         # Found by the runs: the buffers that they set, and the paths that both calls change.
         self.assigned: set[str] = set()
         self.moving: dict[str, Change] = {}
+        self._changed: set[str] = set()  # By the earlier call.
         # What the earlier call assumes of its own arguments says nothing of the later one.
         self._earlier_checks: set[Node] = set()
 
@@ -184,14 +188,31 @@ class _Sequence:
             if second and self._reads_earlier_arguments(second):
                 return False
         # The graphs may differ only in how they reach a result, so values have the last word.
-        for values in self._candidates():
-            with contextlib.suppress(Exception):  # The code rejects these values.
+        if self._values is not None:
+            given = [*self._values, *self._values[self._same_weights :]]
+            return self._agrees_on(islice(candidates([given]), 1), after, (_NEARBY, None))
+        # Made-up values come first: a real input may give zeros, which hide a difference.
+        self._changed.clear()
+        made_up = candidates(())
+        verdict = self._agrees_on(chain(made_up, self._examples()), after, (*_SCALES, None))
+        has_missed = not self._changed.issuperset(self._earlier.program.trace().changed)
+        if verdict and has_missed and any(self._examples()):
+            # Only the examples take the branch that makes a change.
+            return self._agrees_on(self._examples(), after, (_NEARBY, None))
+        return verdict
+
+    def _agrees_on(
+        self, choices: Iterable[Values], after: Callable[..., Tensors], scales: Scales
+    ) -> bool | None:
+        """The same, on the first values that the code accepts."""
+        for values in choices:
+            with contextlib.suppress(Exception):
                 expected = self._on_values(self._alone, values)
                 break
         else:
             return False
         verdicts = []
-        for scale in (*_SCALES, None) if self._values is None else (_NEARBY, None):
+        for scale in scales:
             with contextlib.suppress(Exception), clean_thread_state():
                 found = self._on_values(functools.partial(after, scale), values)
                 verdicts.append(
@@ -205,12 +226,7 @@ class _Sequence:
         assumptions = assumptions._replace(answers=answers)
         return record(run, inputs, self._device_type, self._facts, assumptions).graph
 
-    def _candidates(self) -> Iterator[Values]:
-        """Made-up values come first: a real input may give zeros, which hide a difference."""
-        if self._values is not None:
-            yield next(candidates([[*self._values, *self._values[self._same_weights :]]]))
-            return
-        yield from candidates(())
+    def _examples(self) -> Iterator[Values]:
         others = self._earlier.program.examples()
         for example in self._call.program.examples():
             yield from candidates(
@@ -251,6 +267,7 @@ class _Sequence:
         interlude(earlier.changes)
         later = self._call.code.rehearse(guard, tensors[: self._count], earlier)
         paths = {change.path for change in earlier.changes}
+        self._changed |= paths
         self.moving = {change.path: change for change in later.changes if change.path in paths}
         return self._compared(later)
 

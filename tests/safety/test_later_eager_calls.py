@@ -130,6 +130,19 @@ def test_a_hook_that_a_rare_branch_leaves_is_refused_and_gone(warmed_up):
         assert_close(f(USUAL), module(tensor(USUAL)))
 
 
+@pytest.mark.parametrize("backend", ["auto", "eager"])
+@pytest.mark.parametrize("example", [None, (RARE,)])
+def test_a_switch_that_only_real_values_throw_is_refused(warmed_up, backend, example):
+    def switch_off(module, y):
+        module.layer.forward = torch.zeros_like
+        return -y
+
+    f = make_primitive(Branching(switch_off), backend=backend, example_args=example)
+    for _ in range(2):
+        with pytest.raises(Exception, match=r"changes 'layer\.forward"):
+            finish(warmed_up(f, USUAL), RARE)
+
+
 def test_gradients_that_the_code_accumulates_start_afresh(warmed_up):
     def inner_step(module, x):
         module(x).sum().backward()
