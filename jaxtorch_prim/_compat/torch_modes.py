@@ -70,6 +70,7 @@ def call_from_mode(op: Callable[..., Any], args: Any, kwargs: dict[str, Any]) ->
 
 
 no_dispatch_modes = required("torch.utils._python_dispatch:_disable_current_modes")
+active_dispatch_modes = required("torch.utils._python_dispatch:_get_current_dispatch_mode_stack")
 
 _autocast_enabled = optional("torch._C:_is_any_autocast_enabled") or (
     lambda: torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda")

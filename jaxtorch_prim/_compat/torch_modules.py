@@ -16,6 +16,7 @@ require_attributes(nn.Module(), "_parameters", "_buffers", "_modules", "_compile
 require_attributes(nn.Module(), "_forward_hooks", "_apply", "_non_persistent_buffers_set")
 require_attributes(nn.Module(), "_load_state_dict_pre_hooks", "_load_state_dict_post_hooks")
 require_attributes(nn.Module(), "_load_from_state_dict", "_forward_hooks_with_kwargs")
+require_attributes(nn.Module(), "_get_backward_hooks", "_get_backward_pre_hooks")
 require_attributes(nn.RNNBase, "_flat_weights_names", "_flat_weight_refs")
 
 # The attributes in which a module keeps its weights and submodules.
@@ -52,6 +53,11 @@ def hooks_with_keywords(module: nn.Module) -> Any:
 
 def forward_pre_hooks(module: nn.Module) -> Any:
     return module._forward_pre_hooks
+
+
+def has_backward_hooks(module: nn.Module) -> bool:
+    """Counts those that are registered for all modules too."""
+    return any(module._get_backward_hooks()) or bool(module._get_backward_pre_hooks())
 
 
 def customises_loading(module: nn.Module) -> bool:

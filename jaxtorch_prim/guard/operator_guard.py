@@ -1,5 +1,6 @@
 """Watches every operator that the user's code runs, whether on real tensors or to record them."""
 
+import collections
 import contextlib
 import dataclasses
 import functools
@@ -163,6 +164,8 @@ class OperatorGuard(DispatchMode):
         self.generators: dict[torch.Generator, torch.Tensor] = {}
         # Storages of the tensors that derivatives are being taken for.
         self.tracked: set[int] = set()
+        # By storage, how many operators have written to it.
+        self.writes: dict[int, int] = collections.defaultdict(int)
         # The ways in which the code has left autograd's graph, with a value that was on it.
         self.has_read_number = self.has_used_no_grad = False
         # Whether the code has registered a hook. See `note_hooks`.
@@ -221,6 +224,19 @@ class OperatorGuard(DispatchMode):
     def forbid(self, tensor: torch.Tensor, message: str) -> None:
         """Makes any use of this tensor's memory an error."""
         self._forbidden[storage_id(tensor)] = message
+
+    @contextlib.contextmanager
+    def forbidding(self, tensor: torch.Tensor, message: str) -> Iterator[None]:
+        """As `forbid`, for a while, and even if the memory is this run's own."""
+        storage = storage_id(tensor)
+        own = self._own & {storage}
+        self._own -= own
+        self.forbid(tensor, message)
+        try:
+            yield
+        finally:
+            self._forbidden.pop(storage, None)
+            self._own |= own
 
     def forbids(self, tensor: torch.Tensor) -> bool:
         return storage_id(tensor) in self._forbidden
@@ -347,6 +363,7 @@ class OperatorGuard(DispatchMode):
 
     def _check_write(self, op: OpOverload, tensor: torch.Tensor) -> None:
         storage = storage_id(tensor)
+        self.writes[storage] += 1
         if self._has_side_effect or not storage:
             return
         if storage in self._read_only:

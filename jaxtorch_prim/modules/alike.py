@@ -5,13 +5,19 @@ from collections.abc import Iterator
 
 from torch import nn
 
-from jaxtorch_prim._compat.torch_modules import MODULE_TABLES
+from jaxtorch_prim._compat.torch_modules import (
+    MODULE_TABLES,
+    buffer_table,
+    parameter_table,
+    submodule_table,
+)
 from jaxtorch_prim._compat.torch_tensors import gradient_hooks
 from jaxtorch_prim.modules import weights
 from jaxtorch_prim.objects.comparing import Difference, first_difference
 from jaxtorch_prim.objects.parts import MISSING
 
 _EMPTY = nn.Module()
+_TABLES = {"children": submodule_table, "parameters": parameter_table, "buffers": buffer_table}
 
 
 class Outline:
@@ -28,10 +34,21 @@ class Outline:
             found[name] = f"a {slot.kind} of {slot.tensor.dtype}{list(slot.tensor.shape)}"
             for position, hook in enumerate(gradient_hooks(slot.tensor)):
                 found[f"{name}.gradient_hooks[{position}]"] = hook
-        return found
+        return found | dict(self._tables())
+
+    def _tables(self) -> Iterator[tuple[str, str]]:
+        """Lists each part's members in order. One that has several names also shows its first."""
+        firsts = {id(slot.tensor): name for name, slot in self._weights.items()}
+        firsts |= {id(part): name for name, part in self._parts.items()}
+        for path, part in self._parts.items():
+            prefix = f"{path}." if path else ""
+            for kind, table_of in _TABLES.items():
+                members = [(n, firsts[id(x)]) for n, x in table_of(part).items() if x is not None]
+                shown = (n if first == prefix + n else f"{n}={first}" for n, first in members)
+                yield f"{prefix}{kind}()", f"[{', '.join(shown)}]"
 
     def other_structure(self, other: "Outline") -> Difference | None:
-        """Compares their parts' classes, and their weights' types and gradient hooks."""
+        """Compares their parts' classes and order, and their weights' types and gradient hooks."""
         ours, theirs = self._structure, other._structure
         if ours == theirs:
             return None
@@ -55,6 +72,16 @@ class Outline:
                     continue
                 if found := first_difference(a, b, f"{path}.{name}", matched):
                     yield path, name, found
+
+    def other_weight_attributes(self, other: "Outline") -> Iterator[tuple[str, Difference]]:
+        """Yields each attribute that differs on a weight. The two must have the same structure."""
+        matched = self._matched(other)
+        for path, slot in self._weights.items():
+            ours, theirs = vars(slot.tensor), vars(other._weights[path].tensor)
+            for name in ours | theirs:
+                a, b = ours.get(name, MISSING), theirs.get(name, MISSING)
+                if found := first_difference(a, b, f"{path}.{name}", matched):
+                    yield name, found
 
     def other_attribute(self, other: "Outline", path: str, name: str) -> Difference | None:
         """Compares one attribute of one part, which they need not have."""

@@ -1,12 +1,14 @@
 """Notices a layer that depends on an attribute whose value is not the same in all the layers."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+import sys
+from collections.abc import Callable, Iterator, MutableMapping, Sequence
 from typing import Any, NoReturn
 
 from torch import nn
 
 from jaxtorch_prim.errors import UnsupportedCodeError
+from jaxtorch_prim.objects.kinds import is_opaque
 from jaxtorch_prim.scan_layers.layer_lists import Difference
 
 
@@ -71,9 +73,16 @@ def _watching(
     kind, state = type(part), vars(part)
     watched = {x.attribute: (x, state.get(x.attribute)) for x in differences}
 
+    def is_watched(name: str) -> bool:
+        return name in watched and state.get(name) is watched[name][1]
+
     def get(self: nn.Module, name: str) -> Any:
-        if name not in watched or state.get(name) is not watched[name][1]:
-            return kind.__getattribute__(self, name)
+        # Torch keeps its tables there, and needs the dict itself.
+        if name == "__dict__" and not is_opaque(sys._getframe(1).f_globals.get("__name__")):
+            return _WatchedDict(state, lambda key: seal(key) if is_watched(key) else state[key])
+        return seal(name) if is_watched(name) else kind.__getattribute__(self, name)
+
+    def seal(name: str) -> SealedNumber:
         difference = watched[name][0]
 
         def refuse() -> NoReturn:
@@ -86,6 +95,31 @@ def _watching(
         return SealedNumber(refuse)
 
     return type(kind.__name__, (kind,), {"__getattribute__": get, "__module__": kind.__module__})
+
+
+class _WatchedDict(MutableMapping[str, Any]):
+    """A part's `__dict__`, whose values are read through a function."""
+
+    def __init__(self, state: dict[str, Any], read: Callable[[str], Any]) -> None:
+        self._state, self._read = state, read
+
+    def __getitem__(self, name: str) -> Any:
+        return self._read(name)
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        self._state[name] = value
+
+    def __delitem__(self, name: str) -> None:
+        del self._state[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._state)
+
+    def __len__(self) -> int:
+        return len(self._state)
+
+    def copy(self) -> dict[str, Any]:
+        return dict(self)
 
 
 def _error(difference: Difference) -> ReadsDifference:

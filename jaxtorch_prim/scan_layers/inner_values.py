@@ -13,10 +13,10 @@ import torch
 from torch import nn
 
 from jaxtorch_prim._compat.torch_modules import forward_hooks, hooks_with_keywords
-from jaxtorch_prim._compat.torch_tensors import write_count
 from jaxtorch_prim.errors import UnsupportedCodeError
 from jaxtorch_prim.modules.absent import Absent, outside_layers
 from jaxtorch_prim.objects.walk import reachable
+from jaxtorch_prim.scan_layers.handovers import version
 
 # One call of a part: its path in the layer, its arguments, its keywords and its result.
 Seen = tuple[str, Any, Any, Any]
@@ -50,7 +50,7 @@ def unknown(what: str) -> Absent:
 def noting_calls(layer: nn.Module, hooked: Sequence[Hooked]) -> Iterator[list[Seen]]:
     """Yields a list that gets what the first hook of each of these parts would see."""
     seen: list[Seen] = []
-    writes: list[list[int]] = []
+    writes: list[list[tuple[int, ...]]] = []
 
     def note(where: Hooked, part: nn.Module, args: Any, kwargs: Any, result: Any) -> None:
         seen.append((where.path, args, kwargs if where.takes_keywords else {}, result))
@@ -72,11 +72,13 @@ def noting_calls(layer: nn.Module, hooked: Sequence[Hooked]) -> Iterator[list[Se
             raise UnsupportedCodeError(outside_layers(what))
 
 
-def run_hooks(layer: nn.Module, seen: Sequence[Seen] | None, in_scan: Collection[int]) -> None:
+def run_hooks(layer: nn.Module, seen: Sequence[Seen] | None, in_scan: Collection[int]) -> list[Any]:
     """Shows the calls of a layer's parts to their hooks. None stands for calls that are unknown.
 
     `in_scan` has the keys of the hooks that the scan ran too. The model has just added the others.
+    Returns the hooks that have changed a value.
     """
+    acting = []
     if seen is None:
         paths = [where.path for where in hooked_parts(layer)]
         values = [unknown(f"uses what a hook on '{path}' sees") for path in paths]
@@ -88,12 +90,15 @@ def run_hooks(layer: nn.Module, seen: Sequence[Seen] | None, in_scan: Collection
             before = _writes((args, kwargs, result))
             new = _call_hook(hook, part, args, *keywords, result)
             is_replaced = new is not None and new is not result
-            if key not in in_scan and (is_replaced or _writes((args, kwargs, result)) != before):
+            acts = is_replaced or _writes((args, kwargs, result)) != before
+            acting += [hook] if acts else []
+            if acts and key not in in_scan:
                 raise UnsupportedCodeError(
                     f"The model adds a hook that changes the result of '{path}' in each layer, "
                     "which a scan would not see. Add the hook before the call."
                 )
             result = new if is_replaced else result
+    return acting
 
 
 def _call_hook(hook: Any, *arguments: Any) -> Any:
@@ -106,5 +111,5 @@ def _call_hook(hook: Any, *arguments: Any) -> Any:
         raise
 
 
-def _writes(tree: Any) -> list[int]:
-    return [write_count(x) for x in reachable(tree) if isinstance(x, torch.Tensor)]
+def _writes(tree: Any) -> list[tuple[int, ...]]:
+    return [version(x) for x in reachable(tree) if isinstance(x, torch.Tensor)]

@@ -109,7 +109,7 @@ def layer_list(module: nn.Module, path: str) -> LayerList:
         other = members[1][0]
         found = Outline(layers[0]).other_structure(Outline(layers[other]))
         assert found is not None
-        raise InvalidValueError(f"{_differs(path, 0, other, found)}. {_FIX}")
+        raise InvalidValueError(f"{differs(path, 0, other, found)}. {_FIX}")
     # The largest group has the plain names. Of two as large, the first is more likely the odd one.
     largest = max(reversed(members), key=len)
     slots = list(weights.slots(module))
@@ -170,7 +170,7 @@ def _by_name(slots: Sequence[weights.Slot]) -> list[weights.Slot]:
     return [slot for _, slot in sorted({slot.name: slot for slot in slots}.items())]
 
 
-def _differs(path: str, first: int, position: int, found: comparing.Difference) -> str:
+def differs(path: str, first: int, position: int, found: comparing.Difference) -> str:
     ours, theirs = found.shown()
     return (
         f"scan_layers needs the layers of '{path}' to repeat, but "
@@ -188,7 +188,7 @@ def differences(layers: Sequence[nn.Module], path: str, group: Group) -> tuple[D
         for part, name, difference in first.other_attributes(Outline(layers[position])):
             # Each call of a layer carries its modes.
             if (part, name) not in found and name != "training":
-                message = _differs(path, start, position, difference)
+                message = differs(path, start, position, difference)
                 owners = (layers[i].get_submodule(part) for i in group.positions)
                 types = {type(vars(owner).get(name)) for owner in owners}
                 found[part, name] = Difference(part, name, message, types in ({int}, {float}))

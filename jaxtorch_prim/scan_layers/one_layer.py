@@ -7,15 +7,20 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from jaxtorch_prim._compat.torch_tensors import write_count
 from jaxtorch_prim.errors import UnsupportedCodeError
 from jaxtorch_prim.objects.instances import Bundle
 from jaxtorch_prim.pytrees import structure
 from jaxtorch_prim.pytrees.skeleton import Path, Skeleton, StaticValue, show, unflatten
 from jaxtorch_prim.scan_layers.attribute_reads import refusing_reads
+from jaxtorch_prim.scan_layers.handovers import version
 from jaxtorch_prim.scan_layers.inner_values import Hooked, noting_calls
 from jaxtorch_prim.scan_layers.layer_lists import Difference, layers_at
-from jaxtorch_prim.scan_layers.side_channels import plain_attributes, refusing_stores, tensor_ids
+from jaxtorch_prim.scan_layers.side_channels import (
+    plain_attributes,
+    refusing_stores,
+    tensor_ids,
+    watch_arguments,
+)
 
 _RULES = structure.Rules(structure.is_tensor_or_array)
 
@@ -74,7 +79,8 @@ def run_layer(module: nn.Module, call_box: StaticValue, *given: torch.Tensor) ->
     layer = layers[call.position]
     tensors = in_dtypes((t[0] if i in call.shared else t for i, t in enumerate(given)), call.dtypes)
     args, kwargs = arguments = unflatten(call.arguments, iter(tensors))
-    writes, before = [*map(write_count, tensors)], _attributes(layer)
+    writes, before = [*map(version, tensors)], _attributes(layer)
+    watch = watch_arguments(arguments)
     with contextlib.ExitStack() as stack:
         for part, flag in zip(layer.modules(), call.flags, strict=True):
             stack.callback(vars(part).update, training=part.training)
@@ -91,13 +97,18 @@ def run_layer(module: nn.Module, call_box: StaticValue, *given: torch.Tensor) ->
             f"The layers of '{call.path}' store tensors in one of their arguments, which a scan "
             "cannot pass on. If that is a cache, pass use_cache=False. Otherwise return them."
         )
+    for change in watch.restore():
+        raise UnsupportedCodeError(
+            f"The layers of '{call.path}' change {change.path}, which a scan cannot pass on. Have "
+            "them return its new value as a tensor, or leave scan_layers out."
+        )
     kept = tuple(key for key, ids in _attributes(layer).items() if before.get(key) != ids)
     inner = None
     if call.hooked is not None:
         inner = [vars(layer.get_submodule(part))[name] for part, name in kept], seen
     report = Bundle(
         dtypes=dtypes_of(taken_apart((result, inner))[1]),
-        written=tuple(i for i, t in enumerate(tensors) if write_count(t) != writes[i]),
+        written=tuple(i for i, t in enumerate(tensors) if version(t) != writes[i]),
         kept=kept,
     )
     return report, Bundle(values=(result, inner))

@@ -13,7 +13,7 @@ from jaxtorch_prim.modules import weights
 from jaxtorch_prim.modules.absent import values_of
 from jaxtorch_prim.modules.weights import BUFFER
 from jaxtorch_prim.scan_layers.attribute_reads import ReadsDifference
-from jaxtorch_prim.scan_layers.layer_lists import Difference
+from jaxtorch_prim.scan_layers.layer_lists import Difference, layers_at
 from jaxtorch_prim.scan_layers.loop import Arrays, Loop, Slot
 from jaxtorch_prim.scan_layers.one_layer import (
     LayerCall,
@@ -21,6 +21,7 @@ from jaxtorch_prim.scan_layers.one_layer import (
     boxed,
     taken_apart,
 )
+from jaxtorch_prim.scan_layers.outside_values import check_group
 from jaxtorch_prim.scan_layers.segments import Form, Label, check_variety, longest_segment
 from jaxtorch_prim.scan_layers.staged_call import Fixed, StagedCall
 from jaxtorch_prim.scan_layers.stages import Guess, NeedsEveryResult, Report, Result, Segment, Stage
@@ -59,6 +60,8 @@ class Planner:
         self._latest: dict[int, _Traced] = {}
         # Whether the last segment was cut short since its first layer changed a type.
         self._has_peeled = False
+        for group in self._layers.groups:
+            check_group(layers_at(call.pieces.module, path), path, group.positions)
 
     def scan_segment(self, report: Report, types: Any) -> Loop:
         """Takes the preview of the stage that ends at the segment's first layer."""
@@ -77,7 +80,8 @@ class Planner:
         outputs = call.pieces.scan(loop, common, self._stacked, key, fixed.arrays)
         results = tuple(traced.result for traced in period)
         signatures = ahead.report.signatures[: len(period) * repeats]
-        call.add(Segment(self._path, report.start, results, signatures), *outputs)
+        written = tuple(traced.written for traced in period)
+        call.add(Segment(self._path, report.start, results, written, signatures), *outputs)
         return loop
 
     def _plan(self, entry: _View, fixed: Fixed) -> tuple[_View, Fixed, list[_Traced], int]:
@@ -214,7 +218,6 @@ class Planner:
 
     def _loop(self, ahead: _View, period: Sequence[_Traced], repeats: int) -> Loop:
         report, slots = ahead.report, [traced.slot for traced in period]
-        self._check_writes(ahead, period)
         if repeats > 1:
             slots[0] = slots[0]._replace(origins=report.signatures[len(period)].origins)
         numbers, rows = self._layers.group_numbers, []
@@ -224,20 +227,6 @@ class Planner:
                 rows += [(name, start, count) for name in group.stacks]
         flags = report.is_checkpointed, self._call.needs.every_result
         return Loop(tuple(slots), repeats, report.signatures[0].origins, tuple(rows), *flags)
-
-    def _check_writes(self, ahead: _View, period: Sequence[_Traced]) -> None:
-        """A layer writes to its own copy of an argument, so a later one would miss the change."""
-        signatures = ahead.report.signatures
-        for offset, traced in enumerate(period):
-            later = {origin for x in signatures[offset + 1 :] for origin in x.origins}
-            for number in traced.written:
-                origin = signatures[offset].origins[number]
-                if not origin.is_result and origin in later:
-                    path = ahead.forms[signatures[offset].form].paths[number]
-                    raise UnsupportedCodeError(
-                        f"{argument_name(path)} of the layers of '{self._path}' is written to by "
-                        "each. Return its new value."
-                    )
 
 
 def _view(report: Report, types: Any, guessed: list[tuple[_Traced, bool]]) -> _View:

@@ -27,7 +27,7 @@ def plain_attributes(part: nn.Module) -> dict[str, Any]:
     return {name: value for name, value in vars(part).items() if name not in _TORCHS_OWN}
 
 
-def _roots(layer: nn.Module) -> dict[str, Any]:
+def code_roots(layer: nn.Module) -> dict[str, Any]:
     """What the layer's code can reach. Its own hooks, and forward hooks, run with the model's."""
     roots: dict[str, Any] = {}
     for path, part in layer.named_modules():
@@ -49,7 +49,7 @@ class LayerState:
         roots = {
             joined(str(position or ""), name): value
             for position in sorted(traced)
-            for name, value in _roots(layers[position]).items()
+            for name, value in code_roots(layers[position]).items()
         }
         self._path, self._walk, self._thorough = path, Walk(roots), {*traced, len(layers) - 1}
         self._watch = Watch(self._walk.nodes.values())
@@ -92,7 +92,7 @@ def _last_name(path: str) -> str:
 @contextlib.contextmanager
 def refusing_stores(layers: Sequence[nn.Module], position: int, path: str) -> Iterator[None]:
     """Refuses a layer that stores a tensor anywhere but in itself."""
-    watch = Watch(Walk(_roots(layers[position])).nodes.values())
+    watch = Watch(Walk(code_roots(layers[position])).nodes.values())
     yield
     for change in watch.changes():
         is_stored = {*tensor_ids(change.new)} - {*tensor_ids(change.old)}
@@ -103,6 +103,15 @@ def refusing_stores(layers: Sequence[nn.Module], position: int, path: str) -> It
             )
 
 
+def watch_arguments(arguments: Any) -> Watch:
+    """Takes a call's arguments and its keywords."""
+    roots = dict(zip(("args", "kwargs"), arguments, strict=True))
+    nodes = Walk(roots, follows_code=False).nodes.values()
+    for node in nodes:
+        node.names = None  # The walk has met no code, so any attribute may matter.
+    return Watch(nodes)
+
+
 def tensor_ids(value: Any) -> list[int]:
     # The search is bounded, and a list grows at its end.
     found = reachable(value[::-1] if type(value) in (list, tuple) else value)
@@ -111,5 +120,5 @@ def tensor_ids(value: Any) -> list[int]:
 
 def _own_objects(layers: Sequence[nn.Module], position: int) -> set[int]:
     pair = layers[position], layers[position - 1]
-    own, others = (set(Walk(_roots(layer), follows_code=False).nodes) for layer in pair)
+    own, others = (set(Walk(code_roots(layer), follows_code=False).nodes) for layer in pair)
     return own - others | {id(vars(part)) for part in layers[position].modules()}

@@ -15,8 +15,8 @@ import torch
 import torch.utils.checkpoint
 from torch import nn
 
-from jaxtorch_prim._compat.torch_modules import forward_hooks
-from jaxtorch_prim._compat.torch_tensors import is_inside_custom_function, write_count
+from jaxtorch_prim._compat.torch_modules import forward_hooks, has_backward_hooks
+from jaxtorch_prim._compat.torch_tensors import is_inside_custom_function
 from jaxtorch_prim.calls.wrapped_code import run_code
 from jaxtorch_prim.errors import DerivativeError, JaxTorchError, UnsupportedCodeError
 from jaxtorch_prim.guard.operator_guard import REENTRANT_CHECKPOINT
@@ -24,19 +24,29 @@ from jaxtorch_prim.modules import weights
 from jaxtorch_prim.modules.absent import Absent, outside_layers
 from jaxtorch_prim.objects.instances import Bundle
 from jaxtorch_prim.objects.walk import reachable
+from jaxtorch_prim.objects.watch import Watch
 from jaxtorch_prim.pytrees.skeleton import Skeleton, StaticValue, unflatten
+from jaxtorch_prim.scan_layers.handovers import Handovers, refuse_hook, version
 from jaxtorch_prim.scan_layers.inner_values import Hooked, hooked_parts, run_hooks, unknown
 from jaxtorch_prim.scan_layers.layer_lists import (
     Difference,
+    LayerList,
     attribute_values,
     differences,
     joined,
     layer_list,
     layers_at,
 )
-from jaxtorch_prim.scan_layers.one_layer import boxed, dtypes_of, in_dtypes, taken_apart
+from jaxtorch_prim.scan_layers.one_layer import (
+    argument_name,
+    boxed,
+    dtypes_of,
+    in_dtypes,
+    taken_apart,
+)
+from jaxtorch_prim.scan_layers.outside_values import check_tables
 from jaxtorch_prim.scan_layers.segments import Origin, Signature, not_alike
-from jaxtorch_prim.scan_layers.side_channels import LayerState
+from jaxtorch_prim.scan_layers.side_channels import LayerState, watch_arguments
 
 
 class NeedsEveryResult(UnsupportedCodeError):
@@ -59,6 +69,8 @@ class Segment(NamedTuple):
     start: int
     # One for each layer of the period.
     results: tuple[Result, ...]
+    # Likewise, the arguments that it writes to.
+    written: tuple[tuple[int, ...], ...]
     # One for each layer.
     signatures: tuple[Signature, ...]
 
@@ -140,7 +152,8 @@ def own_stacks(module: nn.Module, stacks: StaticValue) -> list[torch.Tensor]:
 class _Calls:
     """The calls of one segment's layers."""
 
-    def __init__(self, keeps_copies: bool) -> None:
+    def __init__(self, path: str, keeps_copies: bool) -> None:
+        self._path = path
         self.signatures: list[Signature] = []
         self.hooked: list[tuple[Hooked, ...]] = []
         self.is_checkpointed = False
@@ -149,15 +162,20 @@ class _Calls:
         self.fixed: list[torch.Tensor] = []
         self._keeps_copies, self._has_gradient = keeps_copies, torch.is_grad_enabled()
         self._skeletons: list[Skeleton] = []
+        # For each form, the objects in it that are passed as they are.
+        self._watches: list[Watch] = []
         # By a tensor's id and version. Each entry holds its tensor, so that no other gets the id.
-        self._fixed: dict[tuple[int, int], tuple[Origin, torch.Tensor]] = {}
-        self._results: dict[tuple[int, int], tuple[Origin, torch.Tensor]] = {}
+        self._fixed: dict[tuple[int, Any], tuple[Origin, torch.Tensor]] = {}
+        self._results: dict[tuple[int, Any], tuple[Origin, torch.Tensor]] = {}
 
     def add(self, layer: nn.Module, arguments: Any) -> Signature:
         skeleton, leaves = taken_apart(arguments)
         if skeleton not in self._skeletons:
             self._skeletons.append(skeleton)
             self.forms.append(unflatten(skeleton, iter(leaves.values())))
+            self._watches.append(watch_arguments(self.forms[-1]))
+        for change in self._watches[self._skeletons.index(skeleton)].changes():
+            raise not_alike(self._path, f"it changes {change.path} between them")
         kinds = [kind for kind in ("cpu", "cuda") if torch.is_autocast_enabled(kind)]
         signature = Signature(
             self._skeletons.index(skeleton),
@@ -172,7 +190,7 @@ class _Calls:
         return signature
 
     def _origin(self, tensor: torch.Tensor) -> Origin:
-        key = id(tensor), write_count(tensor)
+        key = id(tensor), version(tensor)
         if key not in self._results and key not in self._fixed:
             self._fixed[key] = Origin(False, len(self.fixed)), tensor
             # The model may write to it before the run ends.
@@ -181,9 +199,7 @@ class _Calls:
         return (self._results.get(key) or self._fixed[key])[0]
 
     def returned(self, tensors: Sequence[torch.Tensor]) -> None:
-        self._results = {
-            (id(x), write_count(x)): (Origin(True, i), x) for i, x in enumerate(tensors)
-        }
+        self._results = {(id(x), version(x)): (Origin(True, i), x) for i, x in enumerate(tensors)}
 
 
 class _Stubs:
@@ -191,6 +207,7 @@ class _Stubs:
         self._module, self._stage, self._scanned = module, stage, scanned
         self.has_guessed_blindly = False
         self._layers: dict[str, list[nn.Module]] = {}
+        self._lists: dict[str, LayerList] = {}
         # The list that is under way, and how many of its layers have been called.
         self._path, self._position = "", 0
         # The number of the segment that is under way, where it starts, and its calls so far.
@@ -200,13 +217,17 @@ class _Stubs:
         self._left: dict[int, Any] = {}
         self._is_over = self._stubs_stay = False
         self._undo = contextlib.ExitStack()
+        self._handovers = Handovers(module, self._undo)
+        # The hooks whose tables have been checked, by id.
+        self._checked: dict[int, Any] = {}
 
     @contextlib.contextmanager
     def in_place_of(self, paths: Sequence[str]) -> Iterator[None]:
         self._comparisons, self._states, self._hooks = {}, {}, set[int]()
         removal = contextlib.ExitStack()
         for path in paths:
-            groups = layer_list(self._module, path).groups
+            self._lists[path] = layer_list(self._module, path)
+            groups = self._lists[path].groups
             layers = self._layers[path] = layers_at(self._module, path)
             self._comparisons[path] = (
                 tuple(differences(layers, path, group) for group in groups),
@@ -230,12 +251,14 @@ class _Stubs:
         if self._position:
             raise not_alike(self._path, "it stops before the last layer")
         _refuse_absent(result)
+        self._handovers.check(result)
 
     def outcome(self) -> tuple[Bundle, Any]:
         calls, only = self._calls, self._stage.only
         details = tuple(calls.signatures), tuple(calls.hooked), calls.is_checkpointed
         report = Report(self._path, self._start, *details, *self._comparisons[self._path])
         _refuse_absent(calls.fixed)
+        self._handovers.check(None)
         if only is None:
             return Bundle(report=boxed(report)), Bundle(fixed=calls.fixed, forms=calls.forms)
         return Bundle(report=boxed(report)), [calls.fixed[i] for i in only]
@@ -252,15 +275,22 @@ class _Stubs:
         self._states[path].check(self._position, self._left)
         offset, is_done = self._position - self._start, self._number < len(stage.done)
         if not offset:
-            self._calls = _Calls(keeps_copies=not is_done and bool(stage.guesses and stage.only))
+            self._calls = _Calls(
+                path, keeps_copies=not is_done and bool(stage.guesses and stage.only)
+            )
+        given = taken_apart((args, kwargs))[1]
+        self._handovers.add(given.values())
         signature = self._calls.add(layer, (args, kwargs))
         if is_done:
             segment = stage.done[self._number]
+            result = segment.results[offset % len(segment.results)]
+            tensors, is_alike = self._scanned_tensors(segment, offset, result), True
             if (segment.path, segment.signatures[offset]) != (path, signature):
                 fault = f"it calls layer {self._position} in another way than it did when traced"
                 raise not_alike(path, fault)
-            result = segment.results[offset % len(segment.results)]
-            tensors, is_alike = self._scanned_tensors(segment, offset, result), True
+            written = segment.written[offset % len(segment.written)]
+            names = {i: argument_name([*given][i]) for i in written}
+            self._handovers.overwrite(path, names, [*given.values()])
         elif offset < len(stage.guesses):
             result, row, is_alike = stage.guesses[offset]
             tensors = self._guessed_tensors(result, row)
@@ -293,7 +323,7 @@ class _Stubs:
         tensors = in_dtypes(self._scanned[-1][row], result.dtypes)
         self._note_callers(is_differentiated=False)
         if self._stage.only is None:
-            return [tensor.clone() for tensor in tensors]
+            return _without_hooks([tensor.clone() for tensor in tensors])
         return _absent_like(tensors)
 
     def _note_callers(self, is_differentiated: bool) -> None:
@@ -303,6 +333,11 @@ class _Stubs:
                 self._calls.is_checkpointed = True
                 # A backward pass may call the layers again, and must not find the module's own.
                 self._stubs_stay |= is_differentiated
+        if is_differentiated and has_backward_hooks(self._layers[self._path][self._position]):
+            raise DerivativeError(
+                f"Layer {self._position} of '{self._path}' has a backward hook, which scan_layers "
+                "cannot run. Register it on a part of the layer, or leave scan_layers out."
+            )
         if is_differentiated and is_inside_custom_function():
             raise DerivativeError(
                 f"The layers of '{self._path}' run inside a torch.autograd.Function, which "
@@ -316,13 +351,35 @@ class _Stubs:
             value = unknown(what) if inner is None else inner[0][number]
             self._left[id(value)] = value
             _replace(self._undo, vars(layer.get_submodule(part)), name, value)
-        run_hooks(layer, None if inner is None else inner[1], self._hooks)
+        # A hook that only looks on has just seen the right layer. One that acts did so in the scan.
+        for hook in run_hooks(layer, None if inner is None else inner[1], self._hooks):
+            if id(hook) not in self._checked:
+                self._checked[id(hook)] = hook
+                positions = self._lists[self._path].group_of(self._position).positions
+                check_tables(self._layers[self._path], self._path, positions, {"hook": hook})
 
 
-def _absent_like(tensors: Sequence[torch.Tensor]) -> list[Absent]:
+def _absent_like(tensors: Sequence[torch.Tensor]) -> list[Any]:
     if any(isinstance(size, torch.SymInt) for tensor in tensors for size in tensor.shape):
         raise NeedsEveryResult  # No real tensor can stand in for one of that shape.
-    return [Absent.like(tensor, tensor.device, NeedsEveryResult) for tensor in tensors]
+    error = functools.partial(NeedsEveryResult, outside_layers("uses an earlier layer's result"))
+    made = [Absent.like(tensor, tensor.device, error) for tensor in tensors]
+    for absent, tensor in zip(made, tensors, strict=True):
+        absent.__class__ = _EarlierResult
+        absent.requires_grad = tensor.requires_grad and torch.is_grad_enabled()
+    return _without_hooks(made)
+
+
+class _EarlierResult(Absent):
+    """Says whether the real one requires a gradient, as code asks before it registers a hook."""
+
+    requires_grad = False
+
+
+def _without_hooks(tensors: list[Any]) -> list[Any]:
+    for tensor in tensors:
+        vars(tensor)["register_hook"] = refuse_hook
+    return tensors
 
 
 def _refuse_absent(tree: Any) -> None:
