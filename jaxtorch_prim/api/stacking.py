@@ -38,6 +38,8 @@ def _check_alike(first: nn.Module, other: nn.Module, position: int) -> None:
     ours, theirs = Outline(first), Outline(other)
     attributes = (difference for _, _, difference in ours.other_attributes(theirs))
     found = ours.other_structure(theirs) or next(attributes, None)
+    on_weights = (difference for _, difference in ours.other_weight_attributes(theirs))
+    found = found or next(on_weights, None)
     found = found or first_difference(_trainable(first), _trainable(other))
     if found:
         a, b = found.shown()

@@ -237,12 +237,19 @@ def configured(**settings):
     return module
 
 
+def with_a_marked_weight(gain):
+    module = nn.Linear(2, 2)
+    module.weight.gain = gain
+    return module
+
+
 @pytest.mark.parametrize(
     ("modules", "message"),
     [
         ([nn.Dropout(0.1), nn.Dropout(0.2)], "'p' is 0.1 in module 0 and 0.2 in module 1"),
         ([nn.Tanh(), nn.Sigmoid()], "'type' is"),
         ([configured(gain=1), configured(gain=10)], "'config.gain' is 1 in module 0 and 10 in"),
+        ([*map(with_a_marked_weight, (1, 10))], "'weight.gain' is 1 in module 0 and 10 in"),
         ([nn.Linear(2, 2), nn.Linear(2, 2, bias=False)], "'bias' is"),
         ([nn.Linear(2, 2)] * 2, "shares 'weight'"),
         ([], "non-empty sequence"),
