@@ -21,7 +21,13 @@ SUITES = {
     ],
     "libraries": ["libraries"],
     "models": ["models", "test_keops_kernel.py"],
-    "processes": ["test_many_processes.py", "test_soak_scripts.py"],
+    "processes": [
+        "test_many_processes.py",
+        "test_pool.py",
+        "test_private_names.py",
+        "test_processes.py",
+        "test_soak_scripts.py",
+    ],
     "rehearsal": ["rehearsal"],
 }
 # These run only on the stand-in driver.
