@@ -211,6 +211,16 @@ def quiet_fake_tensors() -> Iterator[None]:
 backward_id: Callable[[], int] = required("torch._C:_current_graph_task_id")
 require_attributes(required("torch._C._autograd:SavedTensor"), "data")
 _ENGINE_ENTRY = required("torch.autograd.graph:_engine_run_backward").__code__
+# Each thread numbers the nodes that it adds to autograd's graph.
+next_autograd_number: Callable[[], int] = required("torch._C._autograd:_get_sequence_nr")
+_running_autograd_node = required("torch._C:_current_autograd_node")
+require_attributes(torch.autograd.graph.Node, "_sequence_nr")
+
+
+def running_autograd_number() -> int:
+    """Returns the number of the node whose backward this thread is running, or -2 if none."""
+    node = _running_autograd_node()
+    return -2 if node is None else node._sequence_nr()
 
 
 def is_engine_frame(frame: Any) -> bool:

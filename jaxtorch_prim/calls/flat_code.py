@@ -33,6 +33,7 @@ from jaxtorch_prim.objects.watch import Change, Watch
 from jaxtorch_prim.programs.call import Call, UnseenChange
 from jaxtorch_prim.programs.origin import Options
 from jaxtorch_prim.pytrees.skeleton import show, unflatten, with_statics
+from jaxtorch_prim.tracing.locator import note_layer
 from jaxtorch_prim.tracing.recorder import Recorder
 from jaxtorch_prim.tracing.trial import Example
 
@@ -205,6 +206,7 @@ class FlatCode:
             copy.place({n: tensor for n, tensor in after.assigned.items() if n not in given})
         if isinstance(guard, Recorder) and copy.module is not None:
             allow_idle_conversions(copy.module)
+            guard.locator.root = copy.module
         shared = (node.read_again(node.value) for node in self.snapshot.shared)
         watch = Watch([*copy.objects.nodes(), *shared])
         copy.show_writes_as_assignments()
@@ -254,11 +256,15 @@ class FlatCode:
             arguments = ArgumentCopies(
                 args, kwargs, map(copy.objects.of, statics) if copy else statics
             )
-        if self._numbers:
-            with weakly_typed([tensors[i] for i in self._numbers], tensors):
+        try:
+            if self._numbers:
+                with weakly_typed([tensors[i] for i in self._numbers], tensors):
+                    result = run_code(function, module, args, kwargs)
+            else:
                 result = run_code(function, module, args, kwargs)
-        else:
-            result = run_code(function, module, args, kwargs)
+        except Exception as error:
+            note_layer(error, module)
+            raise
         if arguments is not None:
             arguments.check(result)
         return results.flatten(result, guard, copy.objects if copy else None)

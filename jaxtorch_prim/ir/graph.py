@@ -13,6 +13,7 @@ from jaxtorch_prim._compat.torch_operators import LAZY_ZEROS, NEG_VIEW, OpOverlo
 from jaxtorch_prim.ir import operator_table as table
 from jaxtorch_prim.ir import sizes
 from jaxtorch_prim.ir.formulas import Formula, typical
+from jaxtorch_prim.ir.locations import Location
 from jaxtorch_prim.ir.operators import operator
 from jaxtorch_prim.ir.spec import Spec
 from jaxtorch_prim.ir.trees import leaves, map_leaves
@@ -125,6 +126,8 @@ class Node:
     result: Any
     # The storages that it changes.
     writes: frozenset[object] = frozenset()
+    # For errors. None for a call that cannot fail, and for one that a pass has added.
+    location: Location | None = None
     # The Values in its arguments, and in its result. Every pass reads them, so they are kept.
     operands: list[Value] = dataclasses.field(init=False)
     results: list[Value] = dataclasses.field(init=False)
@@ -149,7 +152,7 @@ class Node:
 
         args, result = map_leaves(rename, self.args, Value), map_leaves(rename, self.result, Value)
         kwargs = self.kwargs and map_leaves(rename, self.kwargs, Value)
-        return Node(self.op, args, kwargs, result, self.writes)
+        return Node(self.op, args, kwargs, result, self.writes, self.location)
 
     @property
     def is_check(self) -> bool:

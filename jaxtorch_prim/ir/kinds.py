@@ -18,6 +18,7 @@ from jaxtorch_prim.ir.draws import Draw, SeededDraw
 from jaxtorch_prim.ir.formulas import FUNCTIONS
 from jaxtorch_prim.ir.graph import Node, Value, paired
 from jaxtorch_prim.ir.layouts import restrided
+from jaxtorch_prim.ir.locations import note_location
 from jaxtorch_prim.ir.operators import operator
 from jaxtorch_prim.ir.ragged_rows import RaggedRows
 from jaxtorch_prim.ir.trees import leaves, map_leaves, with_leaves
@@ -214,8 +215,12 @@ class Pure:
             is_borrowed = laid_out is tensor and value in self._written
             given[value] = tensor.clone() if is_borrowed else laid_out
         args, kwargs = map_leaves(given.__getitem__, (node.args, node.kwargs), Value)
-        with torch.set_grad_enabled(node.overload in table.NEEDS_GRAD_MODE):
-            results = paired(node.result, node.op(*args, **kwargs))
+        try:
+            with torch.set_grad_enabled(node.overload in table.NEEDS_GRAD_MODE):
+                results = paired(node.result, node.op(*args, **kwargs))
+        except Exception as error:
+            note_location(error, node.location)
+            raise
         return [*(tensor for _, tensor in results), *(given[value] for value in self._aside)]
 
     def __str__(self) -> str:

@@ -85,6 +85,7 @@ class _Functionaliser(Interpreter[torch.Tensor]):
 
     def run_node(self, node: Node) -> None:
         _refuse_overlap(node)
+        self._recorder.location = node.location
         sources = [*written_values(node), *node.operands]
         results, written = self._call(node)
         for value, tensor in written:

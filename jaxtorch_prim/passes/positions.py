@@ -57,9 +57,10 @@ def with_plain_positions(graph: Graph) -> Graph:
             return node
         args = source, len(skipped), index
         if node.op is aten.index.Tensor:
-            return Node(aten.index_select.default, args, {}, node.result)
+            return dataclasses.replace(node, op=aten.index_select.default, args=args, kwargs={})
         if not adds_whole_slices(node, len(skipped)):
             return node
-        return Node(aten.index_add.default, (*args, node.args[2]), {}, node.result)
+        with_values = *args, node.args[2]
+        return dataclasses.replace(node, op=aten.index_add.default, args=with_values, kwargs={})
 
     return dataclasses.replace(graph, nodes=[*map(simplified, graph.nodes)])

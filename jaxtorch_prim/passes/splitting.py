@@ -136,7 +136,7 @@ class _Piece:
     def add(self, node: Node) -> None:
         args, kwargs = map_leaves(self.own, (node.args, node.kwargs), Value)
         result = map_leaves(dataclasses.replace, node.result, Value)
-        self.nodes.append(Node(node.op, args, kwargs, result, node.writes))
+        self.nodes.append(dataclasses.replace(node, args=args, kwargs=kwargs, result=result))
         self._own.update(zip(node.results, self.nodes[-1].results, strict=True))
         self.bases += node.allocations
 

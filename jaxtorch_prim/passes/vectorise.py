@@ -191,6 +191,7 @@ class _Vectoriser(Interpreter[torch.Tensor]):
     # One node.
 
     def run_node(self, node: Node) -> None:
+        self._recorder.location = node.location
         self._run_alone(node)
         if self._copied_views:
             self._copied_views.follow(node, self._run_alone)

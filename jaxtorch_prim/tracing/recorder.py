@@ -23,6 +23,7 @@ from jaxtorch_prim.ir import operator_table as table
 from jaxtorch_prim.ir.draws import Draw, SeededDraw
 from jaxtorch_prim.ir.graph import Graph, Node, Value, contents_digest, mark_literal
 from jaxtorch_prim.ir.kinds import AssumeShape, Outside, Require
+from jaxtorch_prim.ir.locations import Location
 from jaxtorch_prim.ir.operators import operator
 from jaxtorch_prim.ir.sizes import same_sizes, symbols_in
 from jaxtorch_prim.ir.spec import Spec
@@ -30,6 +31,7 @@ from jaxtorch_prim.ir.trees import leaves, map_leaves
 from jaxtorch_prim.ir.verify import graph_pass
 from jaxtorch_prim.tracing import literals, result_types, sites, value_reads, varying_calls
 from jaxtorch_prim.tracing.answers import Answers
+from jaxtorch_prim.tracing.locator import Locator, may_fail
 from jaxtorch_prim.tracing.masks import Masks
 from jaxtorch_prim.tracing.quirks import folding, relayouts, sparse, subscripts, workspaces
 from jaxtorch_prim.tracing.quirks.one_hot import OneHotSpotter, check_classes
@@ -78,6 +80,9 @@ class Recorder(OperatorGuard):
         # Whether the graph may raise an error that the code would catch.
         self.is_provisional = False
         self.nodes: list[Node] = []
+        self.locator = Locator()
+        # A pass that records a graph again sets this to that of each node in turn.
+        self.location: Location | None = None
         # What a graph does not show: each Value that is detached, and each node under `no_grad`.
         self.gradient_stops: list[Value | int | None] = []
         # Once the code has seeded torch: the real generator's state, and the graph's.
@@ -204,7 +209,9 @@ class Recorder(OperatorGuard):
         writes = frozenset(self.value(t).storage for t in written) if written else _NO_WRITES
         result = compute()
         values = map_leaves(self._define, result, torch.Tensor)
-        node = Node(op, node_args, node_kwargs, values, writes)
+        is_located = self._is_users_code and may_fail(op, node_args)
+        location = self.locator.here() if is_located else self.location
+        node = Node(op, node_args, node_kwargs, values, writes, location)
         # A result without tensors is a fact about shapes, which the trace has used up.
         if node.results or result is None:
             self.nodes.append(node)

@@ -1,6 +1,7 @@
 """Writes a graph as straight-line Python that calls libtorch's kernels."""
 
 import dataclasses
+import functools
 import itertools
 import math
 import operator
@@ -20,8 +21,9 @@ from jaxtorch_prim.ir.arguments import frozen
 from jaxtorch_prim.ir.draws import Draw
 from jaxtorch_prim.ir.graph import Graph, Node, Number, Value
 from jaxtorch_prim.ir.interpreter import Interpreter
-from jaxtorch_prim.ir.kinds import Evaluate, Function, Measure
+from jaxtorch_prim.ir.kinds import BrokenAssumption, Evaluate, Function, Measure
 from jaxtorch_prim.ir.layouts import in_memory_order, restrided
+from jaxtorch_prim.ir.locations import Location, note_location
 from jaxtorch_prim.ir.verify import graph_pass
 from jaxtorch_prim.runtime.device_copies import on_device
 
@@ -114,12 +116,19 @@ class _Writer(Interpreter[str]):
         self._dead_after = _lifetimes(each_call, {*graph.outputs, *graph.inputs, *fixed})
         self._once: list[str] = []
         self._body: list[str] = []
+        # One for each line of the body.
+        self._locations: list[Location | None] = []
 
     def function(self) -> Callable[..., Tensors]:
         parameters = [*map(self._target, self.graph.inputs)]
         outputs = "".join(f"{output}, " for output in self.run(parameters))
-        lines = [f"def graph({', '.join(parameters)}):", *self._body, f"return ({outputs})"]
-        text = "\n".join([*self._once, "\n    ".join(lines)])
+        head = [*self._once, f"def graph({', '.join(parameters)}):"]
+        # A `try` costs nothing until something is raised.
+        body = "\n        ".join(["    try:", *self._body, f"return ({outputs})"])
+        by_line = [*[None] * (len(head) + 2), *self._locations, None]
+        note = self._global(functools.partial(_note_failed_line, by_line))
+        handler = f"    except Exception as error:\n        {note}(error)\n        raise"
+        text = "\n".join([*head, body, handler])
         exec(compile(text, "<traced graph>", "exec"), self._globals)
         # Taken out of its own globals, so that it is in no reference cycle.
         return self._globals.pop("graph")
@@ -130,7 +139,12 @@ class _Writer(Interpreter[str]):
 
     def run_node(self, node: Node) -> None:
         dead = self._dead_after.get(node)
-        (self._once if dead is None else self._body).extend(self._lines(node, dead or []))
+        lines = self._lines(node, dead or [])
+        if dead is None:
+            self._once += lines
+        else:
+            self._body += lines
+            self._locations += [node.location] * len(lines)
 
     def _lines(self, node: Node, dead: list[Value]) -> list[str]:
         arguments = [*map(self._literal, node.args)]
@@ -195,6 +209,12 @@ class _Writer(Interpreter[str]):
         name = f"g{next(self._counter)}"
         self._globals[name] = item
         return name
+
+
+def _note_failed_line(by_line: list[Location | None], error: Exception) -> None:
+    """A broken assumption names its own line, and mostly only leads to another graph."""
+    if error.__traceback__ is not None and not isinstance(error, BrokenAssumption):
+        note_location(error, by_line[error.__traceback__.tb_lineno])
 
 
 def _lifetimes(nodes: list[Node], needed: set[Value]) -> dict[Node, list[Value]]:

@@ -30,7 +30,7 @@ def into(node: Node, memory: Mapping[Value, Value]) -> Node | None:
     out = [memory.get(result) if isinstance(result, Value) else None for result in results]
 
     def calling(function: Callable[..., Any], *given: Any, **kwargs: Any) -> Node:
-        return Node(Function(function, op), given, kwargs, node.result, node.writes)
+        return Node(Function(function, op), given, kwargs, node.result, node.writes, node.location)
 
     if isinstance(op, Draw) and (draw := op.on_device(*args, **node.kwargs)):
         return calling(draw, *args, **node.kwargs, memory=out)
@@ -42,7 +42,7 @@ def into(node: Node, memory: Mapping[Value, Value]) -> Node | None:
     if not isinstance(op, OpOverload) or not isinstance(node.result, Value) or node.writes:
         return None
     if out[0] is next(iter(args), None) and (in_place := _in_place_variant(op)):
-        return Node(in_place, args, node.kwargs, node.result)
+        return Node(in_place, args, node.kwargs, node.result, location=node.location)
     if op is aten.relu.default:
         op, args = aten.clamp_min.default, (*args, 0)  # Which is how torch defines it.
     elif op in table.COPIES:
@@ -51,7 +51,8 @@ def into(node: Node, memory: Mapping[Value, Value]) -> Node | None:
         return calling(_embedding_gradient, out[0], args[0], args[1], args[3])
     if (variant := _out_variant(op)) is None:
         return None
-    return Node(variant[0], args, node.kwargs | {variant[1]: out[0]}, node.result)
+    kwargs = node.kwargs | {variant[1]: out[0]}
+    return Node(variant[0], args, kwargs, node.result, location=node.location)
 
 
 def moved(buffer: torch.Tensor, result: torch.Tensor) -> torch.Tensor:

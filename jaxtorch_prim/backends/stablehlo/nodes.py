@@ -60,7 +60,9 @@ def one_row(node: Node, rows: Rows) -> Node:
     pairs = zip(node.operands, rows.strides, strict=True)
     operands = [v if s is None else dataclasses.replace(row(v), strides=s) for v, s in pairs]
     args, kwargs = with_leaves((node.args, node.kwargs), operands, Value)
-    return Node(rows.op, args, kwargs, map_leaves(row, node.result, Value), node.writes)
+    return Node(
+        rows.op, args, kwargs, map_leaves(row, node.result, Value), node.writes, node.location
+    )
 
 
 def definition(node: Node, op: OpOverload) -> Callable[..., Any] | None:

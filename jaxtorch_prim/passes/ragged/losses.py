@@ -33,16 +33,17 @@ def _spelt_out(node: Node) -> list[Node]:
     names = list(operator(node.op).positions)
     args = [argument(node, name) for name in names]
     args[names.index("reduction")] = NO_REDUCTION
+    unreduced = dataclasses.replace(node, args=tuple(args), kwargs={})
     if not node.name.endswith("_backward"):
         each = dataclasses.replace(terms, dtype=node.result.dtype).row_major()
         reduce = aten.mean.default if reduction == MEAN else aten.sum.default
-        return [Node(node.op, tuple(args), {}, each), Node(reduce, (each,), {}, node.result)]
+        return [dataclasses.replace(unreduced, result=each), Node(reduce, (each,), {}, node.result)]
     if reduction != MEAN:
-        return [Node(node.op, tuple(args), {}, node.result)]
+        return [unreduced]
     count = Number.of(math.prod(terms.shape))  # type: ignore[arg-type]
     share: Value = args[0].row_major()
     return [
         Node(Measure(0), (terms,), {}, count),
         Node(aten.div.Tensor, (args[0], count), {}, share),
-        Node(node.op, (share, *args[1:]), {}, node.result),
+        dataclasses.replace(unreduced, args=(share, *args[1:])),
     ]

@@ -123,6 +123,7 @@ class _Padder(Interpreter[torch.Tensor]):
     # One node.
 
     def call(self, node: Node) -> Any:
+        self._recorder.location = node.location
         if isinstance(node.op, (Measure, Evaluate, AssumeShape)):
             return map_leaves(lambda _: None, node.result, Value)
         if not self._padding.touches(node):
