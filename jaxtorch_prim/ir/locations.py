@@ -3,6 +3,8 @@
 import linecache
 from typing import NamedTuple
 
+_OPENING = "This happened in"
+
 
 class Line(NamedTuple):
     file: str
@@ -30,11 +32,12 @@ class Location(NamedTuple):
         if self.is_backward:
             part = f"the backward pass of {part}"
         if not self.lines:
-            return f"This happened in {part}."
-        return "\n".join([f"This happened in {part}, which was traced at:", *map(str, self.lines)])
+            return f"{_OPENING} {part}."
+        return "\n".join([f"{_OPENING} {part}, which was traced at:", *map(str, self.lines)])
 
 
 def note_location(error: Exception, location: Location | None) -> None:
     """A graph runs none of the user's Python, so its traceback alone would not lead there."""
-    if location is not None:
+    has_one = any(note.startswith(_OPENING) for note in getattr(error, "__notes__", ()))
+    if location is not None and not has_one:
         error.add_note(str(location))

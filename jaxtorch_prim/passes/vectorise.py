@@ -320,12 +320,24 @@ class _Vectoriser(Interpreter[torch.Tensor]):
             node, self.is_batched
         )
         if has_rule and not is_wrong:
+            if node.op is aten.embedding_dense_backward.default:
+                self._check_embedding_indices(*node.args[1:3])
             recorded = len(self._recorder.nodes)
             try:
                 return self._with_torch_rule(node)
             except (RuntimeError, ValueError, IndexError, AssertionError):
                 self._recorder.rewind(recorded)
         return self._row_by_row(node)
+
+    def _check_embedding_indices(self, indices: Value, count: int) -> None:
+        """Torch's rule joins the rows' tables, so a bad index would reach another row's gradient.
+
+        The forward pass would raise, but may not be needed. A GPU would have to wait for this.
+        """
+        if self.is_batched(indices) and indices.device.type == "cpu":
+            found = self.read(indices)
+            message = f"An index is out of range for an embedding of {count} rows."
+            self._recorder.check(Require(message), (found >= 0) & (found < count))
 
     def _with_torch_rule(self, node: Node) -> Any:
         mapped = [value for value in node.operands if self.is_batched(value)]

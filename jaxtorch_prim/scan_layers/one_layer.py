@@ -21,6 +21,7 @@ from jaxtorch_prim.scan_layers.side_channels import (
     tensor_ids,
     watch_arguments,
 )
+from jaxtorch_prim.tracing.locator import for_any_layer
 
 _RULES = structure.Rules(structure.is_tensor_or_array)
 
@@ -90,6 +91,7 @@ def run_layer(module: nn.Module, call_box: StaticValue, *given: torch.Tensor) ->
         stack.enter_context(refusing_stores(layers, call.position, call.path))
         seen = stack.enter_context(noting_calls(layer, call.hooked or ()))
         stack.enter_context(refusing_reads(layer, call.differences))
+        stack.enter_context(for_any_layer(module, layer))
         result = layer.forward(*args, **kwargs)
         taken_apart((result, seen))  # To return a sealed number is to use it, and this does.
     if [*map(id, taken_apart(arguments)[1].values())] != [*map(id, tensors)]:

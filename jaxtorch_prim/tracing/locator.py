@@ -1,10 +1,13 @@
 """Finds the line and the layer that an operator, or an error, comes from."""
 
+import contextlib
+import contextvars
 import functools
 import sys
 import sysconfig
 import traceback
 import types
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -42,6 +45,8 @@ class _Owners(dict[str, int]):
 
 
 _OWNERS = _Owners()
+# The path of the layer that is being run in place of all that a scan has.
+_scanned_layer = contextvars.ContextVar("scanned_layer", default="")
 
 
 class Locator:
@@ -129,6 +134,20 @@ def note_layer(error: Exception, root: nn.Module | None) -> None:
                 return note_location(error, Location((), _described(part, path)))
 
 
+@contextlib.contextmanager
+def for_any_layer(root: nn.Module, layer: nn.Module) -> Iterator[None]:
+    """Shows a path in this layer as `layers.*.mlp`, since a scan runs its code for others too."""
+    path = next((path for path, part in root.named_modules() if part is layer), "")
+    token = _scanned_layer.set(path)
+    try:
+        yield
+    except Exception as error:
+        note_layer(error, root)
+        raise
+    finally:
+        _scanned_layer.reset(token)
+
+
 def _look_around(frame: types.FrameType | None) -> tuple[tuple[Line, ...], types.FrameType | None]:
     """Returns a location's lines, and the frame of the innermost call of a module."""
     lines: tuple[Line, ...] = ()
@@ -161,4 +180,6 @@ def _line(frame: types.FrameType) -> Line:
 
 def _described(module: nn.Module, path: str) -> str:
     kind = type(module).__name__
+    if (layer := _scanned_layer.get()) and path.startswith(f"{layer}."):
+        path = f"{layer.rpartition('.')[0]}.*{path.removeprefix(layer)}".removeprefix(".")
     return kind if path in ("", kind) else f"'{path}' ({kind})"

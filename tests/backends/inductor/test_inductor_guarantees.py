@@ -144,7 +144,7 @@ def test_denormals_and_integer_division_are_exact(risky_call):
     [
         ("index", 10, "index 10 is out of bounds"),
         ("index", -11, "index -11 is out of bounds"),
-        ("token", 2**30, "index out of range"),
+        ("token", 2**30, r"index out of range.*\n.*\n.*guarantees\.py., line \d+, in risky"),
         ("token", -1, "index out of range"),
         ("divisor", 0, "ZeroDivisionError"),
         ("large", 2**20, r"result\['large'\] holds integers that overflow int32"),
