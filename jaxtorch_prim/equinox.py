@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from torch import nn
 
-from jaxtorch_prim.api.layer import Layer, Mode
+from jaxtorch_prim.api.layer import Layer, Mode, refuse_other_keys
 from jaxtorch_prim.api.stacking import Stack
 from jaxtorch_prim.api.wrapper import Placement
 from jaxtorch_prim.checkpoints.loading import Reading
@@ -133,6 +133,7 @@ class TorchModule(eqx.nn.StatefulLayer):
         **kwargs: Any,
     ) -> Any:
         """Returns the result, or `(result, state)` given a state, by name or last."""
+        refuse_other_keys(kwargs, "key")
         if state is None and args and isinstance(args[-1], eqx.nn.State):
             args, state = args[:-1], args[-1]
         if state is None and self._only_in_state:
@@ -155,6 +156,7 @@ class TorchModule(eqx.nn.StatefulLayer):
                 self.parameters | held["frozen"], held["buffers"], key, args, kwargs
             )
         except MissingKeyError as error:
+            error.args = (str(error).replace("rng=", "key="),)
             error.add_note("For an Equinox TorchModule: pass key=, or use inference_mode.")
             raise
         except BufferUpdateError as error:

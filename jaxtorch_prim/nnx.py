@@ -7,7 +7,7 @@ from typing import Any, Self
 import jax
 from torch import nn
 
-from jaxtorch_prim.api.layer import MIXED, Layer
+from jaxtorch_prim.api.layer import MIXED, Layer, refuse_other_keys
 from jaxtorch_prim.api.stacking import Stack
 from jaxtorch_prim.api.wrapper import Placement
 from jaxtorch_prim.checkpoints.loading import Reading
@@ -103,6 +103,7 @@ class TorchModule(nnx.Module):
         self, /, *args: Any, rngs: nnx.Rngs | nnx.RngStream | jax.Array | None = None, **kwargs: Any
     ) -> Any:
         """Runs the module and updates the buffers. `rngs` overrides the layer's, in any mode."""
+        refuse_other_keys(kwargs, "rngs")
         if rngs is None and self.deterministic in (False, MIXED):
             rngs = self.rngs
         key = rngs
@@ -115,6 +116,7 @@ class TorchModule(nnx.Module):
                 _values(self.parameters), _values(self.buffers), key, args, kwargs
             )
         except MissingKeyError as error:
+            error.args = (str(error).replace("rng=", "rngs="),)
             error.add_note(
                 "For an nnx TorchModule: pass rngs= to the call, or to the constructor if it "
                 "draws only in training mode, or call .eval() on the model. An nnx.Rngs needs "
@@ -149,7 +151,10 @@ class TorchModule(nnx.Module):
             has_stream = self.rng_collection in rngs or "default" in rngs
             return rngs[self.rng_collection] if has_stream else None
         if rngs is not None and not isinstance(rngs, nnx.RngStream):
-            raise InvalidTypeError(f"rngs must be an nnx.Rngs or an nnx.RngStream, not {rngs!r}.")
+            raise InvalidTypeError(
+                f"rngs must be an nnx.Rngs or an nnx.RngStream, not {rngs!r}. Make one from a key "
+                "or a seed with nnx.Rngs(...)."
+            )
         return rngs
 
 

@@ -107,8 +107,9 @@ class _RefusingTrace(jax.core.Trace):
         raise CallsJax(
             "The wrapped torch code called JAX, or another wrapped function. It runs on a thread "
             "that XLA is waiting for, so that could deadlock. Move the JAX call outside the "
-            "function, or call the inner torch code directly. make_torch_function works inside "
-            "code that traces, on any backend but 'eager': f.explain says why it does not trace."
+            "function and pass its result as an argument, or call the inner torch code directly. "
+            "make_torch_function works inside code that traces, on any backend but 'eager': "
+            "f.explain says why it does not trace."
         )
 
     stage_value = process_primitive = process_call = refuse

@@ -2,13 +2,15 @@
 
 import dataclasses
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Final, Literal
 
 import jax
+import jax.numpy as jnp
 from torch import nn
 
 from jaxtorch_prim._compat.jax_internals import is_under_vmap
+from jaxtorch_prim.api import hints
 from jaxtorch_prim.api.make_primitive import make_primitive
 from jaxtorch_prim.api.stacking import Stack
 from jaxtorch_prim.api.wrapper import TorchPrimitive, Weights
@@ -42,6 +44,11 @@ class Layer:
     """The static part of a `TorchModule`. It is equal only to itself, and holds no JAX array."""
 
     def __init__(self, source: nn.Module | Stack, options: Mapping[str, Any]) -> None:
+        if isinstance(source, TorchPrimitive):
+            raise InvalidTypeError(
+                f"TorchModule needs an nn.Module instance, not {source!r}. It wraps the module "
+                "itself, and takes the options of make_primitive."
+            )
         if not isinstance(source, (nn.Module, Stack)):
             raise InvalidTypeError(
                 f"TorchModule needs an nn.Module instance, not {source!r}. Pass method= for "
@@ -149,7 +156,13 @@ class Layer:
         if key not in self._modes:
             wrapper = self._wrapper
             code = dataclasses.replace(wrapper._code, mode=self._mode(*key))
-            made = _LayerPrimitive(code, wrapper._options, wrapper._out_shapes, wrapper)
+            made = _LayerPrimitive(
+                code,
+                wrapper._options,
+                wrapper._out_shapes,
+                wrapper,
+                example_args=wrapper._example_args,
+            )
             self._modes.setdefault(key, made)
         return self._modes[key]
 
@@ -176,9 +189,20 @@ class Layer:
         return flags
 
 
+def refuse_other_keys(kwargs: Mapping[str, Any], keyword: str) -> None:
+    """Raises for a random key under another name than the layer's own `keyword`."""
+    for name, value in kwargs.items():
+        is_key = isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jax.dtypes.prng_key)
+        if is_key or name == "rng":
+            raise InvalidTypeError(f"This TorchModule takes its key as {keyword}=, not as {name}=.")
+
+
 class _LayerPrimitive(TorchPrimitive):
     def _warn_if_mode_changed(self) -> None:
         """The layer's own flags choose the mode, so the module's is free to change."""
+
+    def _hints(self, error: Exception, args: Any, kwargs: Any) -> Iterator[str]:
+        return hints.about_arguments(error, self._code, args, kwargs)
 
     def step(
         self, params: Weights, buffers: Weights, rng: Any, args: Any, kwargs: dict[str, Any]

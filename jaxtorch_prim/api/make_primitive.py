@@ -1,8 +1,10 @@
 """The entry point, and the checks on its options."""
 
 import operator
+import os
 import re
-from collections.abc import Callable, Sequence
+import reprlib
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, NoReturn, get_args, overload
 
 from torch import nn
@@ -83,6 +85,7 @@ def make_primitive(  # type: ignore[misc]
         InvalidValueError: An option has an unknown value, or two options conflict.
     """
     _check_choice("vmap_method", vmap_method, get_args(VmapMethod))
+    _refuse_device(backend)
     _check_choice("backend", backend, tuple(BACKENDS))
     if example_args is not None and type(example_args) not in (tuple, list):
         raise InvalidTypeError(
@@ -137,6 +140,15 @@ def _check_choice(option: str, value: Any, choices: tuple[str, ...]) -> None:
         )
 
 
+def _refuse_device(name: Any) -> None:
+    """JAX itself calls a type of device a backend."""
+    if name in ("cpu", "cuda", "gpu", "tpu"):
+        raise InvalidValueError(
+            f"backend says how the code runs, and not where, so it cannot be {name!r}. A call "
+            "runs on the device of its arrays. Put the module there too, with module.to(...)."
+        )
+
+
 def _refuse_mode(*_: Any) -> NoReturn:
     raise UnsupportedCodeError(
         "An ExportedProgram keeps the train/eval mode that it was exported in. Call f itself, or "
@@ -152,8 +164,14 @@ def _resolve(fn: Any, method: Any) -> tuple[Callable[..., Any] | str, nn.Module 
         fn = fn.module()
         vars(fn).update(train=_refuse_mode, eval=_refuse_mode)
     if not callable(fn) or isinstance(fn, TorchPrimitive):
+        found, advice = reprlib.repr(fn), ""
+        if isinstance(fn, TorchPrimitive):
+            found, advice = repr(fn), " That is wrapped already: call it, or wrap its module again."
+        elif isinstance(fn, (Mapping, str, os.PathLike)):
+            found = f"a {type(fn).__name__}"
+            advice = " A checkpoint holds no code: build the module, and load the weights into it."
         raise InvalidTypeError(
-            f"make_primitive needs a torch function or an nn.Module, not {fn!r}."
+            f"make_primitive needs a torch function or an nn.Module, not {found}.{advice}"
         )
     if isinstance(owner := getattr(fn, "__self__", None), nn.Module) and method is None:
         fn, method = owner, fn.__func__

@@ -8,8 +8,8 @@ import os
 import pkgutil
 import sys
 import warnings
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 from jax.extend.core import Primitive
@@ -17,6 +17,7 @@ from jax.sharding import Sharding
 from torch import nn
 
 from jaxtorch_prim._compat.jax_internals import is_transforming
+from jaxtorch_prim.api import hints, tied_names
 from jaxtorch_prim.api.explaining import described, programs_of
 from jaxtorch_prim.backends.registry import BACKENDS
 from jaxtorch_prim.calls.any_size import call_at_any_size
@@ -116,6 +117,14 @@ class TorchPrimitive:
     def __repr__(self) -> str:
         return f"<TorchPrimitive {self._options.name}>"
 
+    if not TYPE_CHECKING:  # A type checker would then accept every name.
+
+        def __getattr__(self, name: str) -> Any:
+            code = vars(self).get("_code")
+            advice = hints.about_attribute(code and code.module, name)
+            message = f"{type(self).__name__!r} object has no attribute {name!r}"
+            raise AttributeError(f"{message}. {advice}" if advice else message)
+
     def __reduce_ex__(self, protocol: Any) -> Any:
         """A decorated function's name leads to its wrapper, so that is pickled by the name."""
         module, name = (getattr(self._code.function, n, "") for n in ("__module__", "__qualname__"))
@@ -153,13 +162,17 @@ class TorchPrimitive:
     def apply(self, params: Weights, /, *args: Any, rng: Any = None, **kwargs: Any) -> Any:
         """Calls the module with `params`. A name that is left out keeps the module's value.
 
+        `params` may be a whole `state_dict`. The code may then read its buffers but not update
+        them, and a tied weight must have one value under all of its names.
+
         Raises:
             InvalidValueError: A name is unknown, or a shape is wrong.
             InvalidTypeError: `params` is not a flat dict of arrays, or a dtype is unusable.
         """
-        self._unread.check(self._module("apply"), {})
+        module = self._module("apply")
         weights.check_mapping(params, PARAMETER, self.__name__)
-        return self._call(params, {}, rng, args, kwargs)[0]
+        self._unread.check(module, {}, params)
+        return self._call(self._each_once(params), {}, rng, args, kwargs)[0]
 
     def apply_stateful(
         self, params: Weights, buffers: Weights, /, *args: Any, rng: Any = None, **kwargs: Any
@@ -169,7 +182,7 @@ class TorchPrimitive:
         weights.check_mapping(params, PARAMETER, self.__name__)
         weights.check_mapping(buffers, BUFFER, self.__name__)
         self._unread.check(module, buffers)
-        result, state, _ = self._call(params, buffers, rng, args, kwargs)
+        result, state, _ = self._call(self._each_once(params), buffers, rng, args, kwargs)
         return result, {name: state[name] for name in buffers}
 
     def params(
@@ -211,9 +224,9 @@ class TorchPrimitive:
         reading = Reading(checkpoint, sharding, strict)
         return read_weights(self._module("buffers"), BUFFER, self._stacks, reading, self._unread)
 
-    def train(self) -> "TorchPrimitive":
-        """Returns the wrapper that runs the same module in training mode."""
-        return self._in_mode(True)
+    def train(self, mode: bool = True) -> "TorchPrimitive":
+        """Returns the wrapper that runs the same module in training mode, if `mode` is true."""
+        return self._in_mode(bool(mode))
 
     def eval(self) -> "TorchPrimitive":
         """Returns the wrapper that runs the same module in evaluation mode."""
@@ -222,10 +235,18 @@ class TorchPrimitive:
     def load(self, params: Weights, buffers: Weights | None = None) -> None:
         """Waits for pending calls, writes these values into the module, and runs its load hooks.
 
-        If a value fails the checks of `apply`, nothing is written.
+        `params` alone may be a whole `state_dict`. If a value fails the checks of `apply`, nothing
+        is written.
         """
-        given = {PARAMETER: params, BUFFER: {} if buffers is None else buffers}
-        write_weights(self._module("load"), self._stacks, given, self.__name__)
+        module = self._module("load")
+        weights.check_mapping(params, PARAMETER, self.__name__)
+        params = self._each_once(params)
+        if buffers is None:
+            own = weights.named_with_stacks(module, BUFFER, self._stacks)
+            buffers = {name: value for name, value in params.items() if name in own}
+            params = {name: value for name, value in params.items() if name not in own}
+        given = {PARAMETER: params, BUFFER: buffers}
+        write_weights(module, self._stacks, given, self.__name__)
         if take_outdated_embeddings():
             # On "xla" they are constants of a jitted caller, which has to be traced again.
             jax.clear_caches()
@@ -294,11 +315,34 @@ class TorchPrimitive:
             self._module(args[0].__name__)
             weights.check_mapping(values, kind, self.__name__)
         given += {}, {}
-        return given[0], given[1], args[1 + len(kinds) :]
+        return self._each_once(given[0]), given[1], args[1 + len(kinds) :]
+
+    @functools.cached_property
+    def _tied_names(self) -> frozenset[str]:
+        module = self._code.module
+        return frozenset(() if module is None else tied_names.other_names(module))
+
+    def _each_once(self, params: Weights) -> Weights:
+        """Drops the further names that a state dict has for a tied weight."""
+        if not self._tied_names or params.keys().isdisjoint(self._tied_names):
+            return params
+        can_raise = not self._options.backend.is_inlined
+        return tied_names.with_each_weight_once(self._module("apply"), params, can_raise=can_raise)
 
     def _call(self, *call: Any) -> Outcome:
         self._warn_if_mode_changed()
-        return Outcome(*self._scanned(*call), None) if self._scanned else self._run(*call)
+        try:
+            return Outcome(*self._scanned(*call), None) if self._scanned else self._run(*call)
+        except Exception as error:
+            # A hint is a guess, and must never take the place of the error.
+            with contextlib.suppress(Exception):
+                for hint in self._hints(error, *call[-2:]):
+                    hints.add(error, hint)
+            raise
+
+    def _hints(self, error: Exception, args: Any, kwargs: Any) -> Iterator[str]:
+        yield from hints.about_wrapper_use(error, self._code, args, kwargs)
+        yield from hints.about_arguments(error, self._code, args, kwargs)
 
     def _run(self, params: Weights, buffers: Weights, rng: Any, args: Any, kwargs: Any) -> Outcome:
         if params and is_transforming() and not isinstance(self._code.function, HookedParameters):

@@ -238,6 +238,12 @@ class _BodyCode:
     def has_example_arguments(self) -> bool:
         return False
 
+    def advice_on_trial(self) -> str:
+        return "This was raised in a branch or body that ran on made-up values, to find its shapes."
+
+    def advice_on_result(self) -> str:
+        return "Pad or mask it to a fixed size."
+
 
 def _writes_to_operand() -> Exception:
     return UnsupportedCodeError(

@@ -156,7 +156,7 @@ class DirectCalls:
         def run(guard: OperatorGuard, tensors: Tensors) -> Tensors:
             nonlocal results
             if entry.outputs is None:  # Each call may return another structure.
-                results = ResultLayout(call.signature.x64)
+                results = ResultLayout(call.signature.x64, code.results.advice)
             if layout.has_key and entry.facts is None:
                 entry.reach = entry.reach or _Reach(self._walk(code))
                 with entry.reach.refusing_draws(guard):
@@ -168,7 +168,7 @@ class DirectCalls:
             outputs = cuda.explaining_memory(outputs)
         tensors = outputs(*place.tensors(call.operands))
         for position, expected in enumerate(entry.outputs or ()):
-            check_output(code.describe_output(position), Spec.of(tensors[position]), expected)
+            check_output(code, position, Spec.of(tensors[position]), expected)
         return results, place.arrays(tensors)
 
     def _walk(self, code: FlatCode) -> Walk:

@@ -37,6 +37,7 @@ class Examples:
         pairs = [(x, spec) for x, spec in zip(found, inputs, strict=True) if x is not None]
         self._is_resized = any(tuple(x.shape) != spec.shape for x, spec in pairs)
         can_resize = all(_can_resize(x.shape, spec.shape) for x, spec in pairs)
+        self.were_given = bool(given)
         self._given = found if given and can_resize else []
 
     def forget_arrays(self) -> None:
@@ -47,6 +48,27 @@ class Examples:
         """Whether there is a real value for every argument."""
         first, given = self._layout.first_argument, [] if self._is_resized else self._given
         return any(all(x is not None for x in found[first:]) for found in self._sets(given))
+
+    def advice(self, name: str) -> str:
+        """Says which arguments a trial runs on first. Empty if those are the call's own."""
+        first = self._layout.first_argument
+        if self._arrays and all(_concrete(x) is not None for x in self._arrays[first:]):
+            return ""
+        if not self.were_given:
+            source = "made-up values, since a JAX transformation has none yet"
+            cure = "give make_primitive example_args=, best of this call's shapes, or out_shapes="
+        elif not self._given or any(x is None for x in self._given[first:]):
+            source = "made-up values, since example_args does not match this call's arrays"
+            cure = "pass each array by position, with as many axes as its example, or out_shapes="
+        elif self._is_resized:
+            source = "example_args, resized to this call's shapes"
+            cure = "give examples of this call's shapes, or out_shapes="
+        else:
+            source, cure = "example_args", "correct those"
+        return (
+            f"This was raised while jaxtorch_prim ran '{name}' once, to find the shapes of its "
+            f"results. That run was on {source}. If the values are the cause, {cure}."
+        )
 
     def __call__(self) -> list[Example]:
         with jax.transfer_guard("allow"):

@@ -11,6 +11,7 @@ import torch
 
 from jaxtorch_prim._compat.jax_internals import forbid_jax
 from jaxtorch_prim._compat.torch_modules import allow_idle_conversions
+from jaxtorch_prim.calls.advice import for_guessed_result
 from jaxtorch_prim.calls.arguments import ArgumentCopies
 from jaxtorch_prim.calls.control_flow import staged_control_flow
 from jaxtorch_prim.calls.examples import Examples
@@ -71,8 +72,13 @@ class FlatCode:
         given = dict(zip(self._names, signature.inputs, strict=False))
         for kind, names in (PARAMETER, layout.parameter_names), (BUFFER, layout.buffer_names):
             if code.module is not None:
-                weights.check_against(code.module, kind, {n: given[n] for n in names}, options.name)
-        self.results = ResultLayout(signature.x64)
+                values = {name: given[name] for name in names}
+                # `f.apply` takes a whole state dict. The code may only read those buffers.
+                is_mixed = not layout.buffer_names
+                weights.check_against(code.module, kind, values, options.name, or_buffers=is_mixed)
+        has_examples = examples is not None and examples.were_given
+        advice = functools.partial(for_guessed_result, options.name, signature, has_examples)
+        self.results = ResultLayout(signature.x64, advice)
         # The buffers that the code sets afresh in each call, and that so hold no state.
         self.scratch_buffers: frozenset[str] = frozenset()
         self.side_effects = SideEffects(snapshot, gives_weights=bool(given))
@@ -109,6 +115,12 @@ class FlatCode:
 
     def has_example_arguments(self) -> bool:
         return self._examples is not None and self._examples.has_arguments()
+
+    def advice_on_trial(self) -> str:
+        return self._examples.advice(self._options.name) if self._examples else ""
+
+    def advice_on_result(self) -> str:
+        return self.results.advice()
 
     def captured_tensors(self) -> Tensors:
         return self.snapshot.captured_tensors()

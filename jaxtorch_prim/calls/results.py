@@ -1,6 +1,6 @@
 """Flattens what the torch code returns, and holds it to the structure that JAX was promised."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -46,8 +46,9 @@ _KEPT = frozenset({torch.float32, torch.float16, torch.bfloat16, torch.bool})
 class ResultLayout:
     """The structure of a call's result, from `out_shapes` or else from the first run."""
 
-    def __init__(self, x64: bool) -> None:
-        self._x64 = x64
+    def __init__(self, x64: bool, advice: Callable[[], str]) -> None:
+        """`advice` says what to do about a result that differs from the first."""
+        self._x64, self.advice = x64, advice
         self.skeleton: Skeleton = None
         self._attributes: dict[Path, StaticValue] = {}
         self.paths: list[Path] | None = None
@@ -61,6 +62,7 @@ class ResultLayout:
                 "jax.ShapeDtypeStruct for each result, or () for no result."
             )
         self._learn(skeleton, structs)
+        self.advice = lambda: "Correct out_shapes=, or pad or mask the result to what that says."
         return [
             Spec(tuple(s.shape), shared_dtype_name(jax.dtypes.canonicalize_dtype(s.dtype), show(p)))
             for p, s in structs.items()
@@ -102,7 +104,7 @@ class ResultLayout:
             path = next(path for path in (*self.paths, *tensors) if path in differing)
             raise UnsupportedCodeError(
                 f"{show(path)} is {'unexpected' if path in tensors else 'missing'}. JAX needs "
-                f"{VARYING_RESULT}: return the same one from every branch, or correct out_shapes."
+                f"{VARYING_RESULT}. {self.advice()}"
             )
         if attributes or self._attributes:
             self._check_same(attributes)

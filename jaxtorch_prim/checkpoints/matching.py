@@ -52,6 +52,8 @@ def find_weights(
     }
     no_value = [name for name in missing if name in places and _has_no_value(places[name])]
     is_unexpected = not match.tolerated.issuperset(match.unexpected)
+    if missing and not found:
+        _refuse_nested(contents, places)
     if faults["Of another shape or type"] or (strict and (missing or is_unexpected)):
         advice = _REBUILD + _NOT_STRICT * bool(strict and (missing or is_unexpected))
         raise InvalidValueError(_report(contents, "does not fit the module", faults, advice))
@@ -67,6 +69,17 @@ def find_weights(
         advice = "What is missing keeps the module's value, and the rest is skipped."
         warn(_report(contents, "differs from the module", faults, advice))
     return found
+
+
+def _refuse_nested(contents: Contents, names: Collection[str]) -> None:
+    """A training script often saves the state dict as one entry, beside its optimiser's."""
+    for key, inner in contents.objects.items():
+        if isinstance(inner, Mapping) and any(name in inner for name in names):
+            raise InvalidValueError(
+                f"{contents.path} is no state dict itself, but holds one under {key!r}. Load that "
+                f"in torch, with module.load_state_dict(torch.load(path)[{key!r}]), or save it "
+                "alone."
+            )
 
 
 def _unstack(tensors: dict[str, Source], stacks: Stacks) -> None:

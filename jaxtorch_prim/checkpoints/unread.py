@@ -1,6 +1,6 @@
 """Warns if a call has a checkpoint's parameters, and the module's buffers in place of its own."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 
 import torch
 from torch import nn
@@ -33,10 +33,12 @@ class UnreadBuffers:
                         self._example = name, values
                         return
 
-    def check(self, module: nn.Module, given: Mapping[str, object]) -> None:
-        """`given` has the buffers that a call passes."""
+    def check(
+        self, module: nn.Module, given: Mapping[str, object], params: Container[str] = ()
+    ) -> None:
+        """`given` has the buffers that a call passes. `params` may hold some too."""
         example, self._example = self._example, None
-        if example is None or (given and self._were_read):
+        if example is None or ((given or example[0] in params) and self._were_read):
             return
         name, values = example
         own = weights.named(module, weights.BUFFER).get(name)

@@ -24,6 +24,11 @@ SHARED_DTYPES = frozenset(
 def shared_dtype_name(dtype: object, where: str) -> str:
     """The name of a JAX, NumPy or torch dtype, or an error if the other side lacks it."""
     name = str(dtype).removeprefix("torch.")
+    if name.startswith("key<"):
+        raise InvalidTypeError(
+            f"{where} is a JAX random key, which torch has no dtype for. To seed the torch code's "
+            "random numbers, pass one key as rng=. For its bits, use jax.random.key_data."
+        )
     if name not in SHARED_DTYPES:
         raise InvalidTypeError(
             f"{where} has dtype {name}, which JAX and torch cannot exchange. "

@@ -115,7 +115,8 @@ def key_words(rng: Any, name: str) -> Any:
         if not is_typed and rng.dtype == np.uint32 and rng.shape in ((2,), (4,)):
             return rng
     found = f"an array of shape {np.shape(rng)}" if is_array(rng) else repr(rng)
+    advice = " For a batch of keys, use jax.vmap." if is_array(rng) and np.ndim(rng) else ""
     raise InvalidTypeError(
-        f"'{name}': rng must be a single JAX key, such as jax.random.key(0), and is {found}. For "
-        "a batch of keys, use jax.vmap."
+        f"'{name}': rng must be a single JAX key, such as jax.random.key(0), and is {found}."
+        + advice
     )

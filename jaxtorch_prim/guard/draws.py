@@ -16,8 +16,8 @@ _MARKER_SEED = 0x6A61_7874_6F72_6368
 def missing_key(op: OpOverload) -> MissingKeyError:
     return MissingKeyError(
         f"The torch code draws random numbers ({op}), so it needs a key. Pass "
-        "rng=jax.random.key(...), or use f.eval() to turn dropout off. If it draws only to "
-        "fill a cache, as a sampler with no seed does, call it once in torch first."
+        "rng=jax.random.key(...). If it draws only to fill a cache, as a sampler with no seed "
+        "does, call it once in torch first."
     )
 
 

@@ -94,6 +94,10 @@ def taken_apart(model: Any) -> tuple[NnxModel | EquinoxModel, list[Leaf], bool]:
     pair = model if type(model) is tuple and len(model) == 2 else (model, None)
     if eqx and isinstance(pair[0], eqx.Module) and callable(pair[0]):
         return _equinox_parts(eqx, *pair)
+    if isinstance(model, type):
+        raise InvalidTypeError(
+            f"make_torch_module needs an instance of {model.__name__}, not the class."
+        )
     raise InvalidTypeError(
         "make_torch_module needs an nnx.Module or an eqx.Module that can be called, or the pair "
         f"that eqx.nn.make_with_state returns, and got {type(model).__name__}. For a function, use "

@@ -1,6 +1,7 @@
 """Turns a JAX function into a torch function."""
 
 import functools
+import re
 import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -154,7 +155,15 @@ def _trace(
     def structured(constants: Arrays, arrays: Arrays) -> Any:
         leaves = replaced(statics, constant_positions + tensor_positions, [*constants, *arrays])
         args, kwargs = structure.unflatten(leaves)
-        result = jax_fn(*args, **kwargs)
+        try:
+            result = jax_fn(*args, **kwargs)
+        except TypeError as error:
+            if re.search(r"Tensor.*Tracer|Tracer.*Tensor", str(error)):
+                error.add_note(
+                    "make_torch_function runs a JAX function, on JAX's arrays, which torch's "
+                    "functions do not take. To call torch code from JAX, use make_primitive."
+                )
+            raise
         _refuse_updates(structure.unflatten(leaves), (args, kwargs))
         return result
 

@@ -75,7 +75,7 @@ def writes_to(slot: Slot, is_parallel: bool) -> Exception:
         )
     return BufferUpdateError(
         f"The torch code updates the buffer '{slot.name}'. Call f.apply_stateful(params, buffers, "
-        "...) with that buffer, which returns its new value, or use f.eval()."
+        "...) with that buffer, which returns its new value."
     )
 
 

@@ -1,7 +1,7 @@
 """A module's parameters and buffers, by torch's names."""
 
 import difflib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -109,13 +109,22 @@ def check_mapping(values: Any, kind: str, function: str) -> None:
         return
     if not isinstance(values, Mapping):
         source = "f.params()" if kind == PARAMETER else "f.buffers()"
+        found = f"a {type(values).__name__}."
+        if is_array(values):
+            without = "f(x)" if kind == PARAMETER else "f.apply(params, x)"
+            found = f"an array. To use the module's own {kind}s, call {without}."
         raise InvalidTypeError(
             f"'{function}' takes its {kind}s as a dict from names to arrays, like {source}, and "
-            f"got a {type(values).__name__}."
+            f"got {found}"
         )
     # One value stands for each type, since this runs on every call.
     samples = dict(zip(map(type, values.values()), values.items(), strict=True))
     for name, value in samples.values():
+        if isinstance(value, Mapping):
+            raise InvalidTypeError(
+                f"'{function}': the {kind} {name!r} is a {type(value).__name__}, not an array. "
+                "The dict is flat, with torch's dotted names. Pass the inner dict, or flatten it."
+            )
         if not is_array(value):
             raise InvalidTypeError(
                 f"'{function}': the {kind} {name!r} is a {type(value).__name__}, not an array. "
@@ -129,23 +138,23 @@ def check_against(
     values: Mapping[str, Any],
     function: str,
     stacks: Stacks | None = None,
+    *,
+    or_buffers: bool = False,
 ) -> None:
     """`values` are anything with a shape and a dtype. `stacks` has the rows of stacked names."""
     own = named_with_stacks(module, kind, stacks or {})
+    if or_buffers and not values.keys() <= own.keys():
+        own |= named(module, BUFFER)
     for name, value in values.items():
         if name not in own:
-            close = difflib.get_close_matches(str(name), own, n=1)
-            raise InvalidValueError(
-                f"'{function}' has no {kind} named {name!r}."
-                + (f" Did you mean {close[0]!r}?" if close else "")
-                + " The names are those of f.params() and f.buffers(). A tied weight has only one, "
-                "and a tensor subclass has none."
-            )
+            advice = _advice_on_name(module, kind, name, own)
+            raise InvalidValueError(f"'{function}' has no {kind} named {name!r}. {advice}")
         tensor = own[name]
         if tuple(value.shape) != tuple(tensor.shape):
             raise InvalidValueError(
                 f"'{function}': the {kind} {name!r} has shape {tuple(value.shape)}, but the "
-                f"module's has shape {tuple(tensor.shape)}. To map over weights, use jax.vmap."
+                f"module's has shape {tuple(tensor.shape)}."
+                + _advice_on_shape(tuple(value.shape), tuple(tensor.shape))
             )
         is_inexact = tensor.is_floating_point() or tensor.is_complex()
         is_complex = "complex" in str(value.dtype)
@@ -157,3 +166,27 @@ def check_against(
                 f"'{function}': the {kind} {name!r} has dtype {value.dtype}, but the module's has "
                 f"{tensor.dtype}. Convert it with .astype()."
             )
+
+
+def _advice_on_name(module: nn.Module, kind: str, name: str, own: Iterable[str]) -> str:
+    if (place := places(module).get(name)) is not None:
+        slot = next(slot for slot in slots(module) if slot.tensor is place.tensor)
+        if is_wrapper(slot.tensor):
+            return "It is a tensor subclass, which stays in the module. Leave it out."
+        if slot.kind != kind:
+            return (
+                f"It is a {slot.kind}. f.apply_stateful takes the parameters and then the buffers, "
+                "as f.params() and f.buffers() give them."
+            )
+        return f"It is tied to {slot.name!r}. Pass it under that name alone."
+    close = difflib.get_close_matches(str(name), own, n=1)
+    guess = f"Did you mean {close[0]!r}? " if close else ""
+    return f"{guess}The names are those of f.params() and f.buffers()."
+
+
+def _advice_on_shape(found: tuple[int, ...], own: tuple[int, ...]) -> str:
+    if len(found) > len(own) and found[len(found) - len(own) :] == own:
+        return " To map over weights, use jax.vmap."
+    if len(found) > 1 and sorted(found) == sorted(own):
+        return " Transpose it: torch orders a weight's axes as (out, in, ...)."
+    return " Wrap a module that is built with those sizes."

@@ -71,14 +71,18 @@ class UserCode(Protocol):
 
     def has_example_arguments(self) -> bool: ...
 
+    def advice_on_trial(self) -> str:
+        """Says what a trial runs on, and how to change that. Empty for the call's own values."""
 
-def check_output(what: str, found: Spec, expected: Spec) -> None:
+    def advice_on_result(self) -> str:
+        """Says what to do about a result of another shape than was expected."""
+
+
+def check_output(code: UserCode, position: int, found: Spec, expected: Spec) -> None:
     if found != expected:
         raise UnsupportedCodeError(
-            f"{what} is {found}, but {expected} was expected, from out_shapes= or from a trial "
-            f"run. JAX needs {VARYING_RESULT}: pad or mask it to a fixed size. If it has one, give "
-            "example_args=, for positional arguments of this call's shapes, or its true shape as "
-            "out_shapes=."
+            f"{code.describe_output(position)} is {found}, but {expected} was expected. JAX needs "
+            f"{VARYING_RESULT}. {code.advice_on_result()}"
         )
 
 
@@ -183,7 +187,8 @@ class Call(DerivedByAutograd):
             return trace
         try:
             # Also where a graph is needed, so that an error of the code's own comes out as itself.
-            tried = try_out(self, self.inputs, device_type, trace, self.label, self.examples())
+            note = self.code.advice_on_trial()
+            tried = try_out(self, self.inputs, device_type, trace, note, self.examples())
         except Exception:
             if self._outputs_known:
                 return trace
@@ -270,7 +275,7 @@ class Call(DerivedByAutograd):
         return results
 
     def _check_output(self, position: int, found: Spec) -> None:
-        check_output(self.describe_output(position), found, self.outputs[position])
+        check_output(self.code, position, found, self.outputs[position])
 
     def check_differentiable(self) -> None:
         if self.origin.options.has_side_effect:
@@ -312,7 +317,8 @@ class Call(DerivedByAutograd):
                 for i, name in enumerate(layout.buffer_names, -len(layout.buffer_names))
                 if self.outputs[i].is_inexact
             ]
-            found = without_derivative(self, self._joint_trace(wrt), buffers)
+            joint, note = self._joint_trace(wrt), self.code.advice_on_trial()
+            found = without_derivative(self, joint, buffers, note)
             self._constant_buffers[wrt], constant = found, {buffer.output for buffer in found}
             self._with_tangents[wrt] = tuple(i for i in inexact if i not in constant)
         return self._with_tangents[wrt]

@@ -24,8 +24,13 @@ class Buffer(NamedTuple):
     output: int
 
 
-def without_derivative(call: Program, joint: JointTrace, buffers: Sequence[Buffer]) -> list[Buffer]:
-    """Returns the buffers whose new values autograd does not connect to the joint trace's `wrt`."""
+def without_derivative(
+    call: Program, joint: JointTrace, buffers: Sequence[Buffer], note: str
+) -> list[Buffer]:
+    """Returns the buffers whose new values autograd does not connect to the joint trace's `wrt`.
+
+    `note` is for `try_out`.
+    """
     if joint.forward.graph and not joint.forward.may_fall_back:
         return [buffer for buffer in buffers if not joint.is_connected[buffer.output]]
     unconnected: list[Buffer] = []
@@ -35,7 +40,7 @@ def without_derivative(call: Program, joint: JointTrace, buffers: Sequence[Buffe
         unconnected[:] = [buffer for buffer in buffers if not results[buffer.output].requires_grad]
         return []
 
-    try_out(run, call.inputs, call.origin.device_type, joint.forward, call.label, call.examples())
+    try_out(run, call.inputs, call.origin.device_type, joint.forward, note, call.examples())
     # Another branch may connect them. So each keeps its derivative, unless it cannot take one.
     kinds = collections.defaultdict(list)
     for buffer in unconnected:
@@ -75,7 +80,7 @@ def _takes_gradients(call: Program, buffers: Sequence[Buffer]) -> bool:
     outputs = tuple(i for i, spec in enumerate(call.outputs) if spec.is_inexact)
     vjp = call.derive(Vjp, tuple(buffer.input for buffer in buffers), outputs)
     try:
-        try_out(vjp, vjp.inputs, call.origin.device_type, call.trace(), call.label, call.examples())
+        try_out(vjp, vjp.inputs, call.origin.device_type, call.trace(), "", call.examples())
     except Exception:  # As where it goes to NumPy, or weighs a loss.
         return False
     return True

@@ -32,9 +32,9 @@ from jaxtorch_prim.pytrees.skeleton import (
     StaticPart,
     StaticValue,
     show,
-    static_nodes,
     unflatten,
 )
+from jaxtorch_prim.pytrees.statics import Statics
 from jaxtorch_prim.pytrees.wrapped_tensors import is_wrapper
 
 MAX_DEPTH = 100
@@ -54,18 +54,6 @@ class _Memory(NamedTuple):
     leaf_paths: frozenset[Path]
     # What a blank object stands for, if its class refused those things.
     packed: Packed | None
-
-
-class _Statics(NamedTuple):
-    """What JAX keeps of an object beside its leaves."""
-
-    skeleton: Skeleton
-    leaf_paths: frozenset[Path]
-
-    def __repr__(self) -> str:
-        """JAX prints this where two objects differ, as a loop's carry may."""
-        nodes = static_nodes(self.skeleton, ("",))
-        return f"<{', '.join(f'{show(path)[1:]}={value!r}' for path, value in nodes)}>"
 
 
 _memories: dict[int, _Memory] = {}
@@ -287,7 +275,7 @@ def _register_container(kind: type, build: Any) -> None:
 def _register_object(kind: type) -> None:
     """To JAX it is one node, whose children are all the leaves inside it."""
 
-    def flatten_with_keys(tree: Any) -> tuple[list[tuple[Any, Any]], _Statics]:
+    def flatten_with_keys(tree: Any) -> tuple[list[tuple[Any, Any]], Statics]:
         leaves: dict[Path, Any] = {}
         memory = _memories.get(id(tree))
         parts = memory.packed.parts if memory and memory.packed else containers.split(tree)
@@ -299,9 +287,9 @@ def _register_object(kind: type) -> None:
         skeleton = flattener.open(tree, parts, ("",), _FOR_JAX.is_leaf)
         keys = (jax.tree_util.GetAttrKey(show(path).removeprefix(".")) for path in leaves)
         paths = frozenset(path[1:] for path in leaves)
-        return list(zip(keys, leaves.values(), strict=True)), _Statics(skeleton, paths)
+        return list(zip(keys, leaves.values(), strict=True)), Statics(skeleton, paths)
 
-    def rebuild(static: _Statics, items: Iterable[Any]) -> Any:
+    def rebuild(static: Statics, items: Iterable[Any]) -> Any:
         (skeleton, paths), items = static, list(items)
         made, packed = unflatten(skeleton, iter(items)), None
         if not all(isinstance(item, (jax.Array, torch.Tensor)) for item in items):

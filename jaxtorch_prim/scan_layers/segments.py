@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from jaxtorch_prim.errors import UnsupportedCodeError
-from jaxtorch_prim.pytrees.skeleton import Path, Skeleton, static_nodes
+from jaxtorch_prim.pytrees.skeleton import Branch, Path, Skeleton, StaticValue, static_nodes
 from jaxtorch_prim.scan_layers.layer_lists import Difference, are_too_varied
 from jaxtorch_prim.scan_layers.one_layer import argument_name
 
@@ -94,10 +94,10 @@ def check_variety(
     names = dict.fromkeys(name for found in traits for name in found)
     trait = max(names, key=lambda name: len({found.get(name) for found in traits}))
     if isinstance(trait, Difference):
-        raise UnsupportedCodeError(
-            f"{trait.message}, and that code reads it. If it does so only for a cache, pass "
-            "use_cache=False. Otherwise make it equal, or keep it in a buffer."
-        )
+        advice = "Make it equal, keep it in a buffer, or leave scan_layers out."
+        if any(_has_cache(form.skeleton) for form in forms):
+            advice += " If it is read only for the cache that the layers get, pass use_cache=False."
+        raise UnsupportedCodeError(f"{trait.message}, and that code reads it. {advice}")
     values = [found.get(trait) for found in traits]
     others = [i for i, value in enumerate(values) if value != values[0]]
     odd = next((i for i in others if not getattr(values[i], "is_result", False)), others[0])
@@ -108,6 +108,16 @@ def check_variety(
         f"{argument_name(trait)} of layer {positions[odd]} is neither what layer {positions[0]} "
         "got nor what the layer before it returned",
     )
+
+
+def _has_cache(arguments: Skeleton) -> bool:
+    """Whether an object in them is of a class such as `DynamicCache`, be it still empty or not."""
+    if isinstance(arguments, StaticValue):
+        return "Cache" in type(arguments.value).__name__
+    if not isinstance(arguments, Branch):
+        return False
+    is_cache = "Cache" in getattr(arguments.kind, "__name__", "")
+    return is_cache or any(map(_has_cache, arguments.children))
 
 
 def _traits(label: Label, form: Form, read: Sequence[Difference]) -> Mapping[Any, Any]:

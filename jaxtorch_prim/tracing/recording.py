@@ -159,9 +159,11 @@ def changed_paths(guard: OperatorGuard) -> tuple[str, ...]:
 def _failed(error: Exception, facts: Facts) -> Trace:
     if isinstance(error, TracingError):
         return Trace(None, str(error), facts=facts)
+    failed_at = None
     if isinstance(error, DATA_DEPENDENT_ERRORS):
         obstacle = f"its control flow or a shape depends on values ({error})"
     else:
+        failed_at = sites.origin_of(error)
         summary = str(error).strip().partition("\n")[0]
         obstacle = f"it needs real data ({type(error).__name__}: {summary})"
         facts |= Facts(leaves_torch=True)
@@ -170,7 +172,7 @@ def _failed(error: Exception, facts: Facts) -> Trace:
     place = f", at {own[-1].filename}:{own[-1].lineno}" if own else ""
     # A trace is kept, and frames would keep the program and the whole recording.
     error.__traceback__ = error.__context__ = error.__cause__ = None
-    return Trace(None, obstacle + place, error, facts=facts)
+    return Trace(None, obstacle + place, error, failed_at, facts=facts)
 
 
 @contextlib.contextmanager

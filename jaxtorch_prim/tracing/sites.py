@@ -35,6 +35,22 @@ def place() -> str:
     return next((f"{f.f_code.co_filename}:{f.f_lineno}" for f in own or frames), "the call itself")
 
 
+def origin_of(error: BaseException) -> Hashable:
+    """Returns a value that is equal for errors from one step of the code, on any kind of tensor."""
+    steps, entry = [], error.__traceback__
+    is_in_operator = False
+    while entry is not None:
+        code = entry.tb_frame.f_code
+        is_in_operator |= code.co_name == "__torch_dispatch__"
+        if code is start.__code__:
+            steps.clear()
+        # Inside an operator, torch's own real and fake kernels go different ways.
+        elif not code.co_filename.startswith(LIBRARIES if is_in_operator else _PACKAGE):
+            steps.append((code.co_filename, code.co_firstlineno, entry.tb_lasti))
+        entry = entry.tb_next
+    return tuple(steps)
+
+
 def is_broadcasting() -> bool:
     """Whether the innermost function is one of torch's that only see if shapes broadcast."""
     code = next((frame.f_code for frame in _frames()), None)

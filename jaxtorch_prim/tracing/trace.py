@@ -37,6 +37,8 @@ class Trace:
     obstacle: str = ""
     # What the code raised on fake tensors, without its traceback.
     cause: BaseException | None = None
+    # Where it raised that, as `sites.origin_of` gives it. None if it had asked for a value.
+    failed_at: Hashable = None
     # From the graph or from a trial run. None if there was neither.
     outputs: tuple[Spec, ...] | None = None
     facts: Facts = NO_FACTS

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import re
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -20,6 +21,8 @@ from jaxtorch_prim.tracing.value_reads import READS
 
 # Real values for the first inputs. None stands for one that has to be made up.
 Example = Sequence[torch.Tensor | None]
+
+_WRONG_CALLS = TypeError, AttributeError, NameError, ImportError
 
 
 class Trial(OperatorGuard):
@@ -86,10 +89,13 @@ def try_out(
     inputs: Sequence[Spec],
     device_type: str,
     failed: Trace,
-    name: str,
+    note: str,
     examples: Sequence[Example],
 ) -> Tried:
-    """Runs code that does not trace, and adds its shapes to the failed trace."""
+    """Runs code that does not trace, and adds its shapes to the failed trace.
+
+    An error gets the `note`, which says what the code ran on, if those values may be its cause.
+    """
     errors = []
     for values in candidates(examples):
         try:
@@ -100,12 +106,16 @@ def try_out(
             raise
         except Exception as error:
             errors.append(error)
-    errors[0].add_note(
-        f"This was raised while jaxtorch_prim ran '{name}' once, to find the shapes of its "
-        "results. Under a JAX transformation, that run is on made-up values. If the values are the "
-        "cause, give make_primitive example_args=, best of this call's shapes, or out_shapes=."
-    )
+    if note and _may_come_from_values(errors[0], failed):
+        errors[0].add_note(note)
     raise errors[0]
+
+
+def _may_come_from_values(error: Exception, failed: Trace) -> bool:
+    if isinstance(error, _WRONG_CALLS) or re.search(r"dtype|scalar type", str(error)):
+        return False
+    # The recording had no values at all, and may have failed at the very same step.
+    return sites.origin_of(error) != failed.failed_at
 
 
 def raises_if_flipped(
