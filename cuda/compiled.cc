@@ -46,6 +46,8 @@ struct Compiled::Library {
 
   Symbol Find(const std::string& name) const {
     void* address = dlsym(handle.get(), name.c_str());
+    // On macOS, Inductor does not link the library to libtorch, which the process has loaded.
+    if (!address) address = dlsym(RTLD_DEFAULT, name.c_str());
     if (!address) throw std::runtime_error("this torch has no " + name);
     return {address};
   }

@@ -1,8 +1,6 @@
 #include "imports.h"
 
 #include <dlfcn.h>
-#include <elf.h>
-#include <link.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -12,7 +10,17 @@
 #include <utility>
 #include <vector>
 
+#if defined(__linux__)
+#include <elf.h>
+#include <link.h>
+#endif
+
 namespace jaxtorch {
+
+static uintptr_t PageOf(uintptr_t address) { return address - address % sysconf(_SC_PAGESIZE); }
+
+#if defined(__linux__)
+
 namespace {
 
 // The places that the dynamic linker fills with the address of this symbol.
@@ -38,8 +46,6 @@ std::vector<void**> Slots(const link_map& library, const char* name) {
   }
   return slots;
 }
-
-uintptr_t PageOf(uintptr_t address) { return address - address % sysconf(_SC_PAGESIZE); }
 
 // Whether it lies in the pages that the dynamic linker protects once it has filled them.
 bool IsReadOnly(void** slot) {
@@ -77,6 +83,13 @@ Import::Import(const char* library, const char* name) {
   slot_ = slots[0];
   is_read_only_ = IsReadOnly(slot_);
 }
+
+#else
+
+// Only ELF's tables are read, so no slot is found in a library of macOS.
+Import::Import(const char*, const char*) {}
+
+#endif
 
 bool Import::Redirect(void* function) const {
   void* page = reinterpret_cast<void*>(PageOf(reinterpret_cast<uintptr_t>(slot_)));

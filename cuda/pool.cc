@@ -15,6 +15,7 @@
 #include <vector>
 
 #include "imports.h"
+#include "system.h"
 
 namespace jaxtorch {
 namespace {
@@ -170,7 +171,7 @@ Pool* NewPool() {
   const int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
   void* range = mmap(nullptr, size + kHugePage, PROT_NONE, flags, -1, 0);
   if (range == MAP_FAILED) return nullptr;
-  madvise(range, size + kHugePage, MADV_HUGEPAGE);
+  PreferHugePages(range, size + kHugePage);
   return new Pool(RoundUp(reinterpret_cast<uintptr_t>(range), kHugePage), size);
 }
 

@@ -10,7 +10,7 @@
 namespace jaxtorch {
 
 // Puts the pool in front of a library's `void* allocate(size_t)` and `void release(void*)`.
-// Returns whether it could. If not, torch allocates as it always does.
+// Returns whether it could. If not, as on macOS, torch allocates as it always does.
 bool UsePool(const char* library, const char* allocate, const char* release);
 
 // While one lives, this thread's large tensors come from the pool. They may outlive it, and any

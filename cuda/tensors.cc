@@ -1,10 +1,10 @@
 #include "tensors.h"
 
-#include <sys/mman.h>
-
 #include <cstring>
 #include <utility>
 #include <vector>
+
+#include "system.h"
 
 namespace jaxtorch {
 namespace {
@@ -157,7 +157,7 @@ void AdviseHugePages(const XLA_FFI_Buffer& buffer) {
   // The advice changes no contents, and skips addresses that are not mapped.
   const uintptr_t first = start & ~(kHugePage - 1);
   const uintptr_t last = (start + size + kHugePage - 1) & ~(kHugePage - 1);
-  madvise(reinterpret_cast<void*>(first), last - first, MADV_HUGEPAGE);
+  PreferHugePages(reinterpret_cast<void*>(first), last - first);
 }
 
 }  // namespace jaxtorch

@@ -4,17 +4,22 @@
 
 #include <condition_variable>
 #include <mutex>
-#include <system_error>
-#include <thread>
 #include <vector>
+
+#include "system.h"
 
 namespace jaxtorch {
 namespace {
 
 class Worker {
  public:
-  Worker() {
-    std::thread([this] { Serve(); }).detach();
+  // Null if the process may have no more threads.
+  static Worker* Start() {
+    auto* worker = new Worker;
+    const auto serve = [](void* self) -> void* { static_cast<Worker*>(self)->Serve(); };
+    if (StartThread(serve, worker)) return worker;
+    delete worker;
+    return nullptr;
   }
 
   void Run(const std::function<void()>& work) {
@@ -28,7 +33,7 @@ class Worker {
 
  private:
   [[noreturn]] void Serve() {
-    pthread_setname_np(pthread_self(), "jaxtorch_prim");
+    NameThisThread("jaxtorch_prim");
     while (true) {
       std::unique_lock lock(mutex_);
       started_.wait(lock, [this] { return work_; });
@@ -55,7 +60,7 @@ Pool* pool = new Pool;
 
 Worker* TakeWorker() {
   std::lock_guard lock(pool->mutex);
-  if (pool->idle.empty()) return new Worker;
+  if (pool->idle.empty()) return Worker::Start();
   Worker* worker = pool->idle.back();
   pool->idle.pop_back();
   return worker;
@@ -64,12 +69,8 @@ Worker* TakeWorker() {
 }  // namespace
 
 void RunOnWorker(const std::function<void()>& work) {
-  Worker* worker;
-  try {
-    worker = TakeWorker();
-  } catch (const std::system_error&) {  // The process may have no more threads.
-    return work();
-  }
+  Worker* worker = TakeWorker();
+  if (!worker) return work();
   worker->Run(work);
   std::lock_guard lock(pool->mutex);
   pool->idle.push_back(worker);

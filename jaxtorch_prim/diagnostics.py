@@ -31,6 +31,7 @@ _SETTINGS = (
     "XLA_CLIENT_MEM_FRACTION",
     "PJRT_GPU_ENABLE_ASYNC_DISPATCH",
 )
+_MEMORY_MAP = Path("/proc/self/maps")
 _CUDA_LIBRARY = re.compile(
     r"/\S*/(lib(?:cudart|cublas|cudnn|cufft|cusolver|cusparse|cupti|nccl|nvrtc|nvJitLink)\w*"
     r"\.so\.\d+)\S*"
@@ -78,7 +79,7 @@ def _canonical(name: str) -> str:
 
 def _versions() -> Iterator[str]:
     yield f"jaxtorch_prim {jaxtorch_prim.__version__} ({Path(jaxtorch_prim.__file__).parent})"
-    yield f"python {platform.python_version()} on {platform.machine()}"
+    yield f"python {platform.python_version()} on {platform.system()} {platform.machine()}"
     yield f"jax {jax.__version__}"
     yield f"torch {torch.__version__} (CUDA {torch.version.cuda or 'not built in'})"
     for name, version in sorted(_installed().items()):
@@ -105,7 +106,9 @@ def _clashes() -> Iterator[str]:
     users = [name for name in installed if re.fullmatch(r"torch|jax-cuda\d+-plugin", name)]
     requirements = {name: importlib.metadata.requires(name) or [] for name in users}
     yield from package_clashes(installed, requirements)
-    yield from loaded_clashes(Path("/proc/self/maps").read_text(errors="replace"))
+    # macOS has no such file, and no CUDA.
+    if _MEMORY_MAP.exists():
+        yield from loaded_clashes(_MEMORY_MAP.read_text(errors="replace"))
 
 
 def package_clashes(

@@ -49,6 +49,13 @@ def test_wrong_values_fail_the_self_check(monkeypatch):
         diagnostics.CHECKS["a result that is not contiguous"]()
 
 
+def test_a_system_with_no_memory_map_has_no_clashes(monkeypatch, tmp_path, capsys):
+    monkeypatch.setattr(diagnostics, "_MEMORY_MAP", tmp_path / "absent")
+    monkeypatch.setattr(diagnostics, "CHECKS", {})
+    diagnostics.report()
+    assert "FileNotFoundError" not in capsys.readouterr().out
+
+
 def test_two_builds_of_cudnn_clash_but_two_of_cublas_do_not():
     installed = {
         "nvidia-cudnn-cu12": "9.10.2.21",

@@ -33,6 +33,8 @@ _poison_memory = getattr(torch._C, "_set_storage_data_ptr_access_error_msg", Non
 # The library, and the linker's names for its `c10::alloc_cpu(size_t)` and `c10::free_cpu(void*)`.
 # A name spells out the arguments, so a function that changes them is not found.
 HOST_ALLOCATOR = "libc10.so", "_ZN3c109alloc_cpuEm", "_ZN3c108free_cpuEPv"
+# Torch's extension module. It links the rest of torch, whose files' names differ between systems.
+TORCH_EXTENSION = required("torch._C:__file__")
 
 
 def storage_id(tensor: torch.Tensor) -> int:

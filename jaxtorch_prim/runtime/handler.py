@@ -11,7 +11,12 @@ import torch
 
 from jaxtorch_prim import _native as native
 from jaxtorch_prim._compat.torch_modes import AMBIENT_PROBES, clean_thread_state, no_dispatch_modes
-from jaxtorch_prim._compat.torch_tensors import HOST_ALLOCATOR, can_revoke_storage, revoke_if_shared
+from jaxtorch_prim._compat.torch_tensors import (
+    HOST_ALLOCATOR,
+    TORCH_EXTENSION,
+    can_revoke_storage,
+    revoke_if_shared,
+)
 
 TARGET_NAME = "jaxtorch_prim_call"
 _THREAD_CONTROLS = ("torch_get_num_threads", "omp_set_num_threads", "MKL_Set_Num_Threads_Local")
@@ -44,7 +49,7 @@ def address_in(library: str, function: str) -> int:
 
 def _thread_control(function: str) -> int:
     try:
-        return address_in("libtorch_cpu.so", function)
+        return address_in(TORCH_EXTENSION, function)
     except AttributeError:  # Torch can be built without OpenMP or MKL.
         return 0
 

@@ -27,6 +27,7 @@ from jaxtorch_prim.backends.inductor.recipe import Manifest, Recipe
 from jaxtorch_prim.errors import SetupError
 from jaxtorch_prim.ir import operator_table as table
 
+_CPU_INFO = Path("/proc/cpuinfo")
 _NOTICE_SECONDS = 3
 _log = logging.getLogger("jaxtorch_prim")
 
@@ -123,8 +124,6 @@ def _announced(label: str, folder: Path) -> Iterator[None]:
 @functools.cache
 def _platform(device_type: str) -> tuple[object, ...]:
     """Torch's build, the processor that the code is tuned to, and this backend's own source."""
-    first_core = Path("/proc/cpuinfo").read_text().partition("\n\n")[0].splitlines()
-    processor = [line for line in first_core if line.startswith(("vendor", "flags", "Features"))]
     sources = [
         *sorted(Path(__file__).parent.glob("*.py")),
         *map(Path, (compat.__file__, table.__file__)),
@@ -132,7 +131,15 @@ def _platform(device_type: str) -> tuple[object, ...]:
     own = _digest(b"".join(path.read_bytes() for path in sources))
     gpu = torch.cuda.get_device_capability(0) if device_type == "cuda" else None
     build = torch.__version__, torch.version.git_version, platform.libc_ver()
-    return *build, platform.machine(), processor, gpu, own
+    return *build, platform.machine(), _processor(), gpu, own
+
+
+def _processor() -> list[str]:
+    """Its instruction sets. Linux lists all that a compiler may use, and torch lists fewer."""
+    if not _CPU_INFO.exists():
+        return sorted(f"{name}: {value}" for name, value in torch.cpu.get_capabilities().items())
+    first_core = _CPU_INFO.read_text().partition("\n\n")[0].splitlines()
+    return [line for line in first_core if line.startswith(("vendor", "flags", "Features"))]
 
 
 def _digest(data: bytes) -> str:

@@ -59,11 +59,14 @@ class Job(NamedTuple):
 
 
 def _compiler() -> str:
-    name = os.environ.get("CXX", "g++")
+    # Inductor's own defaults. On macOS it links rightly only if the name says clang.
+    usual = "clang++" if sys.platform == "darwin" else "g++"
+    name = os.environ.get("CXX", usual)
     if (path := shutil.which(name)) is None:
         raise SetupError(
-            f"backend='inductor' needs a C++ compiler, and {name!r} was not found. Install g++ or "
-            "set CXX to one program, with no arguments, or use backend='graph', which needs none."
+            f"backend='inductor' needs a C++ compiler, and {name!r} was not found. Install "
+            f"{usual} or set CXX to one program, with no arguments, or use backend='graph', which "
+            "needs none."
         )
     return path
 

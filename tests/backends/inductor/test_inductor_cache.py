@@ -54,6 +54,15 @@ def test_the_key_holds_what_decides_the_code_and_no_weight(monkeypatch):
     assert cache.key(recipe_of(lambda x, w=weights[1]: x + w), context) == keys[4]
 
 
+def test_the_key_tells_processors_apart_where_there_is_no_proc(monkeypatch, tmp_path):
+    monkeypatch.setattr(cache, "_CPU_INFO", tmp_path / "absent")
+    monkeypatch.setattr(cache, "_platform", cache._platform.__wrapped__)
+    recipe, context = recipe_of(torch.sin), compiler.Context.current()
+    here = cache.key(recipe, context)
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"cpu_name": "another"})
+    assert cache.key(recipe, context) != here
+
+
 def test_those_who_ask_at_once_share_one_compilation(jobs):
     recipe = recipe_of(torch.sin)
     with ThreadPoolExecutor(4) as pool:
