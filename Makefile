@@ -20,8 +20,8 @@ endif
 export PYTHONPATH := $(CURDIR)$(if $(PYTHONPATH),:$(PYTHONPATH))
 WITH_SCRIPTS = PATH="$$(dirname "$$(command -v "$(PYTHON)")"):$$PATH"
 
-.PHONY: help demo test test-all test-cuda build wheel lint lint-python lint-types lint-cpp bench \
-	conformance fuzz stress sanitize gpu-check rehearse docs clean
+.PHONY: help demo test test-all test-cuda build wheel cross lint lint-python lint-types lint-cpp \
+	bench conformance fuzz stress sanitize gpu-check rehearse docs clean
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "make %-12s %s\n", $$1, $$2}' Makefile
@@ -53,6 +53,22 @@ wheel: $(call extra,wheel) ## Build one abi3 manylinux wheel into dist/
 	rm -rf build/wheel
 	"$(PYTHON)" -m build --no-isolation --outdir build/wheel
 	$(WITH_SCRIPTS) "$(PYTHON)" -m auditwheel repair --wheel-dir "$(DIST)" build/wheel/*.whl
+
+# It does not link, for which Zig would first spend minutes on building its C++ library.
+CROSS_OBJECTS := $(foreach platform,aarch64-macos aarch64-linux-gnu, \
+	$(patsubst cuda/%.cc,build/cross/$(platform)/%.o,$(wildcard cuda/*.cc)))
+
+cross: $(CROSS_OBJECTS) ## Compile the handler for macOS and Linux on Arm, with warnings as errors
+
+build/cross/flags: setup.py | $(call extra,cross)
+	mkdir -p $(@D)
+	"$(PYTHON)" -c 'import setup, shlex; print(shlex.join(setup.compiler_flags()))' >$@.part
+	"$(PYTHON)" -c 'import sysconfig; print("-I", repr(sysconfig.get_path("include")))' >>$@.part
+	mv $@.part $@
+
+build/cross/%.o: build/cross/flags $(wildcard cuda/*.cc cuda/*.h)
+	mkdir -p $(@D)
+	"$(PYTHON)" -m ziglang c++ -target $(*D) @$< -Werror -O0 -c cuda/$(*F).cc -o $@
 
 # torch2jax compiles itself with ninja, which it looks for on PATH.
 bench: $(call extra,bench) build ## Run the benchmarks; ARGS="--quick" or ARGS="--only SUITE"

@@ -28,6 +28,18 @@ def include_dir(header: str) -> Path:
     )
 
 
+def compiler_flags() -> list[str]:
+    """`make cross` uses them too."""
+    flags = ["-std=c++17", "-O2", "-fvisibility=hidden", "-Wall", "-Wextra"]
+    flags.append("-DPy_LIMITED_API=0x030B0000")
+    if os.environ.get("JAXTORCH_PRIM_WERROR"):
+        flags.append("-Werror")
+    for header in HEADERS:
+        # Searched last, so that nothing in these folders hides a system header.
+        flags += ["-idirafter", str(include_dir(header))]
+    return flags
+
+
 class BuildHandler(build_ext):
     """Looks for headers only when compiling, so that an sdist needs none."""
 
@@ -36,35 +48,28 @@ class BuildHandler(build_ext):
         return f"{Path(*fullname.split('.'))}.abi3.so"
 
     def build_extension(self, ext: Extension) -> None:
-        for header in HEADERS:
-            # Searched last, so that nothing in these folders hides a system header.
-            ext.extra_compile_args += ["-idirafter", str(include_dir(header))]
+        ext.extra_compile_args += compiler_flags()
         super().build_extension(ext)
 
 
-if sys.platform != "linux":
-    raise SystemExit(f"jaxtorch_prim supports Linux only, and this is {sys.platform}.")
+if __name__ == "__main__":
+    if sys.platform not in ("linux", "darwin"):
+        raise SystemExit(f"jaxtorch_prim supports Linux and macOS, and this is {sys.platform}.")
 
-flags = ["-std=c++17", "-O2", "-fvisibility=hidden", "-Wall", "-Wextra"]
-if os.environ.get("JAXTORCH_PRIM_WERROR"):
-    flags.append("-Werror")
-
-setup(
-    license="Apache-2.0",
-    packages=find_packages(include=["jaxtorch_prim*"]),
-    package_dir={"jaxtorch_prim.kernels": "kernels"},
-    package_data={"jaxtorch_prim": ["py.typed", "*.pyi"]},
-    include_package_data=False,
-    ext_modules=[
-        Extension(
-            "jaxtorch_prim._native",
-            sources=sorted(map(str, Path("cuda").glob("*.cc"))),
-            depends=sorted(map(str, Path("cuda").glob("*.h"))),
-            define_macros=[("Py_LIMITED_API", "0x030B0000")],
-            extra_compile_args=flags,
-            py_limited_api=True,
-        )
-    ],
-    cmdclass={"build_ext": BuildHandler},
-    options={"bdist_wheel": {"py_limited_api": "cp311"}},
-)
+    setup(
+        license="Apache-2.0",
+        packages=find_packages(include=["jaxtorch_prim*"]),
+        package_dir={"jaxtorch_prim.kernels": "kernels"},
+        package_data={"jaxtorch_prim": ["py.typed", "*.pyi"]},
+        include_package_data=False,
+        ext_modules=[
+            Extension(
+                "jaxtorch_prim._native",
+                sources=sorted(map(str, Path("cuda").glob("*.cc"))),
+                depends=sorted(map(str, Path("cuda").glob("*.h"))),
+                py_limited_api=True,
+            )
+        ],
+        cmdclass={"build_ext": BuildHandler},
+        options={"bdist_wheel": {"py_limited_api": "cp311"}},
+    )

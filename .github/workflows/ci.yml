@@ -26,3 +26,27 @@ jobs:
           key: ci-${{ github.run_id }}
           restore-keys: ci-
       - run: bash .ci/run
+
+  arm:
+    strategy:
+      fail-fast: false
+      matrix:
+        os: [macos-latest, ubuntu-24.04-arm]
+    runs-on: ${{ matrix.os }}
+    timeout-minutes: 30
+    env:
+      JAXTORCH_PRIM_WERROR: 1
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.13"
+      - name: Install the OpenMP that Inductor needs
+        if: runner.os == 'macOS'
+        run: brew install libomp
+      - name: Build
+        run: python -m pip install --editable '.[demo]' pytest
+      - name: Self-check
+        run: python -m jaxtorch_prim
+      - name: Quick tests
+        run: python -m pytest -q @.ci/arm-tests
