@@ -19,7 +19,7 @@ class Workload(NamedTuple):
     in_positions: bool = False
 
 
-class _Scalar(nn.Module):
+class Scalar(nn.Module):
     def __init__(self, loss: Callable[..., torch.Tensor], *parts: nn.Module) -> None:
         super().__init__()
         self.loss, self.parts = loss, nn.ModuleList(parts)
@@ -29,7 +29,7 @@ class _Scalar(nn.Module):
         return self.loss(*self.parts, *data)
 
 
-def _normal(*shape: int) -> torch.Tensor:
+def normal(*shape: int) -> torch.Tensor:
     return torch.randn(shape, device=DEVICE)
 
 
@@ -39,15 +39,15 @@ def gcn(quick: bool) -> Workload:
     nodes, edges = (20, 60) if quick else (1000, 5000)
 
     def draw() -> tuple[torch.Tensor, ...]:
-        return _normal(nodes, 32), torch.randint(nodes, (2, edges), device=DEVICE)
+        return normal(nodes, 32), torch.randint(nodes, (2, edges), device=DEVICE)
 
-    model = _Scalar(lambda net, x, index: net(x, index).square().mean(), GCN(32, 64, 3, 8))
+    model = Scalar(lambda net, x, index: net(x, index).square().mean(), GCN(32, 64, 3, 8))
     return Workload(f"PyG's GCN, {nodes} nodes and {edges} new edges", model, draw)
 
 
 def _lattice(side: int, spacing: float) -> Callable[[], torch.Tensor]:
     points = torch.cartesian_prod(*[torch.arange(side, device=DEVICE) * spacing] * 3)
-    return lambda: points + 0.05 * spacing * _normal(*points.shape)
+    return lambda: points + 0.05 * spacing * normal(*points.shape)
 
 
 def pair_potential(side: int, quick: bool) -> Workload:
@@ -60,7 +60,7 @@ def pair_potential(side: int, quick: bool) -> Workload:
     side = 3 if quick else side
     positions = _lattice(side, 1.1)
     name = f"a pair potential with a cutoff, {side**3} atoms"
-    return Workload(name, _Scalar(energy), lambda: (positions(),), in_positions=True)
+    return Workload(name, Scalar(energy), lambda: (positions(),), in_positions=True)
 
 
 def ani(quick: bool) -> Workload:
@@ -70,7 +70,7 @@ def ani(quick: bool) -> Workload:
     positions = _lattice(side, 1.4)
     elements = torch.tensor([1, 6, 1, 7, 1, 8], device=DEVICE).repeat(5)[None, : side**3]
     potential = simple_ani(("H", "C", "N", "O"), "wb97x-631gd").requires_grad_(False)
-    model = _Scalar(lambda net, x, z: net((z, x)).energies.sum(), potential)
+    model = Scalar(lambda net, x, z: net((z, x)).energies.sum(), potential)
     name = f"TorchANI, {side**3} atoms"
     return Workload(name, model, lambda: (positions()[None], elements), in_positions=True)
 
@@ -90,13 +90,13 @@ def exact_gp(quick: bool) -> Workload:
             return gpytorch.distributions.MultivariateNormal(self.mean(x), self.kernel(x))
 
     def draw() -> tuple[torch.Tensor, ...]:
-        return _normal(count, 3), _normal(count)
+        return normal(count, 3), normal(count)
 
     def loss(gp: Any, x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
         gp.set_train_data(x, y)
         return -gpytorch.mlls.ExactMarginalLogLikelihood(gp.likelihood, gp)(gp(x), y)
 
-    return Workload(f"a GPyTorch exact GP, {count} points", _Scalar(loss, Regression()), draw)
+    return Workload(f"a GPyTorch exact GP, {count} points", Scalar(loss, Regression()), draw)
 
 
 def ode(method: str, quick: bool) -> Workload:
@@ -110,7 +110,7 @@ def ode(method: str, quick: bool) -> Workload:
 
     field = nn.Sequential(nn.Linear(8, 64), nn.Tanh(), nn.Linear(64, 8))
     name = f"torchdiffeq's {method}, {len(times)} times"
-    return Workload(name, _Scalar(loss, field), lambda: (_normal(32, 8),))
+    return Workload(name, Scalar(loss, field), lambda: (normal(32, 8),))
 
 
 def neighbours(
@@ -128,7 +128,7 @@ def molecules(atoms: int, *batch: int) -> tuple[torch.Tensor, torch.Tensor]:
     side = math.ceil(atoms ** (1 / 3))
     points = torch.cartesian_prod(*[torch.arange(side, device=DEVICE) * 1.4] * 3)[:atoms]
     elements = torch.tensor([1, 6, 1, 7, 1, 8], device=DEVICE).repeat(atoms)[:atoms]
-    return points + 0.1 * _normal(*batch, atoms, 3), elements
+    return points + 0.1 * normal(*batch, atoms, 3), elements
 
 
 def schnet_model() -> nn.Module:
@@ -139,7 +139,7 @@ def schnet_model() -> nn.Module:
 
 def schnet(quick: bool) -> Workload:
     atoms = 5 if quick else 27
-    model = _Scalar(lambda net, x, z: net(z, x).sum(), schnet_model())
+    model = Scalar(lambda net, x, z: net(z, x).sum(), schnet_model())
     return Workload(f"SchNet with a neighbour list, {atoms} atoms", model, lambda: molecules(atoms))
 
 
@@ -155,5 +155,5 @@ def spline_flow(quick: bool) -> Workload:
         x for _ in range(1 if quick else 3) for x in (layer(), transforms.ReversePermutation(8))
     ]
     flow = flows.Flow(transforms.CompositeTransform(layers), distributions.StandardNormal([8]))
-    model = _Scalar(lambda net, x: net.log_prob(x).sum(), flow)
-    return Workload("nflows' spline flow with tails", model, lambda: (_normal(64, 8),))
+    model = Scalar(lambda net, x: net.log_prob(x).sum(), flow)
+    return Workload("nflows' spline flow with tails", model, lambda: (normal(64, 8),))

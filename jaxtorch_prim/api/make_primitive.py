@@ -59,7 +59,8 @@ def make_primitive(  # type: ignore[misc]
             per-example weight gradients, `rng=` and `apply_stateful` to `"auto"`.
         backend: `"graph"` traces once for each signature, `"eager"` runs the Python on every
             call, and `"auto"` takes the graph wherever the code traces. `"inductor"` has PyTorch
-            compile the graph, and `"xla"` inlines it as StableHLO.
+            compile the graph, and `"xla"` inlines it as StableHLO. `"fastest"` takes any code that
+            `"auto"` does, times those ways for each program, and remembers the quickest.
         out_shapes: A pytree of `jax.ShapeDtypeStruct`, or a function from the arguments' structs
             to one. The code then never runs on made-up arguments.
         example_args: Real positional arguments, for code that reads values and rejects made-up

@@ -61,7 +61,7 @@ class LibtorchBackend:
             return self.plan_graph(program, trace, device_type, for_one_row)
         if trace.runs_by_rows:
             assert isinstance(program, Vmap)
-            if self._calls_jax(program.parent, device_type):
+            if self.calls_jax(program.parent, device_type):
                 raise program.cannot_trace(trace)
             return _looped(program, self.plan(program.parent, device_type, for_one_row=True))
         if self.needs_graph:
@@ -70,11 +70,11 @@ class LibtorchBackend:
         return eager.plan(program, f"the code does not trace: {trace.obstacle}", facts)
 
     def lower(self, platform: str, context: Any, *operands: Any, program: Program) -> Sequence[Any]:
-        if self._calls_jax(program, platform):
+        if self.calls_jax(program, platform):
             return lower_in_pieces(self.lower, platform, context, operands, program)
         return emit_custom_call(context, operands, program, platform, self.plan(program, platform))
 
-    def _calls_jax(self, program: Program, device_type: str) -> bool:
+    def calls_jax(self, program: Program, device_type: str) -> bool:
         can_trace = self.runs_graphs and (device_type != "cuda" or torch.cuda.is_available())
         if can_trace and paths.has_no_fixed_graph(program, device_type):
             return False
@@ -85,7 +85,7 @@ class LibtorchBackend:
         return graph
 
     def summary(self, program: Program) -> Summary:
-        if self._calls_jax(program, program.origin.device_type):
+        if self.calls_jax(program, program.origin.device_type):
             how = f"Backend: {self.name}, in pieces, with the JAX functions inlined between them."
             return Summary(how, program.trace().graph)
         plan = self.plan(program, program.origin.device_type)

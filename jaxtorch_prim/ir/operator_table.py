@@ -85,6 +85,11 @@ CONVOLUTIONS = Operators(
     "convolution convolution_backward _convolution cudnn_convolution cudnn_convolution_transpose",
     "cudnn_convolution_relu cudnn_convolution_add_relu mkldnn_convolution",
 )
+RECURRENT_LAYERS = Operators(_with_backward("mkldnn_rnn_layer _cudnn_rnn"))
+SLIDING_WINDOWS = Operators(
+    CONVOLUTIONS,
+    *(_with_backward(f"avg_pool{n}d max_pool{n}d_with_indices") for n in (2, 3)),
+)
 # How many of their first operands have a batch axis, as their first result has.
 BATCHED_OPERANDS = Operators(values={"convolution.default": 1, "convolution_backward.default": 2})
 # Their first argument is a matrix to factor or to solve with.
@@ -120,6 +125,16 @@ UPSAMPLING_FORWARD = Operators(_UPSAMPLING, "_upsample_inter_area2d")
 UPSAMPLING = Operators(UPSAMPLING_FORWARD, _with_backward(_UPSAMPLING))
 NEAREST_UPSAMPLING = Operators(_with_backward(_NEAREST))
 ANTIALIASED_UPSAMPLING = Operators(_with_backward(_ANTIALIASED))
+# XLA's results can differ from libtorch's by more than rounding: in the order of ties, in the
+# accuracy for extreme arguments, or in a gradient where PyTorch's is not the true one.
+DIFFERS_IN_XLA = Operators(
+    "topk kthvalue median.dim nanmedian.dim",
+    "igamma igammac igamma_ igammac_ special_zeta polygamma polygamma_",
+    *(f"{name}_backward" for name in _UPSAMPLING.split()),
+    GPU_ATTENTION_BACKWARD,
+)
+# Their last tensor operand is converted to their result's dtype.
+CASTS = Operators("_to_copy.default copy.default copy_.default")
 
 # Views, memory and writes.
 
@@ -319,7 +334,7 @@ ALL_PAIRS = Operators(
     ATTENTION,
     CONVOLUTIONS,
     LINEAR_ALGEBRA,
-    _with_backward("mkldnn_rnn_layer _cudnn_rnn"),
+    RECURRENT_LAYERS,
     "_cdist_forward _cdist_backward _pdist_forward _pdist_backward _euclidean_dist _trilinear",
     "_grouped_mm _int_mm _scaled_mm _weight_int4pack_mm_for_cpu _weight_int8pack_mm",
 )

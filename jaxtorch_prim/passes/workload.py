@@ -14,10 +14,12 @@ def is_small(graph: Graph) -> bool:
     """Decides by shapes, and never by timing: the number of threads can change a sum's rounding."""
     if graph.is_varying:
         return False
-    return all(_is_small(node) for node in graph.nodes if not getattr(node.op, "is_view", False))
+    return all(
+        is_small_node(node) for node in graph.nodes if not getattr(node.op, "is_view", False)
+    )
 
 
-def _is_small(node: Node) -> bool:
+def is_small_node(node: Node) -> bool:
     sizes = sorted(math.prod(value.shape) for value in (*node.operands, *node.results))
     if node.is_foreign or max(sizes, default=0) > _MOST_ELEMENTS:
         return False

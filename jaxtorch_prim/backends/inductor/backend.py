@@ -9,7 +9,7 @@ from jaxtorch_prim.backends.inductor.executable import executable_for
 from jaxtorch_prim.backends.inductor.layouts import placement_of, with_aliases
 from jaxtorch_prim.backends.libtorch import LibtorchBackend
 from jaxtorch_prim.backends.replay import codegen
-from jaxtorch_prim.backends.replay.backend import ReplayBackend
+from jaxtorch_prim.backends.replay.backend import GRAPH
 from jaxtorch_prim.errors import TracingError
 from jaxtorch_prim.ir.graph import Graph
 from jaxtorch_prim.passes.ragged.padding import padded
@@ -28,36 +28,39 @@ class InductorBackend(LibtorchBackend):
     def plan_graph(
         self, program: Program, trace: Trace, device_type: str, for_one_row: bool
     ) -> Plan:
-        graph, origin = self.with_fixed_sizes(trace.require_graph(), device_type), program.origin
+        graph = self.with_fixed_sizes(trace.require_graph(), device_type)
         if graph.is_varying:
-            plan = ReplayBackend("graph", needs_graph=True).plan_graph(
-                program, trace, device_type, for_one_row
-            )
+            plan = GRAPH.plan_graph(program, trace, device_type, for_one_row)
             return plan._replace(reason="Inductor needs fixed sizes, and these depend on values")
-        uncompiled = functools.partial(codegen.build, graph)
-        placement = Placement() if for_one_row else placement_of(graph, program.residual_inputs)
-        # A call that may start again in Python needs its operands whole.
-        if not (for_one_row or trace.may_fall_back):
-            placement = with_aliases(placement, graph, device_type)
         try:
-            executable = executable_for(graph, placement, device_type, program.label)
+            return compiled_plan(
+                program, trace.rewritten(lambda _: graph), device_type, for_one_row
+            )
         except CompilationFailed as failure:
             why = f"Inductor could not compile it: {failure}"
             warnings.warn(f"'{program.label}' runs on the graph backend. {why}", stacklevel=1)
-            return Plan("graph", why, graph, uncompiled, trace.facts)
-        native = None
-        if operators := executable.python_operators:
-            how = f"the compiled code runs from Python, which it needs for {operators}"
-        elif placement.aliases:
-            how = (
-                "it runs without the GIL, once Python has started it, and updates operands in place"
-            )
-        elif origin.versions.tensors:
-            how = "it runs without the GIL, once Python has checked that no weight has changed"
-        elif device_type == "cuda" and (graph.constants or origin.options.sync_default_stream):
-            how = "it runs without the GIL, once Python has chosen its stream and constants"
-        else:
-            how, native = "it runs from the handler, without the GIL", executable.library
-        build = functools.partial(executable.build, uncompiled)
-        why = f"backend={self.name!r} was asked for; {how}"
-        return Plan(self.name, why, graph, build, trace.facts, placement, native)
+            return Plan("graph", why, graph, functools.partial(codegen.build, graph), trace.facts)
+
+
+def compiled_plan(program: Program, trace: Trace, device_type: str, for_one_row: bool) -> Plan:
+    """As `plan_graph`, for a graph of fixed sizes. Raises CompilationFailed."""
+    graph, origin = trace.require_graph(), program.origin
+    placement = Placement() if for_one_row else placement_of(graph, program.residual_inputs)
+    # A call that may start again in Python needs its operands whole.
+    if not (for_one_row or trace.may_fall_back):
+        placement = with_aliases(placement, graph, device_type)
+    executable = executable_for(graph, placement, device_type, program.label)
+    native = None
+    if operators := executable.python_operators:
+        how = f"the compiled code runs from Python, which it needs for {operators}"
+    elif placement.aliases:
+        how = "it runs without the GIL, once Python has started it, and updates operands in place"
+    elif origin.versions.tensors:
+        how = "it runs without the GIL, once Python has checked that no weight has changed"
+    elif device_type == "cuda" and (graph.constants or origin.options.sync_default_stream):
+        how = "it runs without the GIL, once Python has chosen its stream and constants"
+    else:
+        how, native = "it runs from the handler, without the GIL", executable.library
+    build = functools.partial(executable.build, functools.partial(codegen.build, graph))
+    why = f"backend='inductor' was asked for; {how}"
+    return Plan("inductor", why, graph, build, trace.facts, placement, native)

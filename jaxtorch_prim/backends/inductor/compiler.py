@@ -2,6 +2,8 @@
 
 import atexit
 import contextlib
+import contextvars
+import multiprocessing.connection
 import os
 import pickle
 import shutil
@@ -10,6 +12,8 @@ import subprocess
 import sys
 import tempfile
 import threading
+import time
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
@@ -19,8 +23,11 @@ from jaxtorch_prim.errors import SetupError
 
 # It takes seconds to start, and programs tend to come in bursts. But it holds much memory.
 _IDLE_SECONDS = 30
+# Inductor's own defaults. On macOS it links rightly only if the name says clang.
+_USUAL_COMPILER = "clang++" if sys.platform == "darwin" else "g++"
 _START = "from jaxtorch_prim.backends.inductor.worker import main; main()"
 _VARIABLES = ("TORCHINDUCTOR_", "AOT_INDUCTOR_", "ATEN_CPU_CAPABILITY", "CUDA_HOME")
+_deadline = contextvars.ContextVar[float | None]("deadline", default=None)
 
 
 class CompilationFailed(RuntimeError):
@@ -58,15 +65,31 @@ class Job(NamedTuple):
     library: str
 
 
+@contextlib.contextmanager
+def time_limit(seconds: float) -> Iterator[None]:
+    """Makes this thread's compilations fail once so many seconds have passed."""
+    token = _deadline.set(time.monotonic() + seconds)
+    try:
+        yield
+    finally:
+        _deadline.reset(token)
+
+
+def has_compiler() -> bool:
+    return shutil.which(_compiler_name()) is not None
+
+
+def _compiler_name() -> str:
+    return os.environ.get("CXX", _USUAL_COMPILER)
+
+
 def _compiler() -> str:
-    # Inductor's own defaults. On macOS it links rightly only if the name says clang.
-    usual = "clang++" if sys.platform == "darwin" else "g++"
-    name = os.environ.get("CXX", usual)
+    name = _compiler_name()
     if (path := shutil.which(name)) is None:
         raise SetupError(
             f"backend='inductor' needs a C++ compiler, and {name!r} was not found. Install "
-            f"{usual} or set CXX to one program, with no arguments, or use backend='graph', which "
-            "needs none."
+            f"{_USUAL_COMPILER} or set CXX to one program, with no arguments, or use "
+            "backend='graph', which needs none."
         )
     return path
 
@@ -90,6 +113,10 @@ class _Worker:
         try:
             RecipePickler(self._process.stdin).dump(job)
             self._process.stdin.flush()
+            deadline = _deadline.get()
+            seconds = None if deadline is None else max(deadline - time.monotonic(), 0)
+            if not multiprocessing.connection.wait([self._process.stdout.fileno()], seconds):
+                raise TimeoutError("its time ran out")
             return pickle.load(self._process.stdout)
         except (EOFError, BrokenPipeError):
             code = self._process.wait()

@@ -26,3 +26,7 @@ class ReplayBackend(LibtorchBackend):
         runnable, placement = placed(graph, None if for_one_row else device_type)
         build = functools.partial(codegen.build, runnable)
         return Plan("graph", why, trace.graph, build, trace.facts, placement, can_be_captured=True)
+
+
+DEFAULT = ReplayBackend("auto", needs_graph=False)
+GRAPH = ReplayBackend("graph", needs_graph=True)

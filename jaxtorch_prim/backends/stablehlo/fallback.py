@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -11,7 +11,7 @@ import torch
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
-from jaxtorch_prim.backends.replay.backend import ReplayBackend
+from jaxtorch_prim.backends.replay.backend import GRAPH
 from jaxtorch_prim.backends.stablehlo.arrays import Array
 from jaxtorch_prim.guard.operator_guard import OperatorGuard, Tensors
 from jaxtorch_prim.ir.graph import Graph, Node, Value
@@ -22,6 +22,8 @@ from jaxtorch_prim.programs.program import Child, Program
 from jaxtorch_prim.programs.tensor_versions import TensorVersions
 from jaxtorch_prim.runtime.custom_call import PLATFORMS
 from jaxtorch_prim.tracing.trace import Trace
+
+Rule = Callable[..., Sequence[Any]]
 
 _FLAG = Spec((), "bool")
 
@@ -63,19 +65,27 @@ def _run_alone(
     return results or [torch.ones((), dtype=torch.bool)]
 
 
-def _result_types(*_: Any, program: Program) -> list[Any]:
+def _result_types(*_: Any, program: Program, rule: Rule) -> list[Any]:
     return [jax.core.ShapedArray(spec.shape, jnp.dtype(spec.dtype)) for spec in program.outputs]
+
+
+def _lower(platform: str, context: Any, *operands: Any, program: Program, rule: Rule) -> Any:
+    return rule(platform, context, *operands, program=program)
 
 
 # Bound only while lowering, so no transformation ever sees it.
 _libtorch = Primitive("libtorch")
 _libtorch.multiple_results = True
 _libtorch.def_abstract_eval(_result_types)
-_REPLAY = ReplayBackend("xla", needs_graph=True)
 for _platform in PLATFORMS:
-    mlir.register_lowering(_libtorch, functools.partial(_REPLAY.lower, _platform), _platform)
+    mlir.register_lowering(_libtorch, functools.partial(_lower, _platform), _platform)
+
+
+def call_lowered(rule: Rule, program: Program, operands: Sequence[Array]) -> list[Array]:
+    """Calls a program from JAX code that is being lowered. `rule` is like a backend's `lower`."""
+    return _libtorch.bind(*operands, program=program, rule=rule)
 
 
 def call_libtorch(parent: Program, node: Node, operands: Sequence[Array]) -> list[Array]:
     """The node's targets. For a node that has none, a flag that is true once it has run."""
-    return _libtorch.bind(*operands, program=NodeProgram(parent, node))
+    return call_lowered(GRAPH.lower, NodeProgram(parent, node), operands)

@@ -211,12 +211,14 @@ class Translator:
         checks: list[Check] = []
 
         def function(*operands: Array) -> list[Array]:
-            return [*self._translate(work, operands, checks), *(check.holds for check in checks)]
+            return [*self.translate(work, operands, checks), *(check.holds for check in checks)]
 
         jaxpr = jax.make_jaxpr(function)(*map(struct, work.node.operands))
         return _Translation(jaxpr_as_fun(jaxpr), [check.message for check in checks])
 
-    def _translate(self, work: Work, operands: Sequence[Array], checks: list[Check]) -> list[Array]:
+    def translate(self, work: Work, operands: Sequence[Array], checks: list[Check]) -> list[Array]:
+        """Returns the node's targets, and adds to `checks`. Raises NoTranslation."""
+
         def require(holds: Any, message: str) -> None:
             if holds is not True:
                 checks.append(Check(jnp.all(holds), message))
@@ -252,7 +254,13 @@ class Translator:
         else:
             raise NoTranslation(f"{op} has no translation")
         arrays = nodes.matched(node, result)
+        for position, (array, value) in enumerate(zip(arrays, wanted, strict=True)):
+            if array is None and 0 not in value.shape:
+                self.omitted(work, position)
         return [_fitted(array, value) for array, value in zip(arrays, wanted, strict=True)]
+
+    def omitted(self, work: Work, position: int) -> None:
+        """A rule has left out this result, which only libtorch's backward kernel would read."""
 
     def _each_row(
         self, row: Work, rows: Rows, operands: Sequence[Array], checks: list[Check]

@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from jaxtorch_prim import make_primitive
+from jaxtorch_prim.backends import cache_folder, progress
 from jaxtorch_prim.backends.inductor import cache, compiler
 from jaxtorch_prim.backends.inductor.recipe import Manifest, prepare
 from jaxtorch_prim.ir.spec import Spec
@@ -55,8 +56,7 @@ def test_the_key_holds_what_decides_the_code_and_no_weight(monkeypatch):
 
 
 def test_the_key_tells_processors_apart_where_there_is_no_proc(monkeypatch, tmp_path):
-    monkeypatch.setattr(cache, "_CPU_INFO", tmp_path / "absent")
-    monkeypatch.setattr(cache, "_platform", cache._platform.__wrapped__)
+    monkeypatch.setattr(cache_folder, "_CPU_INFO", tmp_path / "absent")
     recipe, context = recipe_of(torch.sin), compiler.Context.current()
     here = cache.key(recipe, context)
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"cpu_name": "another"})
@@ -109,7 +109,7 @@ def test_a_cache_size_that_is_no_number_is_named(jobs, monkeypatch):
 
 
 def test_a_long_compilation_says_so(jobs, monkeypatch, caplog):
-    monkeypatch.setattr(cache, "_NOTICE_SECONDS", 0)
+    monkeypatch.setattr(progress, "NOTICE_SECONDS", 0)
     cache.library_for(recipe_of(torch.sin), "sin")
     assert "compiling 'sin' with Inductor" in caplog.text
 
@@ -143,7 +143,8 @@ def test_a_second_process_skips_inductor_and_exits_with_calls_in_flight():
         """
         import sys, jax, torch
         from jaxtorch_prim import make_primitive
-        from jaxtorch_prim.backends.inductor import compiler
+        from jaxtorch_prim.backends import cache_folder, progress
+from jaxtorch_prim.backends.inductor import compiler
 
         torch.set_num_threads(int(sys.argv[1]))
         f, x = make_primitive(torch.tanh, backend="inductor"), jax.numpy.ones((256, 256))

@@ -1,0 +1,124 @@
+"""Measures the candidates for one program, within a budget."""
+
+import functools
+import math
+import os
+import time
+from typing import NamedTuple
+
+import jax
+
+from jaxtorch_prim._compat.torch_modes import clean_thread_state
+from jaxtorch_prim.backends.fastest import timing
+from jaxtorch_prim.backends.fastest.candidates import CANDIDATES, REPLAY, Candidate, Standing
+from jaxtorch_prim.backends.fastest.samples import sample_for
+from jaxtorch_prim.backends.fastest.subject import CannotTune, Subject
+from jaxtorch_prim.backends.inductor.compiler import time_limit
+from jaxtorch_prim.backends.outside import Piece
+from jaxtorch_prim.backends.progress import LOG, NOTICE_SECONDS, announced
+from jaxtorch_prim.backends.stablehlo.backend import plain_settings
+from jaxtorch_prim.errors import InvalidValueError
+from jaxtorch_prim.exchange.arrays import to_jax
+from jaxtorch_prim.ir.graph import Graph
+from jaxtorch_prim.programs.program import Program
+
+_VARIABLE, _DEFAULT_SECONDS = "JAXTORCH_PRIM_TUNING_SECONDS", 90
+# Timing holds a copy of the operands, and two of the results.
+_MOST_BYTES = 1 << 30
+# A candidate must be this much quicker than those before it, or noise would decide.
+_MARGIN = 0.97
+
+
+class Choice(NamedTuple):
+    winner: str
+    # For each candidate: the seconds of a call, or why it was not timed.
+    outcomes: dict[str, float | str]
+    # Why nothing was timed, if so.
+    obstacle: str = ""
+
+    @staticmethod
+    def untimed(why: object) -> "Choice":
+        return Choice(REPLAY.name, {}, str(why))
+
+
+def budget() -> int:
+    """The seconds that one program's measurement may take."""
+    text = os.environ.get(_VARIABLE) or str(_DEFAULT_SECONDS)
+    if not text.isdecimal():
+        raise InvalidValueError(f"{_VARIABLE} is {text!r}. Set it to a whole number of seconds.")
+    return int(text)
+
+
+def measured(program: Program, subject: Subject, device_type: str) -> Choice:
+    """Raises CannotTune. Call it on a new thread, which has none of the user's JAX settings."""
+    graph = subject.trace.require_graph()
+    if not budget():
+        raise CannotTune(f"{_VARIABLE} is 0")
+    if sum(v.span * v.dtype.itemsize for v in (*graph.inputs, *graph.outputs)) > _MOST_BYTES:
+        raise CannotTune("its operands and results take over 1 GB, which timing would copy")
+    with (
+        plain_settings(),
+        jax.enable_x64(True),
+        jax.debug_nans(False),
+        jax.debug_infs(False),
+        jax.default_device(jax.local_devices(backend=device_type)[0]),
+    ):
+        return _Contest(program, subject, device_type).run()
+
+
+class _Contest:
+    def __init__(self, program: Program, subject: Subject, device_type: str) -> None:
+        self._program, self._subject, self._device_type = program, subject, device_type
+        self._start = time.monotonic()
+        self._deadline = self._start + budget()
+        with clean_thread_state():
+            operands, self._library_share = sample_for(program, subject.replayed, device_type)
+        self._arrays = to_jax(list(operands), copy=True)
+
+    def run(self) -> Choice:
+        runs = {REPLAY.name: self._compiled(REPLAY, self._subject.replayed)}
+        expected, graph = runs[REPLAY.name](), self._subject.trace.require_graph()
+        best = default = _least_of_three(runs[REPLAY.name])
+        library_seconds, tolerance = best * self._library_share, timing.tolerance_for(graph)
+        outcomes: dict[str, float | str] = dict.fromkeys((c.name for c in CANDIDATES), "")
+        for candidate in CANDIDATES[1:]:
+            seconds_left = self._deadline - time.monotonic()
+            standing = Standing(seconds_left, best, best < default, library_seconds)
+            if objection := candidate.objection(self._subject, standing):
+                outcomes[candidate.name] = f"skipped, as {objection}"
+                continue
+            notice = (
+                f"compiling '{self._program.label}' as \"{candidate.name}\" to time it, within "
+                f"{math.ceil(seconds_left)} s. Later runs will reuse the choice."
+            )
+            try:
+                with announced(notice), time_limit(seconds_left):
+                    run = self._compiled(candidate, graph)
+                wrong = timing.first_difference(run(), expected, tolerance)
+            except Exception as error:
+                summary = str(error).strip().partition("\n")[0]
+                outcomes[candidate.name] = f"failed: {summary or type(error).__name__}"
+                continue
+            if wrong is not None:
+                outcomes[candidate.name] = f"rejected, as result {wrong} differs from the default's"
+                continue
+            runs[candidate.name] = run
+            best = min(best, _least_of_three(run))
+        times = timing.side_by_side(runs, self._deadline)
+        winner = functools.reduce(lambda a, b: b if times[b] < _MARGIN * times[a] else a, times)
+        if time.monotonic() - self._start > NOTICE_SECONDS:
+            share = times[winner] / times[REPLAY.name]
+            message = "jaxtorch_prim: '%s' will run on %s, in %.2f of the default's time."
+            LOG.warning(message, self._program.label, winner, share)
+        return Choice(winner, outcomes | times)
+
+    def _compiled(self, candidate: Candidate, graph: Graph) -> timing.Run:
+        """It runs as a program of its own, which fails where the real one would run Python."""
+        alone = Piece(self._program, self._subject.trace, graph)
+        alone.label, alone.residual_inputs = f"{alone.label}/timed", self._program.residual_inputs
+        rule = functools.partial(candidate.lower, self._subject)
+        return timing.compiled(rule, alone, self._arrays)
+
+
+def _least_of_three(run: timing.Run) -> float:
+    return min(timing.seconds_of(run) for _ in range(3))
