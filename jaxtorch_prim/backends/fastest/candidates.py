@@ -20,8 +20,8 @@ from jaxtorch_prim.passes.workload import is_small, is_small_node
 from jaxtorch_prim.programs.program import Program
 from jaxtorch_prim.runtime.custom_call import emit_custom_call
 
-# XLA cannot be interrupted, so the budget must cover this estimate before it starts.
-_XLA_SECONDS_PER_NODE = 0.005
+# XLA cannot be interrupted, so the budget must cover its compilation, and a few slow calls.
+_XLA_SECONDS_PER_NODE, _XLA_CALLS = 0.005, 30
 # Inductor takes tens of seconds. It must have this much of a call to gain, in time and as a share.
 _LEAST_GAIN_SECONDS, _LEAST_GAIN_SHARE = 100e-6, 0.1
 
@@ -32,10 +32,9 @@ class Standing:
 
     # Of the budget.
     seconds_left: float
-    # For one call of the quickest candidate so far.
+    # For one call of the default, and of the quickest candidate so far.
+    default_seconds: float
     best_seconds: float
-    # Whether that candidate is fused already.
-    is_best_compiled: bool
     # The part of the default's call that is spent in kernels that compiled code would call too.
     library_seconds: float
 
@@ -82,9 +81,8 @@ class Xla:
             return "there is no such large kernel"
         if has_denormal(graph):
             return "the code has a denormal number, which XLA takes for zero"
-        if len(graph.nodes) * _XLA_SECONDS_PER_NODE > standing.seconds_left:
-            return "compiling it would overrun the budget"
-        return None
+        estimate = len(graph.nodes) * _XLA_SECONDS_PER_NODE + _XLA_CALLS * standing.default_seconds
+        return "it might overrun the budget" if estimate > standing.seconds_left else None
 
     def lower(
         self, subject: Subject, platform: str, context: Any, *operands: Any, program: Program
@@ -105,7 +103,8 @@ class Inductor:
     def objection(self, subject: Subject, standing: Standing) -> str | None:
         gain = standing.best_seconds - standing.library_seconds
         # On small tensors, what compiling saves is each operator's overhead, and XLA has done so.
-        is_done = standing.is_best_compiled and is_small(subject.trace.require_graph())
+        is_fused = standing.best_seconds < standing.default_seconds
+        is_done = is_fused and is_small(subject.trace.require_graph())
         if is_done or gain < max(_LEAST_GAIN_SECONDS, _LEAST_GAIN_SHARE * standing.best_seconds):
             return "there is little to gain"
         if not has_compiler():

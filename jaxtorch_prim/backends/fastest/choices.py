@@ -12,9 +12,11 @@ import torch
 from jaxtorch_prim._compat.jax_distributed import agreed_value, published_value
 from jaxtorch_prim.backends import cache_folder
 from jaxtorch_prim.backends.fastest.candidates import CANDIDATES
+from jaxtorch_prim.backends.fastest.faithful import has_denormal
 from jaxtorch_prim.backends.fastest.subject import CannotTune
 from jaxtorch_prim.backends.fastest.tuning import Choice, budget
 from jaxtorch_prim.backends.inductor.compiler import has_compiler
+from jaxtorch_prim.backends.progress import announced
 from jaxtorch_prim.ir.graph import Graph, is_literal
 
 
@@ -22,7 +24,8 @@ def remembered(graph: Graph, device_type: str, measure: Callable[[], Choice]) ->
     """Calls `measure` unless a process of this job, or of this cache folder, has chosen."""
     layouts = [(value.strides, value.offset) for value in graph.values()]
     literals = [*map(is_literal, graph.constants.values())]
-    work = cache_folder.digest(repr((device_type, str(graph), layouts, literals)).encode())
+    parts = device_type, str(graph), layouts, literals, has_denormal(graph)
+    work = cache_folder.digest(repr(parts).encode())
     # The first process to publish a choice decides, so none waits for another.
     key = f"jaxtorch_prim/fastest/{work}"
     if (text := published_value(key)) is None:
@@ -46,7 +49,8 @@ def _stored(work: str, device_type: str, measure: Callable[[], Choice]) -> str:
         return text
     with cache_folder.explaining_errors(folder), (folder / "timing.lock").open("w") as lock:
         # One for all programs, since two measurements at once would spoil each other.
-        fcntl.flock(lock, fcntl.LOCK_EX)
+        with announced("waiting until another program has been timed on this machine."):
+            fcntl.flock(lock, fcntl.LOCK_EX)
         if text := _read(entry):
             return text
         text = json.dumps(measure())

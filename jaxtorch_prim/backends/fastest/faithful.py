@@ -14,10 +14,11 @@ from jaxtorch_prim.backends.stablehlo.arrays import Array
 from jaxtorch_prim.backends.stablehlo.table import NoTranslation
 from jaxtorch_prim.backends.stablehlo.translator import Check, Translator, Work
 from jaxtorch_prim.ir import operator_table as table
+from jaxtorch_prim.ir.draws import Draw
 from jaxtorch_prim.ir.graph import Graph, Node, Value, is_literal
 from jaxtorch_prim.ir.kinds import targets
 from jaxtorch_prim.ir.operators import operator
-from jaxtorch_prim.ir.trees import leaves
+from jaxtorch_prim.ir.trees import leaves, map_leaves
 
 # From here on, rounding a logarithm changes the weight that PyTorch derives from it by 0.1%.
 _LARGE_LOGSUMEXP = 2**14
@@ -37,6 +38,8 @@ class FaithfulTranslator(Translator):
         node = work.node
         if node.overload in table.DIFFERS_IN_XLA or self._prefers_libtorch(node):
             raise NoTranslation("libtorch's kernel is wanted")
+        if isinstance(node.op, Draw) and not _draws_alike(node, node.op):
+            raise NoTranslation("XLA would draw other numbers")
         if node.op in table.CASTS:
             checks += _cast_checks(node, operands)
         if node.op in table.CPU_ATTENTION and node.op in table.ATTENTION_BACKWARD:
@@ -46,6 +49,18 @@ class FaithfulTranslator(Translator):
     def omitted(self, work: Work, position: int) -> None:
         if position not in work.unread:
             raise NoTranslation("libtorch's backward kernel would read a result that XLA lacks")
+
+
+def _draws_alike(node: Node, draw: Draw) -> bool:
+    """XLA's rules follow the CPU's samplers, which decline some calls. So this asks the sampler."""
+    if any(value.device.type != "cpu" for value in targets(node)):
+        return False
+
+    def ones(value: Value) -> torch.Tensor:
+        return torch.ones(value.shape, dtype=value.dtype, device="cpu")
+
+    (key, *args), kwargs = map_leaves(ones, (node.args, node.kwargs), Value)
+    return draw.for_each_key(key, args, kwargs) is not None
 
 
 def _cast_checks(node: Node, operands: Sequence[Array]) -> list[Check]:

@@ -16,19 +16,26 @@ from jaxtorch_prim.programs.program import Program
 
 Run = Callable[[], Sequence[jax.Array]]
 
-_ROUNDS = 7
 _SAMPLE_SECONDS = 0.01
+_SPARE_BYTES = 256 << 20
 
 
 def compiled(rule: Callable[..., Any], program: Program, arrays: Sequence[jax.Array]) -> Run:
+    """Raises MemoryError for a rule that needs far more than the program's graph does."""
+
     def call(*operands: jax.Array) -> list[jax.Array]:
         return call_lowered(rule, program, operands)
 
     executable = jax.jit(call).lower(*arrays).compile()
+    # As for long sequences, where XLA writes out the scores that fused attention never holds.
+    needed = getattr(executable.memory_analysis(), "temp_size_in_bytes", 0)
+    made = (value for node in program.trace().require_graph().nodes for value in node.allocations)
+    if needed > _SPARE_BYTES and needed > 2 * sum(v.span * v.dtype.itemsize for v in made):
+        raise MemoryError(f"it would take {needed >> 20} MB")
     return lambda: jax.block_until_ready(executable(*arrays))
 
 
-def seconds_of(run: Run) -> float:
+def _seconds_of(run: Run) -> float:
     """One sample of a call's time. As in a loop, each timed call follows another."""
     run()
     start, count = time.perf_counter(), 0
@@ -38,15 +45,18 @@ def seconds_of(run: Run) -> float:
     return elapsed / count
 
 
-def side_by_side(runs: Mapping[str, Run], deadline: float) -> dict[str, float]:
-    """The runs take turns, so that other work on the machine hinders them alike."""
+def side_by_side(runs: Mapping[str, Run], rounds: int, deadline: float) -> dict[str, float]:
+    """The runs take turns, so that other work on the machine hinders them alike.
+
+    That work only ever adds time, so the second least sample counts. The least may be luck.
+    """
     samples: dict[str, list[float]] = {name: [] for name in runs}
-    for _ in range(_ROUNDS):
+    for _ in range(rounds):
         for name, run in runs.items():
-            samples[name].append(seconds_of(run))
+            samples[name].append(_seconds_of(run))
         if time.monotonic() > deadline:
             break
-    return {name: statistics.median_low(sorted(s)[:3]) for name, s in samples.items()}
+    return {name: statistics.median_low(sorted(taken)[:3]) for name, taken in samples.items()}
 
 
 def tolerance_for(graph: Graph) -> float:

@@ -4,6 +4,7 @@ import functools
 import math
 import os
 import time
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
@@ -27,6 +28,8 @@ _VARIABLE, _DEFAULT_SECONDS = "JAXTORCH_PRIM_TUNING_SECONDS", 90
 _MOST_BYTES = 1 << 30
 # A candidate must be this much quicker than those before it, or noise would decide.
 _MARGIN = 0.97
+# Each candidate gets a first look. Those within this factor of the best are then timed in rounds.
+_FIRST_LOOK_SECONDS, _HOPELESS, _ROUNDS = 0.2, 3, 7
 
 
 class Choice(NamedTuple):
@@ -74,43 +77,52 @@ class _Contest:
         with clean_thread_state():
             operands, self._library_share = sample_for(program, subject.replayed, device_type)
         self._arrays = to_jax(list(operands), copy=True)
+        self._runs: dict[str, timing.Run] = {}
+        self._times: dict[str, float] = {}
 
     def run(self) -> Choice:
-        runs = {REPLAY.name: self._compiled(REPLAY, self._subject.replayed)}
-        expected, graph = runs[REPLAY.name](), self._subject.trace.require_graph()
-        best = default = _least_of_three(runs[REPLAY.name])
-        library_seconds, tolerance = best * self._library_share, timing.tolerance_for(graph)
-        outcomes: dict[str, float | str] = dict.fromkeys((c.name for c in CANDIDATES), "")
-        for candidate in CANDIDATES[1:]:
-            seconds_left = self._deadline - time.monotonic()
-            standing = Standing(seconds_left, best, best < default, library_seconds)
-            if objection := candidate.objection(self._subject, standing):
-                outcomes[candidate.name] = f"skipped, as {objection}"
-                continue
-            notice = (
-                f"compiling '{self._program.label}' as \"{candidate.name}\" to time it, within "
-                f"{math.ceil(seconds_left)} s. Later runs will reuse the choice."
-            )
-            try:
-                with announced(notice), time_limit(seconds_left):
-                    run = self._compiled(candidate, graph)
-                wrong = timing.first_difference(run(), expected, tolerance)
-            except Exception as error:
-                summary = str(error).strip().partition("\n")[0]
-                outcomes[candidate.name] = f"failed: {summary or type(error).__name__}"
-                continue
-            if wrong is not None:
-                outcomes[candidate.name] = f"rejected, as result {wrong} differs from the default's"
-                continue
-            runs[candidate.name] = run
-            best = min(best, _least_of_three(run))
-        times = timing.side_by_side(runs, self._deadline)
+        self._enter(REPLAY, self._compiled(REPLAY, self._subject.replayed))
+        expected = self._runs[REPLAY.name]()
+        faults = {candidate.name: self._try(candidate, expected) for candidate in CANDIDATES[1:]}
+        bound = _HOPELESS * min(self._times.values())
+        finalists = {name: run for name, run in self._runs.items() if self._times[name] < bound}
+        times = timing.side_by_side(finalists, _ROUNDS, self._deadline)
         winner = functools.reduce(lambda a, b: b if times[b] < _MARGIN * times[a] else a, times)
+        times = self._times | times
         if time.monotonic() - self._start > NOTICE_SECONDS:
             share = times[winner] / times[REPLAY.name]
             message = "jaxtorch_prim: '%s' will run on %s, in %.2f of the default's time."
             LOG.warning(message, self._program.label, winner, share)
-        return Choice(winner, outcomes | times)
+        return Choice(winner, {c.name: faults.get(c.name) or times[c.name] for c in CANDIDATES})
+
+    def _try(self, candidate: Candidate, expected: Sequence[jax.Array]) -> str | None:
+        """Enters the candidate, or returns why not."""
+        graph, default = self._subject.trace.require_graph(), self._times[REPLAY.name]
+        seconds_left = self._deadline - time.monotonic()
+        best = min(self._times.values())
+        standing = Standing(seconds_left, default, best, default * self._library_share)
+        if objection := candidate.objection(self._subject, standing):
+            return f"skipped, as {objection}"
+        notice = (
+            f"compiling '{self._program.label}' as \"{candidate.name}\" to time it, within "
+            f"{math.ceil(seconds_left)} s. Later runs will reuse the choice."
+        )
+        try:
+            with announced(notice), time_limit(seconds_left):
+                run = self._compiled(candidate, graph)
+            wrong = timing.first_difference(run(), expected, timing.tolerance_for(graph))
+        except Exception as error:
+            summary = str(error).strip().partition("\n")[0]
+            return f"failed: {summary or type(error).__name__}"
+        if wrong is not None:
+            return f"rejected, as result {wrong} differs from the default's"
+        self._enter(candidate, run)
+        return None
+
+    def _enter(self, candidate: Candidate, run: timing.Run) -> None:
+        self._runs[candidate.name] = run
+        soon = min(self._deadline, time.monotonic() + _FIRST_LOOK_SECONDS)
+        self._times |= timing.side_by_side({candidate.name: run}, 3, soon)
 
     def _compiled(self, candidate: Candidate, graph: Graph) -> timing.Run:
         """It runs as a program of its own, which fails where the real one would run Python."""
@@ -118,7 +130,3 @@ class _Contest:
         alone.label, alone.residual_inputs = f"{alone.label}/timed", self._program.residual_inputs
         rule = functools.partial(candidate.lower, self._subject)
         return timing.compiled(rule, alone, self._arrays)
-
-
-def _least_of_three(run: timing.Run) -> float:
-    return min(timing.seconds_of(run) for _ in range(3))

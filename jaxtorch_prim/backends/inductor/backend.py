@@ -32,10 +32,9 @@ class InductorBackend(LibtorchBackend):
         if graph.is_varying:
             plan = GRAPH.plan_graph(program, trace, device_type, for_one_row)
             return plan._replace(reason="Inductor needs fixed sizes, and these depend on values")
+        fixed = trace.rewritten(lambda _: graph)
         try:
-            return compiled_plan(
-                program, trace.rewritten(lambda _: graph), device_type, for_one_row
-            )
+            return compiled_plan(program, fixed, device_type, for_one_row)
         except CompilationFailed as failure:
             why = f"Inductor could not compile it: {failure}"
             warnings.warn(f"'{program.label}' runs on the graph backend. {why}", stacklevel=1)
