@@ -3,7 +3,8 @@
 import linecache
 from typing import NamedTuple
 
-_OPENING = "This happened in"
+# Indented, so that the last line at the margin of a traceback is still the error itself.
+_OPENING = "  This happened in"
 
 
 class Line(NamedTuple):

@@ -37,7 +37,8 @@ def place() -> str:
 
 def origin_of(error: BaseException) -> Hashable:
     """Returns a value that is equal for errors from one step of the code, on any kind of tensor."""
-    steps, entry = [], error.__traceback__
+    steps: list[tuple[str, int, int]] = []
+    entry = error.__traceback__
     is_in_operator = False
     while entry is not None:
         code = entry.tb_frame.f_code
