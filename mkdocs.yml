@@ -42,6 +42,7 @@ nav:
       - reference/api.md
       - reference/calls.md
       - reference/backends.md
+      - reference/fastest.md
       - reference/inductor.md
       - reference/xla.md
       - reference/sharp-bits.md
