@@ -30,7 +30,9 @@ def write(results: Record, folder: Path) -> str:
         results["notes"].append("There is no plot: matplotlib is not installed.")
     table = report.markdown(results)
     save(results, folder)
-    (folder / "results.md").write_text(table, encoding="utf-8")
+    (folder / "results.md").write_text(
+        f"{table}\n{report.missed_targets(results)}", encoding="utf-8"
+    )
     if can_plot:
         from bench import plot
 
@@ -62,7 +64,8 @@ def main(arguments: list[str] | None = None) -> int:
     effort = measure.QUICK if quick else full
     results = runner.run(names, quick, effort, apart=apart, save=partial(save, folder=options.out))
     print(write(results, options.out))
-    print(f"Written to {options.out}/")
+    print(f"Written to {options.out}/\n")
+    print(report.missed_targets(results), end="")
     return int(any(record["failed"] for record in [*results["cases"], *results["checks"]]))
 
 

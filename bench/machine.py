@@ -16,7 +16,7 @@ from bench.case import DEVICE
 
 def describe() -> dict[str, Any]:
     versions = {"python": platform.python_version(), "jaxtorch_prim": jaxtorch_prim.__version__}
-    for name in ("jax", "jaxlib", "torch", "triton", "wrap-torch2jax"):
+    for name in ("jax", "jaxlib", "torch", "triton", "wrap-torch2jax", "torchax", "tojax"):
         try:
             versions[name] = importlib.metadata.version(name)
         except importlib.metadata.PackageNotFoundError:

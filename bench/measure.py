@@ -5,6 +5,7 @@ import gc
 import math
 import random
 import statistics
+import textwrap
 import time
 from collections.abc import Callable
 from typing import Any
@@ -14,12 +15,14 @@ import numpy as np
 import torch
 
 from bench import memory
-from bench.apart import Apart
+from bench.apart import Apart, FailedApart
 from bench.case import DEVICE, OURS, SLOW_TO_SET_UP, Case, Check, Run, Unavailable
 
 Record = dict[str, Any]
 
 _FEWEST_ROUNDS = 3
+# A compiler's error can fill pages.
+_LONGEST_PEER_NOTE = 300
 # Long enough for another process's threads to stop spinning.
 _PAUSE_SECONDS = 0.04
 
@@ -99,15 +102,18 @@ def _set_up(case: Case, effort: Effort) -> tuple[dict[str, Run], list[str], bool
         except Unavailable as reason:
             notes.append(f"{name} skipped: {reason}")
         except Exception as error:
-            notes.append(f"{name} {_failure(error)}")
-            failed |= name == reference or name.startswith(OURS)
+            note = f"{name} {_failure(error)}"
+            is_peer = name != reference and not name.startswith(OURS)
+            notes.append(textwrap.shorten(note, _LONGEST_PEER_NOTE) if is_peer else note)
+            failed |= not is_peer
             if name == reference:
                 break
     return runs, notes, failed
 
 
 def _failure(error: Exception) -> str:
-    return f"failed: {type(error).__name__}: {' '.join(str(error).split())}"
+    text = str(error) if isinstance(error, FailedApart) else f"{type(error).__name__}: {error}"
+    return f"failed: {' '.join(text.split())}"
 
 
 def _tensor(value: Any) -> torch.Tensor:

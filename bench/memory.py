@@ -1,6 +1,5 @@
 """The most memory that one run adds to what was in use before it."""
 
-import ctypes
 import gc
 import re
 import statistics
@@ -8,6 +7,7 @@ from pathlib import Path
 
 import torch
 
+from bench import allocator
 from bench.case import DEVICE, Compiled, Run
 from jaxtorch_prim import _native
 
@@ -21,12 +21,17 @@ def peak(run: Run, repeats: int = 3) -> float:
 def _on_host(run: Run) -> int:
     gc.collect()
     # Otherwise a run would reuse, unseen, the pages that an earlier one has freed.
-    ctypes.CDLL(None).malloc_trim(0)
+    allocator.release_free_pages()
     _native.trim_pool()
     Path("/proc/self/clear_refs").write_text("5")  # Resets the high-water mark.
-    before = _status("VmRSS")
+    before = resident()
     run()
     return _status("VmHWM") - before
+
+
+def resident() -> int:
+    """The bytes that this process has in memory."""
+    return _status("VmRSS")
 
 
 def _status(field: str) -> int:

@@ -1,6 +1,6 @@
-"""The other ways to call a torch function from JAX.
+"""`torch.compile`, and the other bridges that call a torch function from JAX.
 
-Each takes a function of tensors and example tensors, and gives a function of arrays. Results
+A bridge takes a function of tensors and example tensors, and gives a function of arrays. Results
 may be one tensor or a tuple of them.
 """
 
@@ -21,6 +21,13 @@ from bench.case import DEVICE, Unavailable
 Function = Callable[..., Any]
 
 TORCH2JAX = "torch2jax"
+
+
+def torch_compile(function: Function, *, sizes_vary: bool = False) -> Function:
+    """For one contender of a case, since it discards what was compiled before."""
+    # After eight compilations of one piece of code, torch would run it uncompiled.
+    torch.compiler.reset()
+    return torch.compile(function, dynamic=None if sizes_vary else False)
 
 
 def torch2jax(function: Function, *examples: torch.Tensor, **options: Any) -> Function:

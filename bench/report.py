@@ -5,6 +5,8 @@ from collections.abc import Iterator, Mapping
 from bench.case import OURS, Target
 from bench.measure import Record
 
+_VERDICTS = {True: "met", False: "**missed**", None: "not measured"}
+
 
 def judge(target: Target, record: Record, earlier: Mapping[str, Record]) -> Record:
     """`ratio` and `met` are None where either side was not timed."""
@@ -65,6 +67,20 @@ def markdown(results: Record) -> str:
     return "\n".join(lines) + "\n"
 
 
+def missed_targets(results: Record) -> str:
+    """A line for each, with the figures of its row in the table."""
+    rows = list(_target_rows(results))
+    verdicts = [row[-1] for row in rows]
+    unmeasured = verdicts.count(_VERDICTS[None])
+    count = f"{verdicts.count(_VERDICTS[False])} of {len(rows) - unmeasured} measured"
+    lines = [f"Missed targets: {count}" + (f"; {unmeasured} not measured." if unmeasured else ".")]
+    for work, backend, against, bound, figure, verdict in rows:
+        if verdict == _VERDICTS[False]:
+            ratio = f": {against} ÷ {backend}" if against else ""
+            lines.append(f"- {work}{ratio} is {figure}, and should be {bound}")
+    return "\n".join(lines) + "\n"
+
+
 def curves(results: Record) -> dict[str, list[Record]]:
     """The cases that are points of a curve, by its name."""
     found: dict[str, list[Record]] = {}
@@ -109,14 +125,13 @@ def _time_rows(results: Record) -> Iterator[list[str]]:
 
 
 def _target_rows(results: Record) -> Iterator[list[str]]:
-    verdicts = {True: "met", False: "**missed**", None: "not measured"}
     for case in results["cases"]:
         for target in case["targets"]:
             ratio = "" if target["ratio"] is None else f"{target['ratio']:.2f}"
             bound = f"≥ {target['at_least']:.3g}"
             sides = target["of"], target["against"]
-            yield [case["name"], *sides, bound, ratio, verdicts[target["met"]]]
+            yield [case["name"], *sides, bound, ratio, _VERDICTS[target["met"]]]
     for check in results["checks"]:
         for kind, count in check["counts"].items():
-            bound, verdict = f"≤ {check['at_most']:g}", verdicts[count <= check["at_most"]]
+            bound, verdict = f"≤ {check['at_most']:g}", _VERDICTS[count <= check["at_most"]]
             yield [f"{check['name']}: {kind}", "", "", bound, f"{count:.3g}", verdict]

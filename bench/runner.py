@@ -1,7 +1,7 @@
 """Runs suites, each in a process of its own.
 
-Large work leaves OpenMP teams and a fragmented heap behind, and importing torchax changes torch.
-In one process, a suite's figures would depend on the suites before it.
+Large work leaves OpenMP teams and a fragmented heap behind. In one process, a suite's figures
+would depend on the suites before it.
 """
 
 import dataclasses
@@ -11,11 +11,9 @@ from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from functools import partial
 
-import torch
-
-from bench import machine, measure, report
-from bench.apart import Apart
-from bench.case import DEVICE, Check
+from bench import allocator, machine, measure, report, translators
+from bench.apart import Apart, seeded
+from bench.case import DEVICE, OURS, Case, Check, Run, Unavailable
 from bench.measure import Effort, Record
 from bench.progress import Progress
 from bench.suites import SUITES
@@ -62,18 +60,30 @@ def _whole_suite(name: str, quick: bool, effort: Effort, progress: Progress) -> 
 
 def _suite(name: str, quick: bool, effort: Effort, progress: Progress) -> Iterator[_Found]:
     cases: dict[str, Record] = {}
-    torch.manual_seed(0)
-    for position, case in enumerate(SUITES[name].cases(quick)):
+    for position, case in enumerate(seeded(SUITES[name].cases(quick))):
         show = partial(progress.show, case.name)
         show(0)
         if isinstance(case, Check):
             yield "checks", {"suite": name} | measure.count(case)
             continue
-        if case.is_apart and not quick and DEVICE.type == "cpu":
-            apart = {n: partial(Apart, SUITES[name].cases, position, n) for n in case.contenders}
-            case = dataclasses.replace(case, contenders=apart)
-        record = {"suite": name} | measure.measure(case, effort, show)
+        placed = {n: partial(_set_up, name, position, case, n, quick) for n in case.contenders}
+        record = {"suite": name} | measure.measure(
+            dataclasses.replace(case, contenders=placed), effort, show
+        )
         record["targets"] = [report.judge(target, record, cases) for target in case.targets]
         cases[case.name] = record
         yield "cases", record
     progress.close()
+
+
+def _set_up(suite: str, position: int, case: Case, contender: str, quick: bool) -> Run:
+    """Sets a contender up in this process, or else in its own with the allocator that it is due."""
+    if contender in translators.ALL:
+        if quick:
+            raise Unavailable("it needs a process of its own, which a quick run does not start")
+        translators.require(contender)
+    elif quick or not case.is_apart or DEVICE.type != "cpu":
+        return case.contenders[contender]()
+    weighs = any(target.memory for target in case.targets)
+    environment = {} if contender.startswith(OURS) else allocator.environment(saves_memory=weighs)
+    return Apart(SUITES[suite].cases, position, contender, environment)

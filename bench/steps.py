@@ -8,7 +8,7 @@ import jax
 import torch
 from torch import nn
 
-from bench import peers
+from bench import peers, translators
 from bench.case import (
     EAGER,
     INDUCTOR,
@@ -25,11 +25,23 @@ from jaxtorch_prim import make_primitive
 
 Contenders = dict[str, Callable[[], Run]]
 
+# The peers that compile a step.
+COMPILERS = (TORCH_COMPILE, *translators.ALL)
+
 
 def wrapped(model: nn.Module, backend: str = "graph") -> Function:
     """A JAX function of the input and then the parameters."""
-    f, names = make_primitive(model, backend=backend), [n for n, _ in model.named_parameters()]
-    return lambda x, *values: f.apply(dict(zip(names, values, strict=True)), x)
+    return _by_position(model, make_primitive(model, backend=backend).apply)
+
+
+def translated(model: nn.Module, set_up: Callable[[Function], Run]) -> Contenders:
+    """torchax and tojax. `set_up` gets a function like that of `wrapped`."""
+    return translators.contenders(model, lambda apply: set_up(_by_position(model, apply)))
+
+
+def _by_position(model: nn.Module, apply: Function) -> Function:
+    names = [name for name, _ in model.named_parameters()]
+    return lambda x, *values: apply(dict(zip(names, values, strict=True)), x)
 
 
 def forward(model: nn.Module, x: torch.Tensor) -> Contenders:
@@ -54,8 +66,11 @@ def gradient(model: nn.Module, x: torch.Tensor) -> Contenders:
     functional, weights = peers.with_weights_as_arguments(model.requires_grad_())
     parameters, y = list(model.parameters()), torch.randn_like(torch.no_grad()(model)(x))
 
-    def plain(module: Function) -> Any:
-        loss = nn.functional.mse_loss(module(x), y)
+    def torch_loss() -> torch.Tensor:
+        return nn.functional.mse_loss(model(x), y)
+
+    def plain(compute_loss: Function) -> Any:
+        loss = compute_loss()
         return loss, list(torch.autograd.grad(loss, parameters))
 
     def functional_loss(weights: list[torch.Tensor]) -> torch.Tensor:
@@ -74,12 +89,13 @@ def gradient(model: nn.Module, x: torch.Tensor) -> Contenders:
         return step(peers.torch2jax(functional, x, *weights, depth=1, nondiff_argnums=(0,)))
 
     return {
-        PLAIN: lambda: partial(plain, model),
+        PLAIN: lambda: partial(plain, torch_loss),
         OURS: lambda: step(wrapped(model)),
         INDUCTOR: lambda: step(wrapped(model, "inductor")),
         EAGER: lambda: step(wrapped(model, "eager")),
-        TORCH_COMPILE: lambda: partial(plain, torch.compile(model, dynamic=False)),
+        TORCH_COMPILE: lambda: partial(plain, peers.torch_compile(torch_loss)),
         TORCH_FUNC: lambda: lambda: torch.func.grad_and_value(functional_loss)(weights)[::-1],
         TORCH2JAX: torch2jax,
         **{name: partial(callback, bridge) for name, bridge in peers.CALLBACKS.items()},
+        **translated(model, step),
     }

@@ -2,14 +2,18 @@
 
 import importlib.util
 import json
+import os
+import resource
 import sys
 
+import jax
 import pytest
 import torch
 
-from bench import measure, memory, report, runner
+from bench import measure, memory, report, runner, translators
 from bench.__main__ import main
-from bench.case import INDUCTOR, OURS, PLAIN, Case, Target
+from bench.apart import seeded
+from bench.case import INDUCTOR, OURS, PLAIN, Case, Check, Target
 from bench.suites import SUITES, Suite, layout, profile
 from support import DEVICE
 
@@ -85,6 +89,72 @@ def test_a_suite_s_own_process_inherits_nothing(monkeypatch):
     assert not runner.run(["unjitted"], True, measure.QUICK, apart=False)["cases"]
     cases = runner.run(["unjitted"], True, measure.QUICK, apart=True)["cases"]
     assert cases and all(OURS in case["times"] and not case["failed"] for case in cases)
+
+
+def refaulting_cases(quick):
+    """A contender fails unless it has the allocator that it is due."""
+
+    def step(is_tuned):
+        assert ("mmap_max" in os.environ.get("GLIBC_TUNABLES", "")) == is_tuned
+        faults = []
+        for _ in range(12):
+            before = resource.getrusage(resource.RUSAGE_THREAD).ru_minflt
+            bytes(1).ljust(40 << 20)
+            faults.append(resource.getrusage(resource.RUSAGE_THREAD).ru_minflt - before)
+        assert (min(faults) == 0) == is_tuned, faults
+        return torch.ones(1)
+
+    def refuses():
+        jax.jit(bool)(1.0)  # JAX's errors cannot be unpickled.
+
+    contenders = {PLAIN: lambda: lambda: step(True), OURS: lambda: lambda: step(False)}
+    yield Case("work", contenders | {"a peer": refuses}, is_apart=True)
+
+
+@pytest.mark.skipif(DEVICE.type != "cpu", reason="on a GPU the contenders share a process")
+def test_only_the_other_contenders_get_a_malloc_that_keeps_its_pages(monkeypatch):
+    monkeypatch.setitem(SUITES, "call", Suite("", refaulting_cases))
+    (record,) = runner.run(["call"], False, EFFORT, apart=False)["cases"]
+    assert list(record["times"]) == [PLAIN, OURS], record["notes"]
+    (note,) = record["notes"]
+    assert note.startswith("a peer failed: TracerBoolConversionError: Attempted")
+    assert "GLIBC_TUNABLES" not in os.environ
+
+
+def test_a_case_is_the_same_whatever_the_contenders_before_it_drew():
+    def cases():
+        return seeded(Check(str(torch.rand(1).item()), dict) for _ in range(3))
+
+    names = [case.name for case in cases()]
+    assert [(case.name, torch.rand(1))[0] for case in cases()] == names
+    assert len(set(names)) == 3
+
+
+def test_a_translator_that_does_not_import_is_a_note_with_the_reason(tmp_path, monkeypatch):
+    (tmp_path / "broken_peer.py").write_text("raise AttributeError('no such operator')")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    names = "broken_peer", "absent_peer"
+    monkeypatch.setattr(translators, "ALL", dict.fromkeys(names))
+    case = Case("work", dict.fromkeys([OURS, *names], returning(1.0)))
+    monkeypatch.setitem(SUITES, "call", Suite("", lambda quick: iter([case])))
+    (record,) = runner.run(["call"], False, EFFORT, apart=False)["cases"]
+    broken, absent = record["notes"]
+    assert "AttributeError: no such operator" in broken and "not installed" in absent
+    assert list(record["times"]) == [OURS] and not record["failed"]
+
+
+def test_a_run_ends_by_naming_the_missed_targets(tmp_path, monkeypatch, capsys):
+    targets = Target(PLAIN, 1e-9), Target(PLAIN, 1e9), Target("absent", 1)
+    case = Case("work", {PLAIN: returning(1.0), OURS: returning(1.0)}, targets=targets)
+    check = Check("copies", lambda: {"few": 1, "many": 3}, at_most=2)
+    monkeypatch.setitem(SUITES, "call", Suite("", lambda quick: iter([case, check])))
+    monkeypatch.setitem(sys.modules, "matplotlib", None)
+    assert main(["--quick", "--only", "call", "--out", str(tmp_path)]) == 0
+    count, first, second = capsys.readouterr().out.splitlines()[-3:]
+    assert count == "Missed targets: 2 of 4 measured; 1 not measured."
+    assert first.startswith("- work: plain PyTorch ÷ graph is ") and first.endswith("≥ 1e+09")
+    assert second == "- copies: many is 3, and should be ≤ 2"
 
 
 def test_every_round_runs_every_contender():

@@ -8,8 +8,20 @@ import jax
 import torch
 from torch import nn
 
-from bench import memory, models, peers, steps
-from bench.case import DEVICE, EAGER, OURS, PLAIN, Case, Check, Run, Target, as_array, compiled
+from bench import memory, models, peers, steps, translators
+from bench.case import (
+    DEVICE,
+    EAGER,
+    OURS,
+    PLAIN,
+    TORCH_COMPILE,
+    Case,
+    Check,
+    Run,
+    Target,
+    as_array,
+    compiled,
+)
 from bench.peers import TORCH2JAX, Function
 from bench.scientific import Workload
 from bench.suites.calls import jax_loop
@@ -75,8 +87,9 @@ def eager_cases(quick: bool) -> Iterator[Case | Check]:
         found = steps.gradient(models.transformer(depth, width), x)
         yield Case(
             f"Eager gradient step, {depth} layers of width {width}, {batch}x{tokens} tokens",
-            {name: found[name] for name in (PLAIN, OURS, EAGER, TORCH2JAX)},
+            {name: found[name] for name in (PLAIN, OURS, EAGER, TORCH2JAX, *steps.COMPILERS)},
             targets=(Target(PLAIN, 1 / 1.15, of=EAGER),),
+            is_apart=True,
         )
     count = 100 if quick else 10_000
     yield Check(f"{count:,} pullbacks that are never called", partial(_growth, count), at_most=20)
@@ -104,10 +117,13 @@ def library_cases(make: Callable[[bool], Workload], bound: float, quick: bool) -
     named = {} if work.in_positions else dict(model.named_parameters())
     weights = [tensor.detach() for tensor in named.values()]
 
-    def plain(first: torch.Tensor, *rest: torch.Tensor) -> Any:
+    def plain(model: Function, first: torch.Tensor, *rest: torch.Tensor) -> Any:
         first = first.detach().requires_grad_(work.in_positions)
         loss = model(first, *rest)
         return loss.detach(), torch.autograd.grad(loss, [*named.values()] or first)
+
+    def from_torch(model: Function) -> Run:
+        return lambda: [plain(model, *batch) for batch in batches]
 
     def from_jax(function: Function) -> Run:
         """`function` takes the weights, and then the data."""
@@ -116,9 +132,8 @@ def library_cases(make: Callable[[bool], Workload], bound: float, quick: bool) -
         calls = [(*arrays, *map(as_array, batch)) for batch in batches]
         return lambda: [jax.block_until_ready(step(*args)) for args in calls]
 
-    def ours() -> Run:
-        f = make_primitive(model, example_args=work.draw())
-        return from_jax(lambda *a: f.apply(dict(zip(named, a, strict=False)), *a[len(named) :]))
+    def from_apply(apply: Function) -> Run:
+        return from_jax(lambda *a: apply(dict(zip(named, a, strict=False)), *a[len(named) :]))
 
     def functional(*tensors: torch.Tensor) -> torch.Tensor:
         data = [t if t.is_floating_point() else t.long() for t in tensors[len(named) :]]
@@ -134,7 +149,14 @@ def library_cases(make: Callable[[bool], Workload], bound: float, quick: bool) -
 
     yield Case(
         f"Gradient step, {work.name}",
-        {PLAIN: lambda: lambda: [plain(*b) for b in batches], OURS: ours, TORCH2JAX: torch2jax},
+        {
+            PLAIN: lambda: from_torch(model),
+            OURS: lambda: from_apply(make_primitive(model, example_args=work.draw()).apply),
+            TORCH_COMPILE: lambda: from_torch(peers.torch_compile(model, sizes_vary=True)),
+            TORCH2JAX: torch2jax,
+            **translators.contenders(model, from_apply),
+        },
         calls=_BATCHES,
         targets=(Target(PLAIN, 1 / bound), Target(TORCH2JAX, 1)),
+        is_apart=True,
     )

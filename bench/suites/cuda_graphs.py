@@ -12,7 +12,18 @@ import torch
 from torch import nn
 
 from bench import models, steps
-from bench.case import DEVICE, OURS, PLAIN, Case, Check, Run, Target, as_array, compiled
+from bench.case import (
+    DEVICE,
+    OURS,
+    PLAIN,
+    TORCH_COMPILE,
+    Case,
+    Check,
+    Run,
+    Target,
+    as_array,
+    compiled,
+)
 from jaxtorch_prim import make_primitive
 
 GRAPHS = f"{OURS}, CUDA graphs"
@@ -77,6 +88,7 @@ def step_cases(quick: bool) -> Iterator[Case]:
                 PLAIN: ways[PLAIN],
                 OURS: partial(_with_graphs, ways[OURS], "0"),
                 GRAPHS: partial(_with_graphs, ways[OURS], "1"),
+                TORCH_COMPILE: ways[TORCH_COMPILE],
             },
             targets=(Target(OURS, 1, of=GRAPHS),),
         )

@@ -111,13 +111,17 @@ def _per_example(name: str, model: nn.Module, xs: torch.Tensor) -> Case:
     def from_jax(function: Function) -> Run:
         return compiled(gradients(jax, function), *jax.tree.map(as_array, (weights, xs)))
 
+    in_torch = gradients(torch.func, functional)
     options = {"depth": 1, "nondiff_argnums": (0,)}
     return Case(
         f"Per-example gradients of {name}, batch {EXAMPLES}",
         {
-            TORCH_FUNC: lambda: partial(gradients(torch.func, functional), weights, xs),
+            TORCH_FUNC: lambda: partial(in_torch, weights, xs),
             OURS: lambda: from_jax(steps.wrapped(model)),
+            TORCH_COMPILE: lambda: partial(peers.torch_compile(in_torch), weights, xs),
             TORCH2JAX: lambda: from_jax(peers.torch2jax(functional, xs[0], *weights, **options)),
+            **steps.translated(model, from_jax),
         },
         targets=(Target(TORCH_FUNC, 1 / 1.1),),
+        is_apart=True,
     )

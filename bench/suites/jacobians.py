@@ -7,7 +7,8 @@ import jax
 import torch
 from torch import nn
 
-from bench.case import DEVICE, OURS, Case, Run, Target, as_array, compiled
+from bench import peers
+from bench.case import DEVICE, OURS, TORCH_COMPILE, Case, Run, Target, as_array, compiled
 from jaxtorch_prim import make_primitive
 
 BATCHED_AUTOGRAD = "PyTorch, batched autograd"
@@ -63,9 +64,7 @@ def acquisition_cases(quick: bool) -> Iterator[Case]:
         sampler = SobolQMCNormalSampler(torch.Size([8 if quick else 256]), seed=0)
         return qLogExpectedImprovement(SingleTaskGP(points, scores), scores.max(), sampler)
 
-    def by_hand() -> Run:
-        acquisition = fresh()
-
+    def by_hand(acquisition: peers.Function) -> Run:
         def run() -> tuple[torch.Tensor, torch.Tensor]:
             x = starts.detach().requires_grad_()
             values = acquisition(x)
@@ -87,6 +86,11 @@ def acquisition_cases(quick: bool) -> Iterator[Case]:
 
     yield Case(
         f"BoTorch's qLogEI and its gradient, {len(starts)} starts",
-        {HAND_BATCHED: by_hand, OURS: ours},
+        {
+            HAND_BATCHED: lambda: by_hand(fresh()),
+            OURS: ours,
+            TORCH_COMPILE: lambda: by_hand(peers.torch_compile(fresh())),
+        },
         targets=(Target(HAND_BATCHED, 1),),
+        is_apart=True,
     )

@@ -11,12 +11,21 @@ import torch
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from bench import models, steps
-from bench.case import DEVICE, OURS, PLAIN, Case, Run, Target, as_array, compiled
+from bench import models, peers, steps, translators
+from bench.case import DEVICE, OURS, PLAIN, TORCH_COMPILE, Case, Run, Target, as_array, compiled
+from bench.peers import Function
 from bench.suites.gradient import rounding_tolerance, step_case
 from jaxtorch_prim import make_primitive
 
 NEW_TOKENS = 48
+_CONTENDERS = (PLAIN, OURS, *steps.COMPILERS)
+
+
+class _WithBuffers(nn.Sequential):
+    """Also returns the updated buffers, which a translator has no other way to give."""
+
+    def forward(self, x: torch.Tensor) -> Any:
+        return super().forward(x), dict(self.named_buffers())
 
 
 def convolution_cases(quick: bool) -> Iterator[Case]:
@@ -32,8 +41,11 @@ def convolution_cases(quick: bool) -> Iterator[Case]:
     twin = copy.deepcopy(model)
     weights = dict(twin.named_parameters())
 
-    def plain() -> Any:
-        loss = nn.functional.mse_loss(twin(x), y)
+    def torch_loss() -> torch.Tensor:
+        return nn.functional.mse_loss(twin(x), y)
+
+    def plain(compute_loss: Function) -> Any:
+        loss = compute_loss()
         buffers = {
             name: b if b.is_floating_point() else b.int() for name, b in twin.named_buffers()
         }
@@ -41,19 +53,29 @@ def convolution_cases(quick: bool) -> Iterator[Case]:
             zip(weights, torch.autograd.grad(loss, [*weights.values()]), strict=True)
         )
 
-    def ours() -> Run:
-        f = make_primitive(model)
-
-        def loss(params: Any, buffers: Any, x: Any, y: Any) -> Any:
-            result, buffers = f.apply_stateful(params, buffers, x)
+    def from_jax(apply: Function, params: Any, *buffers: Any) -> Run:
+        def loss(params: Any, y: Any, *args: Any) -> Any:
+            result, buffers = apply(params, *args)
             return ((result - y) ** 2).mean(), buffers
 
         step = jax.value_and_grad(loss, has_aux=True)
-        return compiled(step, f.params(), f.buffers(), as_array(x), as_array(y))
+        return compiled(step, params, as_array(y), *buffers, as_array(x))
+
+    def ours() -> Run:
+        f = make_primitive(model)
+        return from_jax(f.apply_stateful, f.params(), f.buffers())
+
+    def translated(apply: Function) -> Run:
+        return from_jax(apply, jax.tree.map(as_array, weights))
 
     yield Case(
         f"Gradient step, 4 blocks of convolution, batch norm and ReLU, {batch}x{side}x{side}",
-        {PLAIN: lambda: plain, OURS: ours},
+        {
+            PLAIN: lambda: partial(plain, torch_loss),
+            OURS: ours,
+            TORCH_COMPILE: lambda: partial(plain, peers.torch_compile(torch_loss)),
+            **translators.contenders(_WithBuffers(*model), translated),
+        },
         targets=(Target(PLAIN, 1 / 1.03), Target(PLAIN, 1 / 1.05, memory=True)),
         tolerance=1e-3,
         is_apart=True,
@@ -65,7 +87,7 @@ def lstm_cases(quick: bool) -> Iterator[Case]:
     model = models.FirstResult(nn.LSTM(width, width, 2)).to(DEVICE)
     name = f"2-layer LSTM, width {width}, {length} steps, batch {batch}"
     yield step_case(
-        name, model, torch.randn(length, batch, width, device=DEVICE), 1.03, (PLAIN, OURS)
+        name, model, torch.randn(length, batch, width, device=DEVICE), 1.03, _CONTENDERS
     )
 
 
@@ -74,7 +96,7 @@ def resnet_cases(quick: bool) -> Iterator[Case]:
     for batch in (1,) if quick else (1, 8, 16, 32):
         x = models.images(batch, quick)
         tolerance = partial(rounding_tolerance, model, x[:4])
-        yield step_case(f"ResNet-50, batch {batch}", model, x, 1.03, (PLAIN, OURS), tolerance)
+        yield step_case(f"ResNet-50, batch {batch}", model, x, 1.03, _CONTENDERS, tolerance)
 
 
 def hessian_cases(quick: bool) -> Iterator[Case]:
@@ -99,16 +121,30 @@ def _hessian(name: str, model: nn.Module, x: torch.Tensor) -> Case:
         gradients = torch.autograd.grad(loss, weights, create_graph=True)
         return list(torch.autograd.grad(gradients, weights, vectors))
 
-    def ours() -> Run:
-        function = steps.wrapped(model)
+    def torch_compile() -> Run:
+        """It has no gradient of a gradient, but compiles `torch.func`'s transformations."""
+        functional, values = peers.with_weights_as_arguments(model)
+        gradient = torch.func.grad(lambda values: ((functional(x, *values) - y) ** 2).mean())
 
+        def product() -> Any:
+            with sdpa_kernel(SDPBackend.MATH):
+                return torch.func.jvp(gradient, (values,), (vectors,))[1]
+
+        return peers.torch_compile(product)
+
+    def from_jax(function: Function) -> Run:
         def product(weights: Any, vectors: Any, x: Any, y: Any) -> Any:
             gradient = jax.grad(lambda weights: ((function(x, *weights) - y) ** 2).mean())
             return jax.jvp(gradient, (weights,), (vectors,))[1]
 
         return compiled(product, *jax.tree.map(as_array, (weights, vectors, x, y)))
 
-    contenders = {PLAIN: lambda: plain, OURS: ours}
+    contenders = {
+        PLAIN: lambda: plain,
+        OURS: lambda: from_jax(steps.wrapped(model)),
+        TORCH_COMPILE: torch_compile,
+        **steps.translated(model, from_jax),
+    }
     return Case(
         f"Hessian-vector product, {name}", contenders, targets=(Target(PLAIN, 1),), is_apart=True
     )
@@ -128,6 +164,7 @@ def generation_cases(quick: bool) -> Iterator[Case]:
             {
                 PLAIN: partial(_generate_in_torch, model, prompt, count),
                 OURS: partial(_generate_in_jax, model, prompt, count),
+                TORCH_COMPILE: partial(_generate_compiled, model, prompt, count),
             },
             targets=(Target(PLAIN, 1 / 0.85),),
             tolerance=0,
@@ -135,8 +172,15 @@ def generation_cases(quick: bool) -> Iterator[Case]:
         )
 
 
-def _generate_in_torch(model: Any, prompt: torch.Tensor, count: int) -> Run:
-    options = {"attention_mask": torch.ones_like(prompt), "do_sample": False, "pad_token_id": 0}
+def _generate_compiled(model: Any, prompt: torch.Tensor, count: int) -> Run:
+    """With a cache of fixed size, so that one compilation serves every new token."""
+    twin = copy.deepcopy(model)
+    twin.forward = peers.torch_compile(twin.forward)
+    return _generate_in_torch(twin, prompt, count, cache_implementation="static")
+
+
+def _generate_in_torch(model: Any, prompt: torch.Tensor, count: int, **options: Any) -> Run:
+    options |= {"attention_mask": torch.ones_like(prompt), "do_sample": False, "pad_token_id": 0}
     return lambda: model.generate(prompt, max_new_tokens=count, **options)[:, -count:].int()
 
 

@@ -12,8 +12,8 @@ import jax
 import numpy as np
 import torch
 
-from bench import scientific
-from bench.case import DEVICE, OURS, Case, Check, Run, Target, as_array
+from bench import peers, scientific
+from bench.case import DEVICE, OURS, TORCH_COMPILE, Case, Check, Run, Target, as_array
 from jaxtorch_prim import make_primitive
 
 BY_HAND = "PyTorch, batched by hand"
@@ -44,11 +44,13 @@ def _case(
         return lambda: lambda: [function(x) for x in batches]
 
     contenders = {way: plain(function) for way, function in in_torch.items()} | {OURS: from_jax}
+    first = next(iter(in_torch.values()))
+    contenders[TORCH_COMPILE] = lambda: plain(peers.torch_compile(first, sizes_vary=True))()
     kinds = (False, True) if with_memory else (False,)
     # A loop needs the least memory, at any speed, so memory is set against the first way alone.
     ways = [(way, kind) for kind in kinds for way in list(in_torch)[: 1 if kind else None]]
     targets = tuple(Target(way, 1 / bound, memory=kind) for way, kind in ways)
-    return Case(name, contenders, calls=_BATCHES, targets=targets, tolerance=1e-3)
+    return Case(name, contenders, calls=_BATCHES, targets=targets, tolerance=1e-3, is_apart=True)
 
 
 def _gradient(function: Function) -> Function:

@@ -17,7 +17,7 @@ from typing import Any
 import jax
 import torch
 
-from bench import models
+from bench import allocator, models
 from bench.case import DEVICE, OURS, PLAIN, Case, Run, as_array, compiled
 from jaxtorch_prim import make_primitive
 
@@ -72,10 +72,13 @@ def _in_a_process(devices: int, quick: bool) -> Run:
     # Before JAX starts its threads, which would spread over every core whatever the devices.
     cores = sorted(os.sched_getaffinity(0))[: max(devices, 1)]
     start = f"import os; os.sched_setaffinity(0, {cores}); from {__name__} import serve"
+    settings = {"JAX_NUM_CPU_DEVICES": str(len(cores)), "OMP_NUM_THREADS": "1"}
+    if not devices:
+        settings |= allocator.environment()
     worker = subprocess.Popen(
         [sys.executable, "-c", f"{start}; serve({devices}, {quick})"],
         cwd=Path(__file__).parents[2],
-        env=os.environ | {"JAX_NUM_CPU_DEVICES": str(len(cores)), "OMP_NUM_THREADS": "1"},
+        env=os.environ | settings,
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         text=True,

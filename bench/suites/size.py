@@ -36,4 +36,5 @@ def _case(label: str, size: int) -> Case:
         },
         tolerance=0,
         point=(CURVE, "bytes", size),
+        is_apart=size >= SIZES["1 MB"],
     )

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 from torch import nn
 
-from bench import models, steps
-from bench.case import DEVICE, EAGER, SLOW_TO_SET_UP, Case
+from bench import models, steps, translators
+from bench.case import DEVICE, EAGER, INDUCTOR, Case
 
 BATCHES = (1, 8, 16, 32)
 
@@ -17,9 +17,12 @@ def mlp_cases(quick: bool) -> Iterator[Case]:
 
 def resnet_cases(quick: bool) -> Iterator[Case]:
     # A step takes seconds on a CPU. The callbacks do what torch2jax does there, and no faster.
-    left_out = ("jax.pure_callback", "buffer_callback")
+    # The suite of its steps has the translators at these batch sizes.
+    left_out = ("jax.pure_callback", "buffer_callback", *translators.ALL)
     model = models.resnet(quick)
-    return _cases("ResNet-50", model, lambda n: models.images(n, quick), quick, left_out)
+    return _cases(
+        "ResNet-50", model, lambda n: models.images(n, quick), quick, left_out, is_apart=True
+    )
 
 
 def _cases(
@@ -28,11 +31,14 @@ def _cases(
     inputs: Callable[[int], torch.Tensor],
     quick: bool,
     left_out: Sequence[str] = (),
+    is_apart: bool = False,
 ) -> Iterator[Case]:
-    unwanted = (*left_out, *SLOW_TO_SET_UP, EAGER)
+    unwanted = (*left_out, INDUCTOR, EAGER)
     for work, ways in (("forward", steps.forward), ("forward and backward", steps.gradient)):
         for batch in BATCHES[: 1 if quick else None]:
             curve = f"{name}, {work}"
             contenders = {n: c for n, c in ways(model, inputs(batch)).items() if n not in unwanted}
             point = curve, "examples", batch
-            yield Case(f"{curve}, batch {batch}", contenders, seconds=10, point=point)
+            yield Case(
+                f"{curve}, batch {batch}", contenders, seconds=10, point=point, is_apart=is_apart
+            )

@@ -1,6 +1,5 @@
 """backend="xla" where it wins, on small work, and where libtorch's kernels win."""
 
-import importlib.util
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
@@ -11,11 +10,21 @@ import torch
 from torch import nn
 
 from bench import models, peers, steps
-from bench.case import DEVICE, OURS, PLAIN, XLA, Case, Run, Target, Unavailable, as_array, compiled
+from bench.case import (
+    DEVICE,
+    OURS,
+    PLAIN,
+    TORCH_COMPILE,
+    XLA,
+    Case,
+    Run,
+    Target,
+    as_array,
+    compiled,
+)
 from bench.peers import TORCH2JAX, Function
 
 NUMPY = "jax.numpy"
-TORCHAX = "torchax"
 
 
 def cases(quick: bool) -> Iterator[Case]:
@@ -25,13 +34,10 @@ def cases(quick: bool) -> Iterator[Case]:
     channels, side = (4, 8) if quick else (64, 56)
     name = f"3 convolutions of {channels} channels, 8 images of {side}x{side}"
     yield _step(name, _convolutions(channels), 8, channels, side, side)
-    # Last, since importing torchax changes torch for the whole process.
-    if importlib.util.find_spec("torchax"):
-        yield _small_mlp(quick, with_torchax=True)
 
 
 def mlp_cases(quick: bool) -> Iterator[Case]:
-    yield _small_mlp(quick, with_torchax=False)
+    yield _small_mlp(quick)
 
 
 def _convolutions(channels: int) -> nn.Module:
@@ -45,30 +51,28 @@ def _step(name: str, model: nn.Module, *shape: int) -> Case:
     model.requires_grad_()
     weights = list(model.parameters())
 
-    def plain() -> Any:
-        loss = model(x).square().mean()
+    def torch_loss() -> torch.Tensor:
+        return model(x).square().mean()
+
+    def plain(compute_loss: Function) -> Any:
+        loss = compute_loss()
         return loss, list(torch.autograd.grad(loss, weights))
 
-    def ours(backend: str) -> Run:
-        f = steps.wrapped(model, backend)
+    def from_jax(f: Function) -> Run:
         step = jax.value_and_grad(lambda weights, x: jnp.square(f(x, *weights)).mean())
         return compiled(step, *jax.tree.map(as_array, (weights, x)))
 
-    contenders = {PLAIN: lambda: plain, OURS: partial(ours, "graph"), XLA: partial(ours, "xla")}
-    return Case(f"XLA or libtorch: gradient step, {name}", contenders)  # type: ignore[arg-type]
+    contenders = {
+        PLAIN: lambda: partial(plain, torch_loss),
+        OURS: lambda: from_jax(steps.wrapped(model)),
+        XLA: lambda: from_jax(steps.wrapped(model, "xla")),
+        TORCH_COMPILE: lambda: partial(plain, peers.torch_compile(torch_loss)),
+        **steps.translated(model, from_jax),
+    }
+    return Case(f"XLA or libtorch: gradient step, {name}", contenders, is_apart=True)
 
 
-def _torchax(module: nn.Module) -> Function:
-    try:
-        import torchax  # type: ignore[import-not-found, unused-ignore]
-    except Exception as error:
-        raise Unavailable(f"it does not import ({type(error).__name__}: {error})") from error
-    _, function = torchax.extract_jax(module)
-    names = [name for name, _ in module.named_parameters()]
-    return lambda x, *weights: function(dict(zip(names, weights, strict=True)), (x,))
-
-
-def _small_mlp(quick: bool, *, with_torchax: bool) -> Case:
+def _small_mlp(quick: bool) -> Case:
     count = 5 if quick else 100
     mlp, x = models.mlp(), torch.randn(8, 32, device=DEVICE)
     functional, weights = peers.with_weights_as_arguments(mlp)
@@ -86,14 +90,14 @@ def _small_mlp(quick: bool, *, with_torchax: bool) -> Case:
         return compiled(loop, *map(as_array, (x, *weights)))
 
     return Case(
-        f"That MLP in a loop, beside {TORCHAX if with_torchax else NUMPY}",
+        f"That MLP in a loop, beside {NUMPY}",
         {
             PLAIN: lambda: plain,
             OURS: lambda: looped(steps.wrapped(mlp)),
             XLA: lambda: looped(steps.wrapped(mlp, "xla")),
             NUMPY: lambda: looped(models.mlp_in_numpy),
             TORCH2JAX: lambda: looped(peers.torch2jax(functional, x, *weights)),
-            **({TORCHAX: lambda: looped(_torchax(mlp))} if with_torchax else {}),
+            **steps.translated(mlp, looped),
         },
         calls=count,
         targets=(Target(NUMPY, 1 / 1.1, of=XLA), Target(TORCH2JAX, 25, of=XLA)),
