@@ -1,7 +1,7 @@
 """Work on which a bridge most easily loses to plain PyTorch."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -38,20 +38,20 @@ def convolution_cases(quick: bool) -> Iterator[Case]:
     )
     model = nn.Sequential(*(layer for block in blocks for layer in block)).to(DEVICE)
     x, y = (torch.randn(batch, n, side, side, device=DEVICE) for n in (3, width))
-    twin = copy.deepcopy(model)
-    weights = dict(twin.named_parameters())
 
-    def torch_loss() -> torch.Tensor:
-        return nn.functional.mse_loss(twin(x), y)
+    def from_torch(prepare: Callable[[Function], Function]) -> Run:
+        # A copy, since each step changes the buffers.
+        twin = copy.deepcopy(model)
+        weights = dict(twin.named_parameters())
+        compute_loss = prepare(lambda: nn.functional.mse_loss(twin(x), y))
 
-    def plain(compute_loss: Function) -> Any:
-        loss = compute_loss()
-        buffers = {
-            name: b if b.is_floating_point() else b.int() for name, b in twin.named_buffers()
-        }
-        return (loss, buffers), dict(
-            zip(weights, torch.autograd.grad(loss, [*weights.values()]), strict=True)
-        )
+        def run() -> Any:
+            loss = compute_loss()
+            gradients = torch.autograd.grad(loss, [*weights.values()])
+            buffers = {n: b if b.is_floating_point() else b.int() for n, b in twin.named_buffers()}
+            return (loss, buffers), dict(zip(weights, gradients, strict=True))
+
+        return run
 
     def from_jax(apply: Function, params: Any, *buffers: Any) -> Run:
         def loss(params: Any, y: Any, *args: Any) -> Any:
@@ -66,15 +66,15 @@ def convolution_cases(quick: bool) -> Iterator[Case]:
         return from_jax(f.apply_stateful, f.params(), f.buffers())
 
     def translated(apply: Function) -> Run:
-        return from_jax(apply, jax.tree.map(as_array, weights))
+        return from_jax(apply, jax.tree.map(as_array, dict(model.named_parameters())))
 
     yield Case(
         f"Gradient step, 4 blocks of convolution, batch norm and ReLU, {batch}x{side}x{side}",
         {
-            PLAIN: lambda: partial(plain, torch_loss),
+            PLAIN: lambda: from_torch(lambda function: function),
             OURS: ours,
-            TORCH_COMPILE: lambda: partial(plain, peers.torch_compile(torch_loss)),
-            **translators.contenders(_WithBuffers(*model), translated),
+            TORCH_COMPILE: lambda: from_torch(peers.torch_compile),
+            **translators.contenders(_WithBuffers(*copy.deepcopy(model)), translated),
         },
         targets=(Target(PLAIN, 1 / 1.03), Target(PLAIN, 1 / 1.05, memory=True)),
         tolerance=1e-3,

@@ -62,7 +62,7 @@ def _step(name: str, model: nn.Module, *shape: int) -> Case:
         step = jax.value_and_grad(lambda weights, x: jnp.square(f(x, *weights)).mean())
         return compiled(step, *jax.tree.map(as_array, (weights, x)))
 
-    contenders = {
+    contenders: steps.Contenders = {
         PLAIN: lambda: partial(plain, torch_loss),
         OURS: lambda: from_jax(steps.wrapped(model)),
         XLA: lambda: from_jax(steps.wrapped(model, "xla")),
