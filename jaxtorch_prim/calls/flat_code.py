@@ -11,6 +11,7 @@ import torch
 
 from jaxtorch_prim._compat.jax_internals import forbid_jax
 from jaxtorch_prim._compat.torch_modules import allow_idle_conversions
+from jaxtorch_prim.calls.advice import for_guessed_result
 from jaxtorch_prim.calls.arguments import ArgumentCopies
 from jaxtorch_prim.calls.control_flow import staged_control_flow
 from jaxtorch_prim.calls.examples import Examples
@@ -33,6 +34,7 @@ from jaxtorch_prim.objects.watch import Change, Watch
 from jaxtorch_prim.programs.call import Call, UnseenChange
 from jaxtorch_prim.programs.origin import Options
 from jaxtorch_prim.pytrees.skeleton import show, unflatten, with_statics
+from jaxtorch_prim.tracing.locator import note_layer
 from jaxtorch_prim.tracing.recorder import Recorder
 from jaxtorch_prim.tracing.trial import Example
 
@@ -70,8 +72,13 @@ class FlatCode:
         given = dict(zip(self._names, signature.inputs, strict=False))
         for kind, names in (PARAMETER, layout.parameter_names), (BUFFER, layout.buffer_names):
             if code.module is not None:
-                weights.check_against(code.module, kind, {n: given[n] for n in names}, options.name)
-        self.results = ResultLayout(signature.x64)
+                values = {name: given[name] for name in names}
+                # `f.apply` takes a whole state dict. The code may only read those buffers.
+                is_mixed = not layout.buffer_names
+                weights.check_against(code.module, kind, values, options.name, or_buffers=is_mixed)
+        has_examples = examples is not None and examples.were_given
+        advice = functools.partial(for_guessed_result, options.name, signature, has_examples)
+        self.results = ResultLayout(signature.x64, advice)
         # The buffers that the code sets afresh in each call, and that so hold no state.
         self.scratch_buffers: frozenset[str] = frozenset()
         self.side_effects = SideEffects(snapshot, gives_weights=bool(given))
@@ -108,6 +115,12 @@ class FlatCode:
 
     def has_example_arguments(self) -> bool:
         return self._examples is not None and self._examples.has_arguments()
+
+    def advice_on_trial(self) -> str:
+        return self._examples.advice(self._options.name) if self._examples else ""
+
+    def advice_on_result(self) -> str:
+        return self.results.advice()
 
     def captured_tensors(self) -> Tensors:
         return self.snapshot.captured_tensors()
@@ -205,6 +218,7 @@ class FlatCode:
             copy.place({n: tensor for n, tensor in after.assigned.items() if n not in given})
         if isinstance(guard, Recorder) and copy.module is not None:
             allow_idle_conversions(copy.module)
+            guard.locator.root = copy.module
         shared = (node.read_again(node.value) for node in self.snapshot.shared)
         watch = Watch([*copy.objects.nodes(), *shared])
         copy.show_writes_as_assignments()
@@ -254,11 +268,15 @@ class FlatCode:
             arguments = ArgumentCopies(
                 args, kwargs, map(copy.objects.of, statics) if copy else statics
             )
-        if self._numbers:
-            with weakly_typed([tensors[i] for i in self._numbers], tensors):
+        try:
+            if self._numbers:
+                with weakly_typed([tensors[i] for i in self._numbers], tensors):
+                    result = run_code(function, module, args, kwargs)
+            else:
                 result = run_code(function, module, args, kwargs)
-        else:
-            result = run_code(function, module, args, kwargs)
+        except Exception as error:
+            note_layer(error, module)
+            raise
         if arguments is not None:
             arguments.check(result)
         return results.flatten(result, guard, copy.objects if copy else None)
