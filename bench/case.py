@@ -12,12 +12,13 @@ DEVICE = torch.device("cuda" if jax.default_backend() == "gpu" else "cpu")
 OURS = "jaxtorch_prim"
 EAGER = f"{OURS}, eager backend"
 INDUCTOR = f"{OURS}, inductor backend"
+FASTEST = f"{OURS}, fastest backend"
 XLA = f"{OURS}, xla backend"
 PLAIN = "plain PyTorch"
 TORCH_COMPILE = "torch.compile"
 TORCH_FUNC = "torch.func"
 # Minutes of compilation, which a quick run leaves out.
-SLOW_TO_SET_UP = (INDUCTOR, TORCH_COMPILE)
+SLOW_TO_SET_UP = (FASTEST, INDUCTOR, TORCH_COMPILE)
 
 Run = Callable[[], Any]
 
@@ -39,6 +40,8 @@ class Target:
     # Seconds added to the contender's time.
     slack: float = 0
     memory: bool = False
+    # With a name, the bound is on the geometric mean of all the targets that have that name.
+    mean: str | None = None
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """Turns measurements into verdicts and a Markdown table."""
 
+import statistics
 from collections.abc import Iterator, Mapping
 
 from bench.case import OURS, Target
@@ -22,6 +23,7 @@ def judge(target: Target, record: Record, earlier: Mapping[str, Record]) -> Reco
         "at_least": target.at_least,
         "ratio": ratio,
         "met": None if ratio is None else ratio >= target.at_least,
+        "mean": target.mean,
     }
 
 
@@ -124,13 +126,22 @@ def _time_rows(results: Record) -> Iterator[list[str]]:
             ]
 
 
+def _means(targets: list[tuple[str, Record]]) -> Iterator[tuple[str, Record]]:
+    """Each name says how many cases were measured, since a run may have only some."""
+    for name in dict.fromkeys(target["mean"] for _, target in targets if target["mean"]):
+        members = [target for _, target in targets if target["mean"] == name]
+        ratios = [target["ratio"] for target in members if target["ratio"]]
+        ratio = statistics.geometric_mean(ratios) if ratios else None
+        met = None if ratio is None else ratio >= members[0]["at_least"]
+        yield f"{name}: geometric mean of {len(ratios)}", members[0] | {"ratio": ratio, "met": met}
+
+
 def _target_rows(results: Record) -> Iterator[list[str]]:
-    for case in results["cases"]:
-        for target in case["targets"]:
-            ratio = "" if target["ratio"] is None else f"{target['ratio']:.2f}"
-            bound = f"≥ {target['at_least']:.3g}"
-            sides = target["of"], target["against"]
-            yield [case["name"], *sides, bound, ratio, _VERDICTS[target["met"]]]
+    targets = [(case["name"], t) for case in results["cases"] for t in case["targets"]]
+    for name, target in [*(pair for pair in targets if not pair[1]["mean"]), *_means(targets)]:
+        ratio = "" if target["ratio"] is None else f"{target['ratio']:.2f}"
+        bound = f"≥ {target['at_least']:.3g}"
+        yield [name, target["of"], target["against"], bound, ratio, _VERDICTS[target["met"]]]
     for check in results["checks"]:
         for kind, count in check["counts"].items():
             bound, verdict = f"≤ {check['at_most']:g}", _VERDICTS[count <= check["at_most"]]

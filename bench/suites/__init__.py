@@ -13,6 +13,7 @@ from bench.suites import (
     cuda_graphs,
     dropout,
     exchange,
+    fastest,
     first_calls,
     gradient,
     jacobians,
@@ -101,6 +102,15 @@ SUITES = {
     "dopri5": _library(partial(scientific.ode, "dopri5"), "an adaptive ODE", "torchdiffeq", 1.15),
     "jacobian": Suite("That ODE's Jacobian", jacobians.solver_cases, needs_package="torchdiffeq"),
     "botorch": Suite("BoTorch's qLogEI", jacobians.acquisition_cases, needs_package="botorch"),
+    **{
+        f"step-{name}": Suite(
+            f"Every backend's gradient step: {name}",
+            partial(fastest.step_cases, name),
+            needs_package=package,
+        )
+        for name, (_, package) in fastest.STEPS.items()
+    },
+    "warm-start": Suite("First calls on the fastest backend", fastest.first_call_cases),
     "size": Suite("The bridge's cost by array size", size.cases),
     "scaling": Suite("A data-parallel step on more and more devices", scaling.cases),
     "large": Suite("Sharded weights and scanned layers", large.cases, needs_package="transformers"),

@@ -8,13 +8,12 @@ import jax
 import torch
 from torch import nn
 
-from bench import memory, models, peers, steps, translators
+from bench import memory, models, steps, workloads
 from bench.case import (
     DEVICE,
     EAGER,
     OURS,
     PLAIN,
-    TORCH_COMPILE,
     Case,
     Check,
     Run,
@@ -22,14 +21,12 @@ from bench.case import (
     as_array,
     compiled,
 )
-from bench.peers import TORCH2JAX, Function
+from bench.peers import TORCH2JAX
 from bench.scientific import Workload
 from bench.suites.calls import jax_loop
 from jaxtorch_prim import make_primitive
 
 NO_BRANCH = "the same without the branch"
-# How many batches of data a run goes through.
-_BATCHES = 4
 
 
 class _Checked(nn.Sequential):
@@ -111,52 +108,13 @@ def _growth(count: int) -> dict[str, float]:
 
 
 def library_cases(make: Callable[[bool], Workload], bound: float, quick: bool) -> Iterator[Case]:
-    """The value and the gradient, on other data in each call. `bound` is over PyTorch's time."""
+    """`bound` is over PyTorch's time."""
     work = make(quick)
-    model, batches = work.model, [work.draw() for _ in range(_BATCHES)]
-    named = {} if work.in_positions else dict(model.named_parameters())
-    weights = [tensor.detach() for tensor in named.values()]
-
-    def plain(model: Function, first: torch.Tensor, *rest: torch.Tensor) -> Any:
-        first = first.detach().requires_grad_(work.in_positions)
-        loss = model(first, *rest)
-        return loss.detach(), torch.autograd.grad(loss, [*named.values()] or first)
-
-    def from_torch(model: Function) -> Run:
-        return lambda: [plain(model, *batch) for batch in batches]
-
-    def from_jax(function: Function) -> Run:
-        """`function` takes the weights, and then the data."""
-        step = jax.jit(jax.value_and_grad(function, tuple(range(len(weights) or 1))))
-        arrays = [*map(as_array, weights)]
-        calls = [(*arrays, *map(as_array, batch)) for batch in batches]
-        return lambda: [jax.block_until_ready(step(*args)) for args in calls]
-
-    def from_apply(apply: Function) -> Run:
-        return from_jax(lambda *a: apply(dict(zip(named, a, strict=False)), *a[len(named) :]))
-
-    def functional(*tensors: torch.Tensor) -> torch.Tensor:
-        data = [t if t.is_floating_point() else t.long() for t in tensors[len(named) :]]
-        given = dict(zip(named, tensors, strict=False))
-        return torch.func.functional_call(model, given, (*data,)) if given else model(*data)
-
-    def torch2jax() -> Run:
-        examples = [t if t.is_floating_point() else t.int() for t in (*weights, *batches[0])]
-        fixed = tuple(range(len(weights) or 1, len(examples)))
-        # With torch.func's VJP, its default, it is slower or fails.
-        options = {"depth": 1, "nondiff_argnums": fixed or None, "use_torch_vjp": False}
-        return from_jax(peers.torch2jax(functional, *examples, **options))
-
+    ways = workloads.gradient(work)
     yield Case(
         f"Gradient step, {work.name}",
-        {
-            PLAIN: lambda: from_torch(model),
-            OURS: lambda: from_apply(make_primitive(model, example_args=work.draw()).apply),
-            TORCH_COMPILE: lambda: from_torch(peers.torch_compile(model, sizes_vary=True)),
-            TORCH2JAX: torch2jax,
-            **translators.contenders(model, from_apply),
-        },
-        calls=_BATCHES,
+        {name: ways[name] for name in (PLAIN, OURS, TORCH2JAX, *steps.COMPILERS)},
+        calls=workloads.BATCHES,
         targets=(Target(PLAIN, 1 / bound), Target(TORCH2JAX, 1)),
         is_apart=True,
     )

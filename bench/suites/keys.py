@@ -14,7 +14,7 @@ import torch
 from torch import nn
 from torch.distributions import Categorical, Normal
 
-from bench.case import DEVICE, OURS, PLAIN, Case, Run, Target, compiled
+from bench.case import DEVICE, FASTEST, OURS, PLAIN, Case, Run, Target, compiled
 from jaxtorch_prim import make_primitive
 
 _ENVIRONMENTS, _STEPS, _STATE, _WIDTH = 512, 32, 4, 64
@@ -64,8 +64,8 @@ def _hand_batched(policy: _Policy) -> Run:
     return rollout
 
 
-def _mapped(policy: _Policy) -> Run:
-    f = make_primitive(policy)
+def _mapped(policy: _Policy, backend: str) -> Run:
+    f = make_primitive(policy, backend=backend)
 
     def episode(key: jax.Array) -> jax.Array:
         def step(state: jax.Array, key: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -87,8 +87,12 @@ def cases(quick: bool) -> Iterator[Case]:
         policy.to(DEVICE)
         yield Case(
             f"A policy in {_ENVIRONMENTS} environments, a key for each: {name}",
-            {PLAIN: partial(_hand_batched, policy), OURS: partial(_mapped, policy)},
+            {
+                PLAIN: partial(_hand_batched, policy),
+                OURS: partial(_mapped, policy, "auto"),
+                FASTEST: partial(_mapped, policy, "fastest"),
+            },
             calls=_STEPS,
-            targets=(Target(PLAIN, 1 / 1.2),),
+            targets=(Target(PLAIN, 1 / 1.2), Target(PLAIN, 1 / 0.7, of=FASTEST)),
             tolerance=0.02,
         )

@@ -12,7 +12,18 @@ from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from bench import models, peers, steps, translators
-from bench.case import DEVICE, OURS, PLAIN, TORCH_COMPILE, Case, Run, Target, as_array, compiled
+from bench.case import (
+    DEVICE,
+    FASTEST,
+    OURS,
+    PLAIN,
+    TORCH_COMPILE,
+    Case,
+    Run,
+    Target,
+    as_array,
+    compiled,
+)
 from bench.peers import Function
 from bench.suites.gradient import rounding_tolerance, step_case
 from jaxtorch_prim import make_primitive
@@ -163,10 +174,11 @@ def generation_cases(quick: bool) -> Iterator[Case]:
             f"distilgpt2, {count} new tokens after {length}",
             {
                 PLAIN: partial(_generate_in_torch, model, prompt, count),
-                OURS: partial(_generate_in_jax, model, prompt, count),
+                OURS: partial(_generate_in_jax, model, prompt, count, "auto"),
+                FASTEST: partial(_generate_in_jax, model, prompt, count, "fastest"),
                 TORCH_COMPILE: partial(_generate_compiled, model, prompt, count),
             },
-            targets=(Target(PLAIN, 1 / 0.85),),
+            targets=(Target(PLAIN, 1 / 0.85), Target(PLAIN, 1 / 0.65, of=FASTEST)),
             tolerance=0,
             is_apart=True,
         )
@@ -184,10 +196,10 @@ def _generate_in_torch(model: Any, prompt: torch.Tensor, count: int, **options: 
     return lambda: model.generate(prompt, max_new_tokens=count, **options)[:, -count:].int()
 
 
-def _generate_in_jax(model: Any, prompt: torch.Tensor, count: int) -> Run:
+def _generate_in_jax(model: Any, prompt: torch.Tensor, count: int, backend: str) -> Run:
     from transformers import StaticCache
 
-    f, length = make_primitive(model), prompt.shape[1]
+    f, length = make_primitive(model, backend=backend), prompt.shape[1]
 
     def advance(carry: Any, _: Any) -> Any:
         ids, cache = carry

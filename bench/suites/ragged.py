@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from bench import peers, scientific
-from bench.case import DEVICE, OURS, TORCH_COMPILE, Case, Check, Run, Target, as_array
+from bench.case import DEVICE, FASTEST, OURS, TORCH_COMPILE, Case, Check, Run, Target, as_array
 from jaxtorch_prim import make_primitive
 
 BY_HAND = "PyTorch, batched by hand"
@@ -28,28 +28,32 @@ Function = Callable[..., Any]
 def _case(
     name: str,
     draw: Callable[[], torch.Tensor],
-    ours: Callable[[], Function],
+    ours: Callable[[str], Function],
     in_torch: dict[str, Function],
     bound: float,
     *,
     with_memory: bool = False,
+    fastest_bound: float | None = None,
 ) -> Case:
+    """`ours` takes the name of a backend."""
     batches = [draw() for _ in range(_BATCHES)]
 
-    def from_jax() -> Run:
-        step, arrays = jax.jit(ours()), [*map(as_array, batches)]
+    def from_jax(backend: str) -> Run:
+        step, arrays = jax.jit(ours(backend)), [*map(as_array, batches)]
         return lambda: [jax.block_until_ready(step(x)) for x in arrays]
 
     def plain(function: Function) -> Callable[[], Run]:
         return lambda: lambda: [function(x) for x in batches]
 
-    contenders = {way: plain(function) for way, function in in_torch.items()} | {OURS: from_jax}
+    contenders = {way: plain(function) for way, function in in_torch.items()}
+    contenders |= {OURS: partial(from_jax, "auto"), FASTEST: partial(from_jax, "fastest")}
     first = next(iter(in_torch.values()))
     contenders[TORCH_COMPILE] = lambda: plain(peers.torch_compile(first, sizes_vary=True))()
     kinds = (False, True) if with_memory else (False,)
     # A loop needs the least memory, at any speed, so memory is set against the first way alone.
     ways = [(way, kind) for kind in kinds for way in list(in_torch)[: 1 if kind else None]]
     targets = tuple(Target(way, 1 / bound, memory=kind) for way, kind in ways)
+    targets += tuple(Target(way, 1 / (fastest_bound or bound), of=FASTEST) for way in in_torch)
     return Case(name, contenders, calls=_BATCHES, targets=targets, tolerance=1e-3, is_apart=True)
 
 
@@ -78,11 +82,13 @@ def ani_cases(quick: bool) -> Iterator[Case]:
     def energy(x: torch.Tensor) -> torch.Tensor:
         return energies(x[None])[0]
 
-    def wrapped() -> Function:
+    def wrapped(backend: str) -> Function:
         def method(net: Any, x: torch.Tensor, z: torch.Tensor) -> torch.Tensor:
             return net((z[None], x[None])).energies[0]
 
-        f = make_primitive(potential, method=method, example_args=(example, elements))
+        f = make_primitive(
+            potential, method=method, backend=backend, example_args=(example, elements)
+        )
         return lambda x: f(x, as_array(elements))
 
     def hessian_by_hand(x: torch.Tensor) -> torch.Tensor:
@@ -95,14 +101,14 @@ def ani_cases(quick: bool) -> Iterator[Case]:
     yield _case(
         f"TorchANI, {atoms} atoms: forces of {replicas} replicas",
         lambda: scientific.molecules(atoms, replicas)[0],
-        lambda: jax.vmap(jax.grad(wrapped())),
+        lambda backend: jax.vmap(jax.grad(wrapped(backend))),
         {BY_HAND: _gradient(energies)},
         1.2,
     )
     yield _case(
         f"TorchANI, {atoms} atoms: the Hessian",
         lambda: scientific.molecules(atoms)[0],
-        lambda: jax.hessian(wrapped()),
+        lambda backend: jax.hessian(wrapped(backend)),
         {
             BATCHED_AUTOGRAD: lambda x: torch.autograd.functional.hessian(
                 energy, x, vectorize=True
@@ -126,8 +132,8 @@ def schnet_cases(quick: bool) -> Iterator[Case]:
         loss = (forces - x.detach()).square().mean()
         return list(torch.autograd.grad(loss, [*named.values()], materialize_grads=True))
 
-    def ours() -> Function:
-        f, z = make_primitive(model), as_array(elements)
+    def ours(backend: str) -> Function:
+        f, z = make_primitive(model, backend=backend), as_array(elements)
 
         def loss(weights: list[jax.Array], x: jax.Array) -> jax.Array:
             params = dict(zip(named, weights, strict=True))
@@ -149,8 +155,8 @@ def schnet_cases(quick: bool) -> Iterator[Case]:
 def flow_cases(quick: bool) -> Iterator[Case]:
     model = scientific.spline_flow(quick).model.requires_grad_(False)
 
-    def ours() -> Function:
-        f = make_primitive(model)
+    def ours(backend: str) -> Function:
+        f = make_primitive(model, backend=backend)
         return jax.vmap(jax.grad(lambda x: f(x[None])))
 
     yield _case(
@@ -159,6 +165,14 @@ def flow_cases(quick: bool) -> Iterator[Case]:
         ours,
         {BY_HAND: _gradient(model)},
         1.0,
+        fastest_bound=0.3,
+    )
+    yield _case(
+        "nflows' spline flow with tails: the Hessian at one point",
+        lambda: torch.randn(1, 8, device=DEVICE),
+        lambda backend: jax.hessian(make_primitive(model, backend=backend)),
+        {BATCHED_AUTOGRAD: partial(torch.autograd.functional.hessian, model, vectorize=True)},
+        1.2,
     )
 
 
@@ -174,7 +188,7 @@ def pair_cases(quick: bool) -> Iterator[Case]:
     yield _case(
         f"A pair potential on {atoms} atoms: forces of {replicas} replicas",
         lambda: scientific.molecules(atoms, replicas)[0],
-        lambda: jax.vmap(jax.grad(make_primitive(energy))),
+        lambda backend: jax.vmap(jax.grad(make_primitive(energy, backend=backend))),
         {BY_HAND: _gradient(by_hand), LOOP: _looped(_gradient(energy))},
         1.2,
         with_memory=True,

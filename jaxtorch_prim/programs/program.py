@@ -160,8 +160,7 @@ class Program:
         """Returns the error of a backend that needs a graph."""
         error = TracingError(
             f"backend={self.origin.options.backend.name!r} cannot trace '{self.label}': "
-            f"{trace.obstacle}. Use backend='auto' or backend='eager', which run the Python on "
-            "every call."
+            f"{trace.obstacle}. Use backend='auto' or backend='fastest', which take any code."
         )
         error.__cause__ = trace.cause
         return error

@@ -98,3 +98,9 @@ def test_equal_graphs_from_two_lines_have_one_key():
     a, b = (record(run, [Spec((3,), "float32")], "cpu").graph for run in (one, other))
     assert a.nodes[0].location != b.nodes[0].location
     assert graph_key(a) == graph_key(b) and str(a) == str(b)
+
+
+def test_on_xla_where_a_result_cannot_hold_a_nan():
+    f = make_primitive(Net().to(DEVICE), method=lambda net, ids: net(ids).argmax(), backend="xla")
+    text = text_of(f, BAD)
+    assert LINE in text and "the layer 'blocks." in text

@@ -204,7 +204,9 @@ class Translator:
             raise NoTranslation(translation)
         arrays = translation.function(*operands)
         count = len(arrays) - len(translation.messages)
-        checks += map(Check, arrays[count:], translation.messages)
+        # Layers share a translation, so its messages cannot say where it is used.
+        where = f"\n{work.node.location}" if work.node.location else ""
+        checks += map(Check, arrays[count:], [text + where for text in translation.messages])
         return arrays[:count]
 
     def _translation(self, work: Work) -> _Translation:
