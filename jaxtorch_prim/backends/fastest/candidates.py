@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Any, ClassVar, Protocol
 
 from jaxtorch_prim._compat.jax_lowering import lower_with_x64
 from jaxtorch_prim.backends.fallback import with_fallback
@@ -43,6 +43,9 @@ class Candidate(Protocol):
     @property
     def name(self) -> str: ...
 
+    # Seconds that it saves inside the caller's program, which timing it alone cannot show.
+    head_start: ClassVar[float]
+
     def objection(self, subject: Subject, standing: Standing) -> str | None:
         """Returns why it is not worth compiling, or None."""
 
@@ -53,6 +56,7 @@ class Candidate(Protocol):
 
 class Replay:
     name = "graph"
+    head_start: ClassVar[float] = 0
 
     def objection(self, subject: Subject, standing: Standing) -> str | None:
         return None
@@ -70,6 +74,8 @@ class Xla:
     kernels: table.Operators | None = None
     # Those that the candidate before it has left there.
     before: table.Operators | None = None
+    # XLA fuses it with the caller's code, and drops the residuals that it can.
+    head_start: ClassVar[float] = 20e-6
 
     def prefers_libtorch(self, node: Node) -> bool:
         return _is_large_among(self.kernels, node)
@@ -99,6 +105,7 @@ def _is_large_among(kernels: table.Operators | None, node: Node) -> bool:
 
 class Inductor:
     name = "inductor"
+    head_start: ClassVar[float] = 0
 
     def objection(self, subject: Subject, standing: Standing) -> str | None:
         gain = standing.best_seconds - standing.library_seconds

@@ -87,7 +87,8 @@ class _Contest:
         bound = _HOPELESS * min(self._times.values())
         finalists = {name: run for name, run in self._runs.items() if self._times[name] < bound}
         times = timing.side_by_side(finalists, _ROUNDS, self._deadline)
-        winner = functools.reduce(lambda a, b: b if times[b] < _MARGIN * times[a] else a, times)
+        costs = {c.name: times[c.name] - c.head_start for c in CANDIDATES if c.name in times}
+        winner = functools.reduce(lambda a, b: b if costs[b] < _MARGIN * costs[a] else a, costs)
         times = self._times | times
         if time.monotonic() - self._start > NOTICE_SECONDS:
             share = times[winner] / times[REPLAY.name]

@@ -56,6 +56,21 @@ _RUN = "void AOTInductorModel::run_impl("
 _SHARED_LOOP = re.compile(
     r"#pragma omp (?:parallel )?(?:for|simd|single)\b(?:.*collapse\((\d+)\))?"
 )
+_ATOMIC = re.compile(r"\batomic_add|transpose_mxn<.*true>")
+_PLAIN_ADDITION = re.compile(r"\batomic_add(\(|_vec<(?:float|double),)")
+_ADDITIONS = """
+template <typename T, typename U>
+static inline void jaxtorch_add(T* place, U value) { *place += value; }
+
+template <typename T, int NI, int NV, typename Index, typename Values>
+static inline void jaxtorch_add_vec(T* base, Index index, Values values, int64_t count = -1) {
+  constexpr int size = Index::size();
+  int64_t places[size];
+  T addends[Values::size()];
+  index.store(places), values.store(addends);
+  for (int i = 0; i < (count < 0 ? size : count); ++i) base[places[i]] += addends[i];
+}
+"""
 
 
 class Editor:
@@ -109,7 +124,26 @@ class Editor:
     def kernels(self, code: str) -> str:
         # Newer versions note a zero divisor through one pointer for all threads, which race on it.
         lines = [line for line in code.splitlines() if "integer_div_error" not in line]
-        return "\n".join(with_errors_carried_out(lines))
+        return "\n".join(with_errors_carried_out(with_additions_in_order(lines)))
+
+
+def with_additions_in_order(lines: list[str]) -> list[str]:
+    """Gives each loop that scatters sums to one thread, as PyTorch's own kernels do.
+
+    With several, the order of the additions would vary from call to call, and so their rounding.
+    One thread also needs no atomic additions, each of which takes as long as ten plain ones.
+    """
+    lines, is_changed = list(lines), False
+    for start, line in enumerate(lines):
+        if line.strip().startswith("#pragma omp for"):
+            body = range(*_block(lines, start, 1))
+            if any(_ATOMIC.search(lines[i]) for i in body):
+                lines[start], is_changed = line.partition("#")[0] + "#pragma omp single", True
+                for i in body:
+                    lines[i] = _PLAIN_ADDITION.sub(r"jaxtorch_add\1", lines[i])
+    if is_changed:
+        lines.insert(next(i for i, x in enumerate(lines) if x.startswith('extern "C"')), _ADDITIONS)
+    return lines
 
 
 def with_errors_carried_out(lines: list[str]) -> list[str]:

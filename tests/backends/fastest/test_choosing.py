@@ -17,7 +17,7 @@ from jaxtorch_prim.backends.stablehlo import table
 from jaxtorch_prim.errors import InvalidValueError, SetupError
 from support import DEVICE, assert_close, lasting_log, normal, tensor
 
-XLA_WINS = {"graph": 2e-5, "xla": 1e-5}
+XLA_WINS = {"graph": 2e-3, "xla": 1e-3}
 
 
 @pytest.fixture(autouse=True)
@@ -51,18 +51,18 @@ def test_each_program_of_a_gradient_is_really_timed():
     assert_close(found, {name: p.grad for name, p in model.named_parameters()}, atol=1e-5)
 
 
-@pytest.mark.parametrize(("xla", "winner"), [(1e-5, "xla"), (3e-5, "graph"), (1.99e-5, "graph")])
+@pytest.mark.parametrize(("xla", "winner"), [(1e-3, "xla"), (3e-3, "graph"), (1.99e-3, "graph")])
 def test_the_quickest_wins_and_a_tie_goes_to_the_default(xla, winner, monkeypatch):
-    set_times(monkeypatch, {"graph": 2e-5, "xla": xla})
+    set_times(monkeypatch, {"graph": 2e-3, "xla": xla})
     text = fastest(wave).explain(normal(3))
     assert text.startswith(f"Backend: {winner}, because it was the fastest")
-    assert "graph: 20 µs" in text and ("stablehlo.sine" in text) == (winner == "xla")
+    assert "graph: 2,000 µs" in text and ("stablehlo.sine" in text) == (winner == "xla")
 
 
 def test_a_choice_is_remembered_until_its_entry_is_damaged(monkeypatch, folder):
     set_times(monkeypatch, XLA_WINS)
     first = explained(wave, normal(3))
-    timed = set_times(monkeypatch, {"graph": 1e-5, "xla": 2e-5})
+    timed = set_times(monkeypatch, {"graph": 1e-3, "xla": 2e-3})
     assert explained(wave, normal(3)) == first and not timed
     assert explained(wave, normal(4)).startswith("Backend: graph")
     for entry in folder.glob("*.json"):
