@@ -24,6 +24,7 @@ from jaxtorch_prim.guard.operator_guard import Tensors
 from jaxtorch_prim.ir.graph import Graph, Node, Value, is_literal
 from jaxtorch_prim.ir.kinds import Function, Pure, targets
 from jaxtorch_prim.passes.sharing import without_repeats
+from jaxtorch_prim.passes.whole_rows import with_whole_rows
 from jaxtorch_prim.programs.program import Program
 from jaxtorch_prim.tracing.trace import Trace
 
@@ -36,7 +37,8 @@ def inlined(
     *arrays: Array,
 ) -> list[Array]:
     """Computes the program's results. `graph` has its inputs and outputs."""
-    graph = without_writes(with_draws_as_constants(without_repeats(graph)), platform)
+    graph = with_whole_rows(without_repeats(graph))
+    graph = without_writes(with_draws_as_constants(graph), platform)
     checks: list[Check] = []
     weights = _fetched_weights(program, graph, platform, checks)
 

@@ -20,6 +20,7 @@ from jaxtorch_prim.guard.operator_guard import Tensors
 from jaxtorch_prim.ir.graph import Graph
 from jaxtorch_prim.ir.spec import Spec
 from jaxtorch_prim.passes.sharing import without_repeats
+from jaxtorch_prim.passes.whole_rows import with_whole_rows
 from jaxtorch_prim.passes.workload import is_small
 from jaxtorch_prim.runtime.device_copies import on_device
 from jaxtorch_prim.runtime.plan import Placement
@@ -56,7 +57,8 @@ class Executable:
     """It holds the graph's constants, but not the graph."""
 
     def __init__(self, graph: Graph, placement: Placement, device_type: str, label: str) -> None:
-        graph, self._placement = in_memory_order(without_repeats(graph), placement), placement
+        graph = in_memory_order(with_whole_rows(without_repeats(graph)), placement)
+        self._placement = placement
         recipe, self._constants, self._opaques = prepare(graph, device_type)
         recipe = recipe._replace(updates=tuple(placement.aliases.items()))
         self._path, self._manifest = library_for(recipe, label, on_one_thread=is_small(graph))

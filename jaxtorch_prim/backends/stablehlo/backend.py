@@ -21,6 +21,7 @@ from jaxtorch_prim.errors import LoweringError, TracingError
 from jaxtorch_prim.ir.graph import Graph, Node, Value
 from jaxtorch_prim.ir.kinds import Require, targets
 from jaxtorch_prim.passes.ragged.padding import padded
+from jaxtorch_prim.passes.whole_rows import with_whole_rows
 from jaxtorch_prim.programs.origin import Summary
 from jaxtorch_prim.programs.program import Program, pick
 from jaxtorch_prim.programs.vmap import Vmap, innermost
@@ -173,7 +174,8 @@ class _Inliner:
         if is_flagged:
             assert isinstance(program, Vmap)
             graph = row_checks.flagged_graph(program, may_fail)
-        graph = without_writes(with_draws_as_constants(graph), program.origin.device_type)
+        graph = with_draws_as_constants(with_whole_rows(graph))
+        graph = without_writes(graph, program.origin.device_type)
         results = self._translator.run(graph, arrays, checks, otherwise)
         sizes = [level.size for level in program.levels()] if isinstance(program, Vmap) else []
         rows = results.pop() if is_flagged else jnp.ones(sizes, bool)

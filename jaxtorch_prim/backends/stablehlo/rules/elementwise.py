@@ -19,6 +19,9 @@ from jaxtorch_prim.backends.stablehlo.arrays import (
 )
 from jaxtorch_prim.backends.stablehlo.table import RuleContext, rule, rules
 
+# A few products are many times quicker than `pow`, and err by no more units than the exponent.
+_SMALL_POWERS = range(-16, 17)
+
 
 def elementwise(table: Mapping[str, Callable[..., Any]]) -> None:
     """Each function takes the operator's arguments in order, all in the dtype to compute in."""
@@ -94,6 +97,9 @@ def _pow(call: RuleContext, x: Any, exponent: Any) -> Array:
     if isinstance(exponent, (int, float)):
         if exponent in (0, 1, 2, 3) or (exponent in (-1, -2) and is_inexact(base)):
             return lax.integer_pow(base, int(exponent))
+        if exponent in _SMALL_POWERS and jnp.issubdtype(base.dtype, jnp.floating):
+            # The reciprocal comes first, since a power that underflows would have none.
+            return lax.integer_pow(base if exponent > 0 else 1 / base, abs(int(exponent)))
         if exponent in (0.5, -0.5):
             return jnp.sqrt(base) if exponent > 0 else lax.rsqrt(base)
     return jnp.power(base, power) if is_inexact(base) else _integer_power(base, power)

@@ -11,6 +11,9 @@ from jaxtorch_prim.backends.stablehlo.arrays import Array, along, axes, convert,
 from jaxtorch_prim.backends.stablehlo.rules.elementwise import divide
 from jaxtorch_prim.backends.stablehlo.table import NoTranslation, RuleContext, rule, rules
 
+# Such as the coordinates of a point.
+_SHORT_AXIS = 4
+
 
 def _accumulable(call: RuleContext, x: Array) -> Array:
     return convert(convert(x, call.out.dtype), opmath(call.out.dtype))
@@ -24,8 +27,16 @@ def _running(function: Callable[..., Array]) -> Callable[..., Array]:
     return lambda call, x, dim: function(*along(_accumulable(call, x), dim))
 
 
+def _sum(x: Array, over: tuple[int, ...]) -> Array:
+    """XLA fuses a sum of slices with the code around it, and runs a reduction on its own."""
+    size = x.shape[over[0]] if len(over) == 1 else None
+    if not isinstance(size, int) or not 1 < size <= _SHORT_AXIS or x.dtype == jnp.bool_:
+        return x.sum(over)
+    return sum(jnp.unstack(x, axis=over[0]), jnp.zeros((), x.dtype))
+
+
 def _mean(x: Array, over: tuple[int, ...]) -> Array:
-    return divide(x.sum(over), convert(math.prod(x.shape[i] for i in over), x.dtype))
+    return divide(_sum(x, over), convert(math.prod(x.shape[i] for i in over), x.dtype))
 
 
 @rule("var_mean.correction")
@@ -86,7 +97,7 @@ def _log_softmax(x: Array, dim: int) -> Array:
 
 rules(
     {
-        "sum": _accumulating(jnp.sum),
+        "sum": _accumulating(_sum),
         "prod": _accumulating(jnp.prod),
         "mean": _accumulating(_mean),
         "var.correction": lambda x, dim, correction: _variance_and_mean(x, dim, correction)[0],
