@@ -22,6 +22,10 @@ class Question(NamedTuple):
     inputs: Tensors
     # None where PyTorch raises.
     expected: Tensors | None
+    # What `ask` does, for joint.py to do it to many subjects at once: the arguments that it
+    # differentiates in, and those that each of its maps is over.
+    wrt: Sequence[int] = ()
+    patterns: Sequence[Sequence[int]] = ()
 
 
 def _is_inexact(tensor: torch.Tensor) -> bool:
@@ -85,7 +89,7 @@ class _Differentiable:
         def ask(f: Callable[..., Any]) -> Callable[..., Any]:
             return lambda *arrays: body(*self.partial(f, arrays[:count]), list(arrays[count:]))
 
-        return Question(ask, [*self.subject.tensors, *vectors], expected)
+        return Question(ask, [*self.subject.tensors, *vectors], expected, wrt=self.wrt)
 
 
 def _conj(tensors: Tensors) -> list[torch.Tensor]:
@@ -162,7 +166,7 @@ def vmap(subject: Subject) -> Question:
                 [s[row if i in mapped else 0] for i, s in enumerate(stacks)] for row in range(3)
             ]
             expected += map(torch.stack, zip(*(_run(subject, row) for row in rows), strict=True))
-        return Question(lambda f: functools.partial(_mapped, f, patterns), stacks, expected)
+        return _mapped_question(patterns, stacks, expected)
 
     try:
         return question(0.75)
@@ -176,6 +180,14 @@ def _patterns(count: int) -> list[range]:
 
 def _three_rows(subject: Subject, scale: float) -> list[torch.Tensor]:
     return [torch.stack([t, t * scale if _is_inexact(t) else t, t]) for t in subject.tensors]
+
+
+def _mapped_question(
+    patterns: Sequence[Sequence[int]], stacks: Tensors, expected: Tensors
+) -> Question:
+    return Question(
+        lambda f: functools.partial(_mapped, f, patterns), stacks, expected, patterns=patterns
+    )
 
 
 def _mapped(f: Callable[..., Any], patterns: Sequence[Sequence[int]], *stacks: Any) -> list[Any]:
@@ -239,7 +251,7 @@ def _mapped_indices(subject: Subject, rows: Sequence[Tensors], *, raises: bool) 
         return Question(lambda f: lambda *a: [y[1] for y in jax.vmap(f)(*a)], stacks, None)
     patterns = everything, [i for i in everything if stacks[i].dtype == torch.int64]
     expected = [torch.stack(c) for c in zip(*(_run(subject, row) for row in rows), strict=True)]
-    return Question(lambda f: functools.partial(_mapped, f, patterns), stacks, expected * 2)
+    return _mapped_question(patterns, stacks, expected * 2)
 
 
 def jacobian(subject: Subject) -> Question:

@@ -4,18 +4,22 @@ import collections
 import re
 from collections.abc import Sequence
 
-from conformance.judge import ALL_BACKENDS, CRASHED, REFUSED, RIGHT, WRONG, Verdict
+from conformance.judge import ALL_BACKENDS, CRASHED, REFUSED, REPLAYED, RIGHT, WRONG, Verdict
+
+_OUTCOMES = RIGHT, REPLAYED, REFUSED, CRASHED, WRONG
+# What differs between the messages of one cause.
+_PARTICULARS = re.compile(r"cannot trace '.*?'|, at /\S+|\. Use backend=.*| \(all of it is in .*")
 
 
 def table(verdicts: Sequence[Verdict]) -> str:
     counts = collections.Counter((v.check, v.backend, v.outcome) for v in verdicts)
     lines = [
-        "| Check | Backend | Cases | Right | Refused | Crashed | Wrong |",
-        "|---|---|--:|--:|--:|--:|--:|",
+        "| Check | Backend | Cases | Right | Replayed | Refused | Crashed | Wrong |",
+        "|---|---|--:|--:|--:|--:|--:|--:|",
     ]
     for check in dict.fromkeys(verdict.check for verdict in verdicts):
         for backend in ALL_BACKENDS:
-            right, *others = (counts[check, backend, o] for o in (RIGHT, REFUSED, CRASHED, WRONG))
+            right, *others = (counts[check, backend, outcome] for outcome in _OUTCOMES)
             if total := right + sum(others):
                 cells = check, backend, total, f"{right / total:.1%}", *others
                 lines.append(f"| {' | '.join(map(str, cells))} |")
@@ -45,7 +49,9 @@ def problems(verdicts: Sequence[Verdict]) -> str:
     groups = collections.defaultdict(lambda: collections.defaultdict(set))  # type: ignore[var-annotated]
     for v in verdicts:
         if v.outcome != RIGHT:
-            cause = re.sub(r"cannot trace '.*?'|, at /\S+|\. Use backend=.*", "", v.detail)
+            cause = re.sub(
+                r"cannot trace '.*?'|, at /\S+|\. Use backend=.*| \(all of.*", "", v.detail
+            )
             groups[v.outcome, v.backend, cause[:200]][v.name].add(f"{v.check}/{v.dtype}")
         for op in v.left or ():
             groups["custom call", v.backend, op][v.name].add(f"{v.check}/{v.dtype}")

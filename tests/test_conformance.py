@@ -6,11 +6,17 @@ import jax.numpy as jnp
 import pytest
 import torch
 
-from conformance import judge, report
-from conformance.checks import Question
+from conformance import inductor, judge, report
+from conformance.checks import CHECKS, Question
+from conformance.joint import Member
 from conformance.layouts import LAYOUTS
-from conformance.subjects import LEFT_OUT, entries
+from conformance.subjects import LEFT_OUT, Subject, entries
 from jaxtorch_prim import make_primitive
+from jaxtorch_prim.backends.inductor import backend as inductor_backend
+from jaxtorch_prim.backends.inductor import executable
+from jaxtorch_prim.backends.inductor.compiler import CompilationFailed
+from jaxtorch_prim.backends.replay import codegen
+from jaxtorch_prim.runtime.plan import Plan
 
 SLICE = 30
 SHUFFLED = random.Random(0).sample(sorted(entries()), len(entries()))
@@ -114,3 +120,61 @@ def test_only_our_own_errors_are_refusals(options):
 
 def test_what_is_left_out_is_not_run():
     assert LEFT_OUT.keys().isdisjoint(entries())
+
+
+@pytest.fixture
+def compilations(monkeypatch):
+    """A stand-in for Inductor, which is wrong on `tan`, fails on `exp`, and runs `atan` again."""
+    graphs = set()
+
+    def compiled_plan(program, trace, device_type, for_one_row):
+        graph = trace.require_graph()
+        graphs.add(str(graph))
+        names = {node.name for node in graph.nodes}
+        if "exp" in names or {"sinh", "cosh"} <= names:
+            raise CompilationFailed("no")
+
+        def build(device):
+            if "atan" in names:
+                executable._warn_of_rerun(program.label)
+            run = codegen.build(graph, device)
+            tangents = [node.result for node in graph.nodes if node.name == "tan"]
+            shifts = [any(value is tangent for tangent in tangents) for value in graph.outputs]
+            return lambda *xs: [y + 1 if s else y for y, s in zip(run(*xs), shifts, strict=True)]
+
+        return Plan("inductor", "it is a stand-in", graph, build, trace.facts)
+
+    monkeypatch.setattr(inductor_backend, "compiled_plan", compiled_plan)
+    return graphs
+
+
+def in_a_group(names, check="value"):
+    return {v.name: v.outcome for v in inductor.judge(names.split(), "float32", check)}
+
+
+def test_one_compilation_tells_which_entry_of_a_group_is_wrong(compilations):
+    found = in_a_group("sin tan nonzero module.Linear")
+    assert found == {"sin": "right", "tan": "wrong", "nonzero": "refused", "module.Linear": "right"}
+    assert len(compilations) == 1
+
+
+def test_an_answer_that_compiled_code_did_not_give_is_not_counted_as_right(compilations):
+    found = in_a_group("sin exp cos atan")
+    assert found == {"sin": "right", "exp": "replayed", "cos": "right", "atan": "replayed"}
+    assert in_a_group("sinh cosh") == {"sinh": "replayed", "cosh": "replayed"}
+
+
+@pytest.mark.parametrize("check", CHECKS)
+def test_every_check_can_be_put_to_a_group(compilations, check):
+    assert in_a_group("gather index_select", check) == {"gather": "right", "index_select": "right"}
+    assert compilations
+
+
+def test_one_entrys_error_does_not_hide_that_another_gives_numbers():
+    index, rows = torch.tensor([[0], [9], [0]]), torch.ones(3, 2)
+    question = Question(lambda f: f, [rows, index], None)
+    strict = Subject(lambda x, i: [x.gather(0, i)], [rows[0], index[0]])
+    lenient = Subject(lambda x, i: [x.gather(0, i % 2)], [rows[0], index[0]])
+    group = [Member("strict", strict, question), Member("lenient", lenient, question)]
+    trial = inductor._trial(group, "float32", "stray_index", "graph")
+    assert [outcome for outcome, _ in trial.outcomes] == [judge.RIGHT, judge.WRONG]
