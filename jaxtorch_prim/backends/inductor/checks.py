@@ -31,6 +31,10 @@ def checked(op: OpOverload, args: Any, kwargs: dict[str, Any], require: AddCheck
         return require(args[0] == 0)
     if info.name == "erf" and args[0].is_cpu and args[0].dtype in _APPROXIMATE_ERF:
         return _erf(args[0].float()).to(args[0].dtype)
+    if info.name == "_unsafe_masked_index" and args[0].numel():
+        # Inductor neither clamps an index nor counts it from the end, and reads outside the tensor.
+        pairs = zip(args[2], args[0].shape, strict=False)
+        args = *args[:2], [_clamped(index, size) for index, size in pairs], *args[3:]
     if _updates_a_copy(op) and torch.is_tensor(args[0]) and overlaps_itself(args[0]):
         # Inductor would skip the copy, and write all rows of a broadcast to one place.
         args = args[0].clone(memory_format=torch.contiguous_format), *args[1:]
@@ -61,6 +65,9 @@ def is_compiled_wrongly(node: Node) -> bool:
     if info.name.removesuffix("_") in ("floor_divide", "remainder") or rounding == "floor":
         # Inductor floors the rounded quotient, so that 1 // 0.1 is 10 and 1e8 % 3.3 is 0.
         return node.result.dtype.is_floating_point
+    if info.name == "polygamma_":
+        # Torch cannot find its pure form, which takes the arguments in the other order.
+        return True
     if info.name == "linalg_lu_solve":
         # Its kernel is misled by the stride of an axis of size 1, which Inductor takes as free.
         return 1 in node.args[0].shape[:-2]
@@ -95,6 +102,14 @@ def _erf(x: torch.Tensor) -> torch.Tensor:
     square = x * x
     series = 1 + square * (-1 / 3 + square * (1 / 10 + square * (-1 / 42 + square / 216)))
     return torch.where(x.abs() < 0.25, 2 / math.sqrt(math.pi) * x * series, x.erf())
+
+
+def _clamped(index: torch.Tensor | None, size: int) -> torch.Tensor | None:
+    """The nearest valid index, counted from the start. None stands for a whole axis."""
+    if index is None:
+        return None
+    index = index.clamp(-size, size - 1)
+    return torch.where(index < 0, index + size, index)
 
 
 def _with_strict_index(op: OpOverload, args: Any, kwargs: dict[str, Any], require: AddCheck) -> Any:
