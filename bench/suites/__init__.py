@@ -120,6 +120,5 @@ SUITES = {
     "host": Suite("The host's time for a small call", cuda_graphs.host_cases, needs_cuda=True),
     "dropout": Suite("The host's time for a step with dropout", dropout.cases, needs_cuda=True),
     "cuda-graphs": Suite("Steps with and without them", cuda_graphs.step_cases, needs_cuda=True),
-    # Last, since a quick run has one process, and importing torchax changes torch.
     "xla": Suite("The xla backend beside libtorch and torchax", xla.cases),
 }

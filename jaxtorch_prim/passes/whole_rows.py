@@ -7,12 +7,13 @@ import dataclasses
 
 import torch
 
+from jaxtorch_prim._compat.torch_operators import OpOverload
 from jaxtorch_prim.ir.graph import Graph, Node, Value
 from jaxtorch_prim.ir.verify import graph_pass
 
 aten = torch.ops.aten
 
-_BY_ROWS = {
+_BY_ROWS: dict[object, OpOverload] = {
     aten.gather.default: aten.index_select.default,
     aten.scatter_add.default: aten.index_add.default,
     aten.scatter_add_.default: aten.index_add_.default,

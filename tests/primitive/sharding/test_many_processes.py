@@ -51,3 +51,31 @@ CACHED = """
 def test_an_executable_from_the_persistent_cache_finds_its_shards_programs(tmp_path):
     hits = [run_python(CACHED, tmp_path, env=on_cpu(4)).stdout.strip() for _ in range(2)]
     assert hits == ["0", "1"]
+
+
+CHOOSING = """
+import os, sys, jax, torch
+from jaxtorch_prim import make_primitive
+from jaxtorch_prim.backends.fastest import timing
+
+address, process, quickest, os.environ["JAXTORCH_PRIM_CACHE_DIR"] = sys.argv[1:]
+if address != "alone":
+    jax.distributed.initialize(address, 2, int(process))
+timing.side_by_side = lambda runs, *_: {name: 1e-3 if name == quickest else 2e-3 for name in runs}
+os.environ["CXX"] = "no-such-compiler"
+print(make_primitive(torch.sin, backend="fastest").explain(jax.numpy.ones(3)))
+"""
+
+
+def test_the_processes_of_a_job_make_one_choice_though_their_timings_differ(tmp_path):
+    script = tmp_path / "choosing.py"
+    script.write_text(CHOOSING)
+
+    def winners(address):
+        first = [address, "0", "graph", tmp_path / "first"]
+        second = [address, "1", "xla", tmp_path / "second"]
+        outputs = run_together(script, first, second, devices=1)
+        return {re.search(r"Backend: (\w+), because", output)[1] for output in outputs}
+
+    assert winners("alone") == {"graph", "xla"}
+    assert len(winners(free_address())) == 1
