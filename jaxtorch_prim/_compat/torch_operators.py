@@ -33,6 +33,7 @@ _decompositions = required("torch._decomp:decomposition_table")
 _has_kernel = required("torch._C:_dispatch_has_kernel_for_dispatch_key")
 _has_raw_kernels = optional("torch.ops:aten.add.Tensor._op") is not None
 _convolution_backend = optional("torch._C:_select_conv_backend")
+_onednn_linear = optional("torch.ops:mkldnn._linear_pointwise.default")
 _BINDING_OWNERS = [
     optional(f"torch._C:{name}") for name in ("_VariableFunctions", "_nn", "TensorBase")
 ]
@@ -45,6 +46,16 @@ def schema(op: OpOverload) -> torch.FunctionSchema:
 def kernel(op: OpOverload) -> Callable[..., Any]:
     """Returns the operator without its Python wrapper, which costs as much as a small kernel."""
     return op._op if _has_raw_kernels else op
+
+
+def has_onednn_linear() -> bool:
+    """It is missing from a torch that was built without oneDNN."""
+    return _onednn_linear is not None and bool(torch.backends.mkldnn.enabled)
+
+
+def onednn_linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+    """As `F.linear`. Unlike the public `mkldnn_linear`, it does not copy a transposed weight."""
+    return kernel(_onednn_linear)(x, weight, bias, "none", [], "")
 
 
 def bindings(name: str) -> list[Callable[..., Any]]:

@@ -133,6 +133,12 @@ DIFFERS_IN_XLA = Operators(
     *(f"{name}_backward" for name in _UPSAMPLING.split()),
     GPU_ATTENTION_BACKWARD,
 )
+# A tiny change to an operand near zero can make their result infinite or NaN. So can an overflow
+# that libtorch avoids in a wider dtype.
+POLES = Operators(
+    "log log_ log2 log2_ log10 log10_ xlogy xlogy_ reciprocal reciprocal_ sqrt sqrt_ rsqrt rsqrt_",
+    "div div_ addcdiv addcdiv_ pow pow_ std std_mean",
+)
 # Their last tensor operand is converted to their result's dtype.
 CASTS = Operators("_to_copy.default copy.default copy_.default")
 

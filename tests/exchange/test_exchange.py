@@ -161,7 +161,7 @@ def test_arrays_that_torch_cannot_take():
         jax.jit(lambda x: to_torch([x]))(1.0)
     with pytest.raises(TypeError, match="int4"):
         to_torch(jnp.zeros(2, jnp.int4))
-    with pytest.raises(TypeError, match="key<"):
+    with pytest.raises(TypeError, match=r"random key.*rng="):
         to_torch(jax.random.key(0))
     with pytest.raises(TypeError, match="copy must be"):
         to_torch(normal(2), copy="yes")

@@ -1,10 +1,10 @@
 """Lowers each program as the candidate that was quickest. In all else it is the default backend."""
 
 import concurrent.futures
-import contextlib
 import functools
 import textwrap
 import threading
+import warnings
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -39,9 +39,12 @@ class FastestBackend(ReplayBackend):
         choice, subject = _tuned(program, platform)
         if subject is not None:
             (winner,) = (c for c in CANDIDATES if c.name == choice.winner)
-            # Another machine of the job may have chosen what this one cannot compile.
-            with contextlib.suppress(CompilationFailed, SetupError):
+            try:
                 return winner.lower(subject, platform, context, *operands, program=program)
+            except (CompilationFailed, SetupError) as error:
+                # Another machine of the job may have chosen what this one cannot compile.
+                message = f"'{program.label}' runs on the graph backend, not {winner.name}: {error}"
+                warnings.warn(message, stacklevel=1)
         return DEFAULT.lower(platform, context, *operands, program=program)
 
     def summary(self, program: Program) -> Summary:
@@ -85,8 +88,9 @@ def _tune(program: Program, device_type: str) -> _Tuned:
     except RuntimeError:
         raise CannotTune(f"JAX has no {device_type} device") from None
     subject = subject_of(program, device_type)
-    measure = functools.partial(_on_a_new_thread, lambda: measured(program, subject, device_type))
-    return _Tuned(remembered(subject.replayed, device_type, measure), subject)
+    measure = functools.partial(measured, program, subject, device_type)
+    choice = _on_a_new_thread(lambda: remembered(subject.replayed, device_type, measure))
+    return _Tuned(choice, subject)
 
 
 def _on_a_new_thread(function: Callable[[], Choice]) -> Choice:

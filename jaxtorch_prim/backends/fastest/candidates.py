@@ -9,6 +9,7 @@ from jaxtorch_prim._compat.jax_lowering import lower_with_x64
 from jaxtorch_prim.backends.fallback import with_fallback
 from jaxtorch_prim.backends.fastest.faithful import has_denormal
 from jaxtorch_prim.backends.fastest.inlining import inlined
+from jaxtorch_prim.backends.fastest.onednn import ONEDNN, suits_onednn
 from jaxtorch_prim.backends.fastest.subject import Subject
 from jaxtorch_prim.backends.inductor.backend import compiled_plan
 from jaxtorch_prim.backends.inductor.compiler import has_compiler
@@ -67,6 +68,21 @@ class Replay:
         return DEFAULT.lower(platform, context, *operands, program=program)
 
 
+class OneDnn:
+    name = "graph with oneDNN"
+    head_start: ClassVar[float] = 0
+
+    def objection(self, subject: Subject, standing: Standing) -> str | None:
+        if any(map(suits_onednn, subject.replayed.nodes)):
+            return None
+        return "no product of a few rows suits it"
+
+    def lower(
+        self, subject: Subject, platform: str, context: Any, *operands: Any, program: Program
+    ) -> Sequence[Any]:
+        return ONEDNN.lower(platform, context, *operands, program=program)
+
+
 @dataclasses.dataclass(frozen=True)
 class Xla:
     name: str
@@ -93,8 +109,7 @@ class Xla:
     def lower(
         self, subject: Subject, platform: str, context: Any, *operands: Any, program: Program
     ) -> Sequence[Any]:
-        graph = subject.trace.require_graph()
-        function = functools.partial(inlined, program, graph, platform, self.prefers_libtorch)
+        function = functools.partial(inlined, program, subject, platform, self.prefers_libtorch)
         with plain_settings():
             return lower_with_x64(function, context, operands)
 
@@ -134,6 +149,7 @@ REPLAY = Replay()
 # In the order that they are tried, which is from the cheapest to compile.
 CANDIDATES: list[Candidate] = [
     REPLAY,
+    OneDnn(),
     Xla("xla"),
     Xla("xla around heavy kernels", _HEAVY),
     Xla("xla around products", _HEAVY_OR_PRODUCT, _HEAVY),

@@ -38,17 +38,50 @@ class FaithfulTranslator(Translator):
         node = work.node
         if node.overload in table.DIFFERS_IN_XLA or self._prefers_libtorch(node):
             raise NoTranslation("libtorch's kernel is wanted")
+        if _reads_order_of_ties(work):
+            raise NoTranslation("libtorch orders ties in its own way")
         if isinstance(node.op, Draw) and not _draws_alike(node, node.op):
             raise NoTranslation("XLA would draw other numbers")
         if node.op in table.CASTS:
             checks += _cast_checks(node, operands)
         if node.op in table.CPU_ATTENTION and node.op in table.ATTENTION_BACKWARD:
             checks += _attention_checks(node, operands)
-        return super().translate(work, operands, checks)
+        results = super().translate(work, operands, checks)
+        if node.overload in table.LINEAR_ALGEBRA:
+            # For a bad matrix XLA gives NaN, where libtorch raises or gives a partial result.
+            checks += finiteness_checks(results)
+        return results
 
     def omitted(self, work: Work, position: int) -> None:
         if position not in work.unread:
             raise NoTranslation("libtorch's backward kernel would read a result that XLA lacks")
+
+
+def _reads_order_of_ties(work: Work) -> bool:
+    node = work.node
+    return node.name == "sort" and not node.kwargs.get("stable") and 1 not in work.unread
+
+
+def has_pole(graph: Graph) -> bool:
+    """Whether XLA may give an infinity or a NaN where libtorch gives a number.
+
+    XLA flushes denormal numbers to zero and rearranges arithmetic. That is rounding, until a
+    logarithm, a root or a division meets the result.
+    """
+    return any(node.overload in table.POLES and not _is_harmless(node) for node in graph.nodes)
+
+
+def _is_harmless(node: Node) -> bool:
+    """A division by a number, or a whole power."""
+    last = node.args[-1]
+    if node.name.removesuffix("_") == "pow":
+        return isinstance(last, (int, float)) and last >= 0 and last % 1 == 0
+    return node.name.removesuffix("_") == "div" and not isinstance(last, Value)
+
+
+def finiteness_checks(arrays: Sequence[Array]) -> list[Check]:
+    floats = (array for array in arrays if jnp.issubdtype(array.dtype, jnp.inexact))
+    return [Check(jnp.isfinite(array).all(), "A result is not finite.") for array in floats]
 
 
 def _draws_alike(node: Node, draw: Draw) -> bool:

@@ -12,7 +12,8 @@ import jax.numpy as jnp
 import torch
 from jax import lax
 
-from jaxtorch_prim.backends.fastest.faithful import FaithfulTranslator
+from jaxtorch_prim.backends.fastest.faithful import FaithfulTranslator, finiteness_checks, has_pole
+from jaxtorch_prim.backends.fastest.subject import Subject
 from jaxtorch_prim.backends.outside import Piece
 from jaxtorch_prim.backends.replay.backend import DEFAULT, GRAPH
 from jaxtorch_prim.backends.stablehlo import nodes
@@ -25,19 +26,20 @@ from jaxtorch_prim.ir.graph import Graph, Node, Value, is_literal
 from jaxtorch_prim.ir.kinds import Function, Pure, targets
 from jaxtorch_prim.passes.sharing import without_repeats
 from jaxtorch_prim.passes.whole_rows import with_whole_rows
-from jaxtorch_prim.programs.program import Program
+from jaxtorch_prim.programs.program import Program, pick
 from jaxtorch_prim.tracing.trace import Trace
 
 
 def inlined(
     program: Program,
-    graph: Graph,
+    subject: Subject,
     platform: str,
     prefers_libtorch: Callable[[Node], bool],
     *arrays: Array,
 ) -> list[Array]:
-    """Computes the program's results. `graph` has its inputs and outputs."""
-    graph = with_whole_rows(without_repeats(graph))
+    """Computes the program's results."""
+    graph = with_whole_rows(without_repeats(subject.trace.require_graph()))
+    may_blow_up = has_pole(graph)
     graph = without_writes(with_draws_as_constants(graph), platform)
     checks: list[Check] = []
     weights = _fetched_weights(program, graph, platform, checks)
@@ -53,6 +55,8 @@ def inlined(
 
     translator = FaithfulTranslator(platform, embed, prefers_libtorch)
     results = translator.run(graph, arrays, checks, in_libtorch)
+    if may_blow_up:
+        checks += finiteness_checks(pick(results, subject.results))
     if not checks:
         return results
 
@@ -86,7 +90,10 @@ class _Alike:
         self.item = item
         self._key: Hashable
         if isinstance(item, Node):
-            self._key = nodes.signature(item), *(value.strides for value in item.operands)
+            strides = tuple(value.strides for value in item.operands)
+            # The kernel of `op(x, x)` reads one operand for both, so it cannot serve `op(x, y)`.
+            repeats = tuple(map(item.operands.index, item.operands))
+            self._key = nodes.signature(item), strides, repeats
         else:
             self._key = tuple(map(id, item.values()))
 

@@ -9,7 +9,7 @@ from jaxtorch_prim.errors import TracingError
 from jaxtorch_prim.ir.graph import Graph, Node, Value
 from jaxtorch_prim.ir.spec import Spec
 from jaxtorch_prim.passes.ragged.padding import padded
-from jaxtorch_prim.programs.program import Program
+from jaxtorch_prim.programs.program import Indices, Program
 from jaxtorch_prim.programs.vmap import Vmap, innermost
 from jaxtorch_prim.tracing.trace import Trace
 
@@ -25,6 +25,8 @@ class Subject(NamedTuple):
     trace: Trace
     # What the default backend replays, whose sizes may depend on values.
     replayed: Graph
+    # The positions of the outputs that are no residuals.
+    results: Indices
 
 
 def subject_of(program: Program, device_type: str) -> Subject:
@@ -47,7 +49,8 @@ def subject_of(program: Program, device_type: str) -> Subject:
         graphs = [_with_signature_of(program, graph, device_type) for graph in graphs]
     is_provisional = trace.is_provisional or fixed is not trace.graph or inner is not program
     changes = {"graph": graphs[0], "outputs": program.outputs, "is_provisional": is_provisional}
-    return Subject(dataclasses.replace(trace, **changes), graphs[1])  # type: ignore[arg-type]
+    results = tuple(i for i, kept in enumerate(program.bare().outputs) if kept is not None)
+    return Subject(dataclasses.replace(trace, **changes), graphs[1], results)  # type: ignore[arg-type]
 
 
 def _with_fixed_sizes(program: Program, device_type: str) -> Graph:

@@ -69,6 +69,10 @@ def measured(program: Program, subject: Subject, device_type: str) -> Choice:
         return _Contest(program, subject, device_type).run()
 
 
+def _summary(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0] or type(error).__name__
+
+
 class _Contest:
     def __init__(self, program: Program, subject: Subject, device_type: str) -> None:
         self._program, self._subject, self._device_type = program, subject, device_type
@@ -81,7 +85,12 @@ class _Contest:
         self._times: dict[str, float] = {}
 
     def run(self) -> Choice:
-        self._enter(REPLAY, self._compiled(REPLAY, self._subject.replayed))
+        try:
+            self._enter(REPLAY, self._compiled(REPLAY, self._subject.replayed))
+        except Exception as error:
+            raise CannotTune(
+                f"the default failed on the values at hand: {_summary(error)}"
+            ) from None
         expected = self._runs[REPLAY.name]()
         faults = {candidate.name: self._try(candidate, expected) for candidate in CANDIDATES[1:]}
         bound = _HOPELESS * min(self._times.values())
@@ -113,8 +122,7 @@ class _Contest:
                 run = self._compiled(candidate, graph)
             wrong = timing.first_difference(run(), expected, timing.tolerance_for(graph))
         except Exception as error:
-            summary = str(error).strip().partition("\n")[0]
-            return f"failed: {summary or type(error).__name__}"
+            return f"failed: {_summary(error)}"
         if wrong is not None:
             return f"rejected, as result {wrong} differs from the default's"
         self._enter(candidate, run)

@@ -1,6 +1,8 @@
 """How `backend="fastest"` measures, checks, chooses and remembers."""
 
 import logging
+import os
+import types
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +12,8 @@ import torch
 from forcing import set_times
 from torch import nn
 
-from jaxtorch_prim import make_primitive
+from jaxtorch_prim import make_primitive, make_torch_function
+from jaxtorch_prim._compat import jax_distributed
 from jaxtorch_prim.backends import progress
 from jaxtorch_prim.backends.fastest import timing
 from jaxtorch_prim.backends.stablehlo import table
@@ -194,3 +197,44 @@ def test_results_are_compared_up_to_rounding():
     assert differs([[1, -np.inf]], [[1, -np.inf]]) is None
     assert differs([[1, np.nan]], [[1, 2]]) == differs([[1, 2]], [[1, np.inf]]) == 0
     assert timing.first_difference([np.array([1, 2])], [np.array([1, 3])], 1) == 0
+
+
+def test_a_choice_does_not_serve_the_same_code_with_other_numbers(monkeypatch):
+    set_times(monkeypatch, XLA_WINS)
+
+    def shifting(by):
+        return lambda x: (x + torch.tensor(by)) - torch.tensor(by)
+
+    assert explained(shifting(1.0), normal(3)).startswith("Backend: xla")
+    timed = set_times(monkeypatch, XLA_WINS)
+    explained(shifting(1.0), normal(3))
+    assert not timed
+    explained(shifting(1e8), normal(3))
+    assert timed
+
+
+def test_a_process_keeps_the_choice_of_its_job(monkeypatch):
+    table = {}
+    client = types.SimpleNamespace(key_value_set=table.setdefault, key_value_try_get=table.get)
+    with monkeypatch.context() as job:
+        job.setattr(jax_distributed, "_state", types.SimpleNamespace(client=client))
+        job.setenv("JAXTORCH_PRIM_CACHE_DIR", os.environ["JAXTORCH_PRIM_CACHE_DIR"] + "/other")
+        set_times(monkeypatch, XLA_WINS)
+        first = explained(wave, normal(3))
+    timed = set_times(monkeypatch, {"graph": 1e-3, "xla": 2e-3})
+    with monkeypatch.context() as job:
+        job.setattr(jax_distributed, "_state", types.SimpleNamespace(client=client))
+        assert explained(wave, normal(3)) == first
+    assert explained(wave, normal(3)) == first and not timed
+
+
+def test_a_call_from_code_that_is_being_traced_does_not_wait_for_ever():
+    inner = fastest(lambda x: nn.functional.gelu(x).sum())
+    in_torch = make_torch_function(lambda x: inner(x) * 2)
+
+    def outer(x):
+        y = in_torch(x)
+        return y if y > 0 else -y
+
+    x = jnp.ones(3)
+    assert_close(jax.jit(make_primitive(outer))(x), 2 * nn.functional.gelu(tensor(x)).sum())

@@ -11,7 +11,7 @@ from forcing import choose
 from torch import nn
 
 from jaxtorch_prim import make_primitive
-from jaxtorch_prim.backends.fastest import backend, candidates
+from jaxtorch_prim.backends.fastest import backend
 from jaxtorch_prim.backends.fastest.tuning import Choice
 from support import AT_ANY_TIME, DEVICE, assert_close, lasting_log, normal, tensor
 
@@ -190,7 +190,7 @@ def test_the_forward_and_backward_programs_may_have_other_winners(name, winners,
 
 
 def test_xla_fuses_around_a_convolution_that_stays_in_libtorch(monkeypatch):
-    choose(monkeypatch, candidates.CANDIDATES[2].name)
+    choose(monkeypatch, "xla around heavy kernels")
     model = nn.Sequential(nn.Conv2d(8, 8, 3), nn.SiLU()).to(DEVICE)
     f, x = fastest(model), normal(2, 8, 24, 24)
     step = jax.jit(jax.grad(lambda params: f.apply(params, x).mean()))
@@ -209,3 +209,46 @@ def test_a_pullback_and_second_derivatives_are_right():
     expected = torch.autograd.functional.hessian(function, tensor(x))
     assert_close(jax.jit(jax.hessian(f))(x), expected, 1e-4, 1e-5)
     assert_close(jax.vjp(f, x)[1](1.0)[0], value_and_gradient(function, x)[1])
+
+
+def test_a_kernel_with_a_repeated_operand_does_not_serve_one_with_two():
+    def both(x, y):
+        return torch.igamma(x, x), torch.igamma(x, y)
+
+    x, y = jnp.array([1.0, 2.0]), jnp.array([5.0, 7.0])
+    assert_close(jax.jit(fastest(both))(x, y), both(tensor(x), tensor(y)))
+
+
+@pytest.mark.parametrize(
+    ("function", "x"),
+    [
+        (lambda x: x.softmax(0).log().sum(), [0, -90]),
+        (lambda x: (x.exp() * 0.5).log().sum(), [0, -87]),
+        (lambda x: (x[0] / x[1] / x[1]).detach() + x.sum(), [1e-30, 1e-25]),
+        (lambda x: x.detach().std() + x[2], [1e20, -1e20, 3]),
+    ],
+)
+def test_a_result_that_is_finite_in_pytorch_is_finite(function, x):
+    x = jnp.array(x, jnp.float32)
+    expected = value_and_gradient(function, x)
+    assert expected[0].isfinite()
+    assert_close(jax.jit(jax.value_and_grad(fastest(function)))(x), expected)
+
+
+@pytest.mark.parametrize("descending", [False, True])
+def test_ties_are_sorted_as_in_pytorch(descending):
+    def order(x):
+        return x.argsort(descending=descending)
+
+    x = jnp.zeros(40)
+    np.testing.assert_array_equal(jax.jit(fastest(order))(x), order(tensor(x)).cpu())
+
+
+def test_a_bad_matrix_gives_what_pytorch_gives():
+    def factor(a):
+        return torch.linalg.cholesky_ex(a)[0]
+
+    a = jnp.diag(jnp.array([4.0, 1.0, -1.0]))
+    assert_close(jax.jit(fastest(factor))(a), factor(tensor(a)))
+    with pytest.raises(AT_ANY_TIME, match="failed to converge"):
+        jax.block_until_ready(jax.jit(fastest(torch.linalg.eigvalsh))(a * jnp.nan))
