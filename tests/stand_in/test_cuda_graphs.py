@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import re
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
@@ -68,7 +69,9 @@ def test_a_training_step_with_dropout_and_batch_norm_is_two_graphs():
     attention = nn.TransformerEncoderLayer(64, 2, 32, batch_first=True)
     attention.self_attn.dropout = 0.0  # That one needs its key on the host.
     step = jax_step(nn.Sequential(*layers, attention).to(GPU), zeros(2, 3, 10, 10), key())
-    assert [name for name in launched(step) if "fusion" not in name] == ["CUDA graph"] * 2
+    # XLA's own kernels compute the loss between the two.
+    ours = [name for name in launched(step) if not re.search("fusion|phased_block_cluster", name)]
+    assert ours == ["CUDA graph"] * 2
     assert step.synchronisations == 0
 
 

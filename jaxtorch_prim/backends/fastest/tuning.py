@@ -101,7 +101,7 @@ class _Contest:
         times = self._times | times
         if time.monotonic() - self._start > NOTICE_SECONDS:
             share = times[winner] / times[REPLAY.name]
-            message = "jaxtorch_prim: '%s' will run on %s, in %.2f of the default's time."
+            message = "jaxtorch_prim: '%s' will run on %s, in %.2g of the default's time."
             LOG.warning(message, self._program.label, winner, share)
         return Choice(winner, {c.name: faults.get(c.name) or times[c.name] for c in CANDIDATES})
 
