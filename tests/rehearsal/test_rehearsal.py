@@ -72,7 +72,11 @@ def test_the_self_check_reaches_its_values_and_triton_works(summary):
 def test_the_real_models_reach_their_values_and_do_not_pass_on_garbage(part, folder, tmp_path):
     steps = [o for o in outcomes_of(part, folder, tmp_path) if "test_training_step" in o.test]
     assert len(steps) == 4
-    assert not [step for step in steps if not failures.is_failed_assertion(step)]
+    stopped = [step for step in steps if not failures.is_failed_assertion(step)]
+    # GPT-2 makes its positions and masks with kernels. Here they hold whatever the memory held,
+    # so two recordings can differ in them, and the gradient is then rightly refused.
+    refusal = re.compile("(StaleTrace|Derivative)Error: .* computes something else")
+    assert not [s for s in stopped if not ("gpt_2" in s.test and refusal.search(s.reason))]
 
 
 @pytest.mark.parametrize("part", ["training-step", "gpu-tests", "graphs-gpu-tests"])
