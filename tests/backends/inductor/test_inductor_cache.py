@@ -143,8 +143,7 @@ def test_a_second_process_skips_inductor_and_exits_with_calls_in_flight():
         """
         import sys, jax, torch
         from jaxtorch_prim import make_primitive
-        from jaxtorch_prim.backends import cache_folder, progress
-from jaxtorch_prim.backends.inductor import compiler
+        from jaxtorch_prim.backends.inductor import compiler
 
         torch.set_num_threads(int(sys.argv[1]))
         f, x = make_primitive(torch.tanh, backend="inductor"), jax.numpy.ones((256, 256))
