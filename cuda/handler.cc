@@ -168,10 +168,11 @@ XLA_FFI_Error* Execute(XLA_FFI_CallFrame* frame, DLDevice device, void* stream) 
     return Call(*target, frame, device);
   }
   XLA_FFI_Error* error = nullptr;
-  target->pace.Run([&] {
+  const auto call = [&] {
     const PoolScope pool;
     error = Call(*target, frame, device);
-  });
+  };
+  target->needs_team ? RunWithTeam(call) : target->pace.Run(call);
   return error;
 } catch (const std::exception& error) {
   return Fail(frame, XLA_FFI_Error_Code_INTERNAL, error.what());

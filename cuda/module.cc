@@ -119,12 +119,13 @@ PyObject* PyDropCaptures(PyObject*, PyObject* args) {
 }
 
 PyObject* PyUseThreadControls(PyObject*, PyObject* args) {
-  unsigned long long get_torch, set_openmp, set_mkl;
-  if (!PyArg_ParseTuple(args, "KKK", &get_torch, &set_openmp, &set_mkl)) return nullptr;
+  unsigned long long get_torch, set_openmp, set_mkl, pause;
+  if (!PyArg_ParseTuple(args, "KKKK", &get_torch, &set_openmp, &set_mkl, &pause)) return nullptr;
   if (!get_torch || !set_openmp) Py_RETURN_NONE;  // A torch that was built without OpenMP.
   thread_controls = {reinterpret_cast<decltype(ThreadControls::get_torch_threads)>(get_torch),
                      reinterpret_cast<decltype(ThreadControls::set_openmp_threads)>(set_openmp),
-                     reinterpret_cast<decltype(ThreadControls::set_mkl_threads)>(set_mkl)};
+                     reinterpret_cast<decltype(ThreadControls::set_mkl_threads)>(set_mkl),
+                     reinterpret_cast<decltype(ThreadControls::pause_openmp)>(pause)};
   Py_RETURN_NONE;
 }
 
@@ -144,10 +145,10 @@ PyObject* PyPoolBytes(PyObject*, PyObject*) { return PyLong_FromSize_t(PoolBytes
 PyObject* PyRegister(PyObject*, PyObject* args) {
   const char* key;
   PyObject *runs, *write, *change = Py_None;
-  int reuse = 0, on_one_thread = 0, is_ordered = 0;
+  int reuse = 0, on_one_thread = 0, needs_team = 0, is_ordered = 0;
   PyObject* positions = nullptr;
-  if (!PyArg_ParseTuple(args, "sOO|pO!ppO", &key, &runs, &write, &reuse, &PyTuple_Type, &positions,
-                        &on_one_thread, &is_ordered, &change)) {
+  if (!PyArg_ParseTuple(args, "sOO|pO!pppO", &key, &runs, &write, &reuse, &PyTuple_Type, &positions,
+                        &on_one_thread, &needs_team, &is_ordered, &change)) {
     return nullptr;
   }
   std::vector<size_t> placed(positions ? PyTuple_Size(positions) : 0);
@@ -156,7 +157,8 @@ PyObject* PyRegister(PyObject*, PyObject* args) {
     if (PyErr_Occurred()) return nullptr;
   }
   DrainDecrefs();
-  Pin pin = Register(key, runs, write, reuse, std::move(placed), on_one_thread, is_ordered, change);
+  Pin pin = Register(key, runs, write, reuse, std::move(placed), on_one_thread, needs_team,
+                     is_ordered, change);
   return PyCapsule_New(new Pin(std::move(pin)), kPinName, [](PyObject* capsule) {
     delete static_cast<Pin*>(PyCapsule_GetPointer(capsule, kPinName));
   });

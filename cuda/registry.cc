@@ -36,13 +36,15 @@ void Release(const Target* target) {
 }  // namespace
 
 Pin Register(std::string_view key, PyObject* runs, PyObject* write, bool reuses_operands,
-             std::vector<size_t> placed, bool on_one_thread, bool is_ordered, PyObject* change) {
+             std::vector<size_t> placed, bool on_one_thread, bool needs_team, bool is_ordered,
+             PyObject* change) {
   std::lock_guard lock(Global().mutex);
   std::weak_ptr<const Target>& slot = Global().targets[std::string(key)];
   Pin pin = slot.lock();
   if (!pin) {
-    auto* target = new Target{std::string(key),  NewRef(runs),  NewRef(write), reuses_operands,
-                              std::move(placed), on_one_thread, is_ordered,    NewRef(change)};
+    auto* target = new Target{std::string(key), NewRef(runs),      NewRef(write),
+                              reuses_operands,  std::move(placed), on_one_thread,
+                              needs_team,       is_ordered,        NewRef(change)};
     slot = pin = Pin(target, Release);
   }
   return pin;

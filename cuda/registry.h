@@ -28,6 +28,7 @@ struct Target {
   bool reuses_operands;
   std::vector<size_t> placed;  // the results that a run writes itself, in ascending order
   bool on_one_thread;
+  bool needs_team;   // known to have an operator that torch shares among threads
   bool is_ordered;   // on CUDA, against torch's own streams
   PyObject* change;  // None, or a function that returns None while the weights are as traced
   mutable LastOperands last{};  // guarded by the GIL
@@ -41,7 +42,8 @@ using Pin = std::shared_ptr<const Target>;
 
 // Pins the target under `key`, registering these callables if there is none. Needs the GIL.
 Pin Register(std::string_view key, PyObject* runs, PyObject* write, bool reuses_operands,
-             std::vector<size_t> placed, bool on_one_thread, bool is_ordered, PyObject* change);
+             std::vector<size_t> placed, bool on_one_thread, bool needs_team, bool is_ordered,
+             PyObject* change);
 
 // Null if there is no such target. Needs no GIL.
 Pin Find(std::string_view key);

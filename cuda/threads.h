@@ -14,6 +14,8 @@ struct ThreadControls {
   void (*set_openmp_threads)(int count) = nullptr;
   // Returns the previous setting. Null without MKL.
   int (*set_mkl_threads)(int count) = nullptr;
+  // Ends the calling thread's team. Null if OpenMP is too old for that.
+  int (*pause_openmp)(int kind) = nullptr;
 };
 inline ThreadControls thread_controls;
 

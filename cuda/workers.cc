@@ -7,9 +7,15 @@
 #include <vector>
 
 #include "system.h"
+#include "threads.h"
 
 namespace jaxtorch {
 namespace {
+
+// After this long, a worker ends its team. A second team makes every team sleep between operators,
+// which would slow the torch code on other threads.
+constexpr std::chrono::milliseconds kIdle{100};
+constexpr int kSoftly = 1;
 
 class Worker {
  public:
@@ -36,7 +42,11 @@ class Worker {
     NameThisThread("jaxtorch_prim");
     while (true) {
       std::unique_lock lock(mutex_);
-      started_.wait(lock, [this] { return work_; });
+      const auto has_work = [this] { return work_ != nullptr; };
+      if (!started_.wait_for(lock, kIdle, has_work) && thread_controls.pause_openmp) {
+        thread_controls.pause_openmp(kSoftly);
+      }
+      started_.wait(lock, has_work);
       (*work_)();
       work_ = nullptr;
       lock.unlock();

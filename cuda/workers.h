@@ -19,7 +19,14 @@ inline std::atomic<bool> workers_paused{false};
 // It must not throw.
 void RunOnWorker(const std::function<void()>& work);
 
-// Learns whether one program's calls are long enough to be worth two thread switches.
+// Runs `work` where its team does least harm. One that it left on a thread of XLA's would stay
+// for good. A thread of Python's may hold the GIL, and has its own team already.
+template <typename Work>
+void RunWithTeam(const Work& work) {
+  workers_paused || IsPythonThread() ? work() : RunOnWorker(work);
+}
+
+// For a program of unknown size, learns whether its calls are worth two thread switches.
 class Pace {
  public:
   template <typename Work>
@@ -34,8 +41,7 @@ class Pace {
       work();
       is_long_.store(std::chrono::steady_clock::now() - start > kLong, std::memory_order_relaxed);
     };
-    // A thread of Python's may hold the GIL, and has its own team already.
-    is_long && !workers_paused && !IsPythonThread() ? RunOnWorker(timed) : timed();
+    is_long ? RunWithTeam(timed) : timed();
   }
 
  private:

@@ -52,6 +52,7 @@ def register(
     reuses_operands: bool = False,
     placed: tuple[int, ...] = (),
     on_one_thread: bool = False,
+    needs_team: bool = False,
     is_ordered: bool = False,
     change: Callable[[], str | None] | None = None,
     /,

@@ -19,7 +19,13 @@ from jaxtorch_prim._compat.torch_tensors import (
 )
 
 TARGET_NAME = "jaxtorch_prim_call"
-_THREAD_CONTROLS = ("torch_get_num_threads", "omp_set_num_threads", "MKL_Set_Num_Threads_Local")
+_END_TEAM = "omp_pause_resource_all"
+_THREAD_CONTROLS = (
+    "torch_get_num_threads",
+    "omp_set_num_threads",
+    "MKL_Set_Num_Threads_Local",
+    _END_TEAM,
+)
 
 _KEPT_OPERAND = (
     "This tensor was an operand of a call that has ended, and XLA has taken its memory back. "
@@ -47,6 +53,7 @@ def address_in(library: str, function: str) -> int:
     return ctypes.cast(loaded[function], ctypes.c_void_p).value or 0
 
 
+@functools.cache
 def _thread_control(function: str) -> int:
     try:
         return address_in(TORCH_EXTENSION, function)
@@ -59,7 +66,7 @@ def disband_own_team() -> None:
 
     With a second team in the process, a call's own team would sleep between its operators.
     """
-    if address := _thread_control("omp_pause_resource_all"):
+    if address := _thread_control(_END_TEAM):
         softly = 1
         ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_int)(address)(softly)
 

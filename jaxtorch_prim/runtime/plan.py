@@ -64,6 +64,11 @@ class Plan(NamedTuple):
         return self.graph is not None and is_small(self.graph)
 
     @property
+    def is_large(self) -> bool:
+        """Code with no graph, or with sizes that depend on values, is neither small nor large."""
+        return self.graph is not None and not self.graph.is_varying and not is_small(self.graph)
+
+    @property
     def may_read_torch_memory(self) -> bool:
         """Whether it can read tensors that torch may still be writing to. A literal is finished."""
         constants = self.graph.constants.values() if self.graph else ()

@@ -48,8 +48,9 @@ def publish(
     on_one_thread = device_type == "cpu" and plan.is_small
     if device_type == "cpu" and not on_one_thread:
         handler.disband_own_team()
+    threads = on_one_thread, plan.is_large
     pin = handler.native.register(
-        key, runs, write, plan.hides_operands, placed, on_one_thread, is_ordered, may_replay
+        key, runs, write, plan.hides_operands, placed, *threads, is_ordered, may_replay
     )
     if plan.native is not None:
         handler.native.attach_compiled(pin, plan.native)

@@ -21,6 +21,7 @@ from jaxtorch_prim.backends.replay.backend import DEFAULT, ReplayBackend
 from jaxtorch_prim.errors import SetupError
 from jaxtorch_prim.programs.origin import Summary
 from jaxtorch_prim.programs.program import Program
+from jaxtorch_prim.runtime.handler import disband_own_team
 
 
 class _Tuned(NamedTuple):
@@ -88,6 +89,8 @@ def _tune(program: Program, device_type: str) -> _Tuned:
     except RuntimeError:
         raise CannotTune(f"JAX has no {device_type} device") from None
     subject = subject_of(program, device_type)
+    # Libtorch's candidates would be timed beside a second team, which slows them severalfold.
+    disband_own_team()
     measure = functools.partial(measured, program, subject, device_type)
     choice = _on_a_new_thread(lambda: remembered(subject.replayed, device_type, measure))
     return _Tuned(choice, subject)

@@ -36,8 +36,8 @@ class Standing:
     # For one call of the default, and of the quickest candidate so far.
     default_seconds: float
     best_seconds: float
-    # The part of the default's call that is spent in kernels that compiled code would call too.
-    library_seconds: float
+    # The share of the default's call that is spent in kernels that compiled code would call too.
+    library_share: float
 
 
 class Candidate(Protocol):
@@ -123,7 +123,7 @@ class Inductor:
     head_start: ClassVar[float] = 0
 
     def objection(self, subject: Subject, standing: Standing) -> str | None:
-        gain = standing.best_seconds - standing.library_seconds
+        gain = standing.best_seconds * (1 - standing.library_share)
         # On small tensors, what compiling saves is each operator's overhead, and XLA has done so.
         is_fused = standing.best_seconds < standing.default_seconds
         is_done = is_fused and is_small(subject.trace.require_graph())

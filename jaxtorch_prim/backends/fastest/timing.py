@@ -17,6 +17,8 @@ from jaxtorch_prim.programs.program import Program
 Run = Callable[[], Sequence[jax.Array]]
 
 _SAMPLE_SECONDS = 0.01
+# By then the handler's workers have ended the OpenMP teams that an earlier candidate used.
+_SETTLING_SECONDS = 0.12
 _SPARE_BYTES = 256 << 20
 
 
@@ -50,6 +52,7 @@ def side_by_side(runs: Mapping[str, Run], rounds: int, deadline: float) -> dict[
 
     That work only ever adds time, so the second least sample counts. The least may be luck.
     """
+    time.sleep(_SETTLING_SECONDS)
     samples: dict[str, list[float]] = {name: [] for name in runs}
     for _ in range(rounds):
         for name, run in runs.items():

@@ -95,7 +95,9 @@ class _Contest:
         faults = {candidate.name: self._try(candidate, expected) for candidate in CANDIDATES[1:]}
         bound = _HOPELESS * min(self._times.values())
         finalists = {name: run for name, run in self._runs.items() if self._times[name] < bound}
-        times = timing.side_by_side(finalists, _ROUNDS, self._deadline)
+        rounds = timing.side_by_side(finalists, _ROUNDS, self._deadline)
+        # One candidate's threads can hinder the next, and at its first look none ran beside it.
+        times = {name: min(seconds, self._times[name]) for name, seconds in rounds.items()}
         costs = {c.name: times[c.name] - c.head_start for c in CANDIDATES if c.name in times}
         winner = functools.reduce(lambda a, b: b if costs[b] < _MARGIN * costs[a] else a, costs)
         times = self._times | times
@@ -110,7 +112,7 @@ class _Contest:
         graph, default = self._subject.trace.require_graph(), self._times[REPLAY.name]
         seconds_left = self._deadline - time.monotonic()
         best = min(self._times.values())
-        standing = Standing(seconds_left, default, best, default * self._library_share)
+        standing = Standing(seconds_left, default, best, self._library_share)
         if objection := candidate.objection(self._subject, standing):
             return f"skipped, as {objection}"
         notice = (
