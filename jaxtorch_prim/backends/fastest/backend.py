@@ -19,6 +19,7 @@ from jaxtorch_prim.backends.fastest.tuning import Choice, measured
 from jaxtorch_prim.backends.inductor.compiler import CompilationFailed
 from jaxtorch_prim.backends.replay.backend import DEFAULT, ReplayBackend
 from jaxtorch_prim.errors import SetupError
+from jaxtorch_prim.passes.workload import is_small
 from jaxtorch_prim.programs.origin import Summary
 from jaxtorch_prim.programs.program import Program
 from jaxtorch_prim.runtime.handler import disband_own_team
@@ -30,6 +31,8 @@ class _Tuned(NamedTuple):
 
 
 _known: weakref.WeakKeyDictionary[Program, dict[str, _Tuned]] = weakref.WeakKeyDictionary()
+# By the user's call: the winner of its latest forward pass, if that is shared among CPU threads.
+_forward_winners: weakref.WeakKeyDictionary[Program, str | None] = weakref.WeakKeyDictionary()
 
 
 class FastestBackend(ReplayBackend):
@@ -91,8 +94,12 @@ def _tune(program: Program, device_type: str) -> _Tuned:
     subject = subject_of(program, device_type)
     # Libtorch's candidates would be timed beside a second team, which slows them severalfold.
     disband_own_team()
-    measure = functools.partial(measured, program, subject, device_type)
+    after = _forward_winners.get(program.root) if program.residual_inputs else None
+    measure = functools.partial(measured, program, subject, device_type, after)
     choice = _on_a_new_thread(lambda: remembered(subject.replayed, device_type, measure))
+    if len(subject.results) < len(program.outputs):
+        is_shared = device_type == "cpu" and not is_small(subject.trace.require_graph())
+        _forward_winners[program.root] = choice.winner if is_shared else None
     return _Tuned(choice, subject)
 
 

@@ -145,6 +145,12 @@ class Inductor:
 _HEAVY = table.Operators(table.SLIDING_WINDOWS, table.LINEAR_ALGEBRA, table.RECURRENT_LAYERS)
 _HEAVY_OR_PRODUCT = table.Operators(_HEAVY, table.MATRIX_PRODUCTS, table.ATTENTION)
 
+
+def is_xla(name: str) -> bool:
+    """Whether the candidate of this name runs on XLA's threads. The others run on libtorch's."""
+    return any(c.name == name and isinstance(c, Xla) for c in CANDIDATES)
+
+
 REPLAY = Replay()
 # In the order that they are tried, which is from the cheapest to compile.
 CANDIDATES: list[Candidate] = [

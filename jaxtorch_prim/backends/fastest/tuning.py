@@ -11,7 +11,13 @@ import jax
 
 from jaxtorch_prim._compat.torch_modes import clean_thread_state
 from jaxtorch_prim.backends.fastest import timing
-from jaxtorch_prim.backends.fastest.candidates import CANDIDATES, REPLAY, Candidate, Standing
+from jaxtorch_prim.backends.fastest.candidates import (
+    CANDIDATES,
+    REPLAY,
+    Candidate,
+    Standing,
+    is_xla,
+)
 from jaxtorch_prim.backends.fastest.samples import sample_for
 from jaxtorch_prim.backends.fastest.subject import CannotTune, Subject
 from jaxtorch_prim.backends.inductor.compiler import time_limit
@@ -28,6 +34,9 @@ _VARIABLE, _DEFAULT_SECONDS = "JAXTORCH_PRIM_TUNING_SECONDS", 90
 _MOST_BYTES = 1 << 30
 # A candidate must be this much quicker than those before it, or noise would decide.
 _MARGIN = 0.97
+# Idle threads spin for a while, so XLA's and libtorch's hinder each other within one step. Timing a
+# program alone cannot show that.
+_CHANGE_OF_THREADS = 2
 # Each candidate gets a first look. Those within this factor of the best are then timed in rounds.
 _FIRST_LOOK_SECONDS, _HOPELESS, _ROUNDS = 0.2, 3, 7
 
@@ -52,8 +61,11 @@ def budget() -> int:
     return int(text)
 
 
-def measured(program: Program, subject: Subject, device_type: str) -> Choice:
-    """Raises CannotTune. Call it on a new thread, which has none of the user's JAX settings."""
+def measured(program: Program, subject: Subject, device_type: str, after: str | None) -> Choice:
+    """Raises CannotTune. Call it on a new thread, which has none of the user's JAX settings.
+
+    `after` is the candidate whose threads will have just run, if there is one.
+    """
     graph = subject.trace.require_graph()
     if not budget():
         raise CannotTune(f"{_VARIABLE} is 0")
@@ -66,7 +78,7 @@ def measured(program: Program, subject: Subject, device_type: str) -> Choice:
         jax.debug_infs(False),
         jax.default_device(jax.local_devices(backend=device_type)[0]),
     ):
-        return _Contest(program, subject, device_type).run()
+        return _Contest(program, subject, device_type).run(after)
 
 
 def _summary(error: Exception) -> str:
@@ -84,7 +96,7 @@ class _Contest:
         self._runs: dict[str, timing.Run] = {}
         self._times: dict[str, float] = {}
 
-    def run(self) -> Choice:
+    def run(self, after: str | None) -> Choice:
         try:
             self._enter(REPLAY, self._compiled(REPLAY, self._subject.replayed))
         except Exception as error:
@@ -99,6 +111,9 @@ class _Contest:
         # One candidate's threads can hinder the next, and at its first look none ran beside it.
         times = {name: min(seconds, self._times[name]) for name, seconds in rounds.items()}
         costs = {c.name: times[c.name] - c.head_start for c in CANDIDATES if c.name in times}
+        for name in costs:
+            if after is not None and is_xla(name) != is_xla(after):
+                costs[name] *= _CHANGE_OF_THREADS
         winner = functools.reduce(lambda a, b: b if costs[b] < _MARGIN * costs[a] else a, costs)
         times = self._times | times
         if time.monotonic() - self._start > NOTICE_SECONDS:

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import types
 
 import jax
@@ -238,3 +239,20 @@ def test_a_call_from_code_that_is_being_traced_does_not_wait_for_ever():
 
     x = jnp.ones(3)
     assert_close(jax.jit(make_primitive(outer))(x), 2 * nn.functional.gelu(tensor(x)).sum())
+
+
+@pytest.mark.skipif(DEVICE.type != "cpu", reason="only a CPU's threads hinder each other")
+@pytest.mark.parametrize(("size", "backward"), [(8, "graph"), (1 << 17, "xla")])
+def test_a_large_backward_pass_stays_on_the_threads_of_its_forward_pass(
+    size, backward, monkeypatch
+):
+    times = iter([XLA_WINS] * 3 + [{"graph": 1e-3, "xla": 1.2e-3}] * 3)
+
+    def side_by_side(runs, *_):
+        seconds = next(times)
+        return {name: seconds[name] for name in runs}
+
+    monkeypatch.setattr(timing, "side_by_side", side_by_side)
+    f = fastest(lambda x: x.tanh().exp().sum())
+    text = f.explain(jax.grad(f), normal(size))
+    assert re.findall(r"Backend: (\w+), because", text) == ["xla", backward]
