@@ -31,8 +31,8 @@ class _Tuned(NamedTuple):
 
 
 _known: weakref.WeakKeyDictionary[Program, dict[str, _Tuned]] = weakref.WeakKeyDictionary()
-# By the user's call: the winner of its latest forward pass, if that is shared among CPU threads.
-_forward_winners: weakref.WeakKeyDictionary[Program, str | None] = weakref.WeakKeyDictionary()
+# By the user's call: the winner of its latest forward pass on a CPU, and whether that is small.
+_forward_winners: weakref.WeakKeyDictionary[Program, tuple[str, bool]] = weakref.WeakKeyDictionary()
 
 
 class FastestBackend(ReplayBackend):
@@ -94,12 +94,15 @@ def _tune(program: Program, device_type: str) -> _Tuned:
     subject = subject_of(program, device_type)
     # Libtorch's candidates would be timed beside a second team, which slows them severalfold.
     disband_own_team()
-    after = _forward_winners.get(program.root) if program.residual_inputs else None
+    is_light, after = is_small(subject.trace.require_graph()), None
+    if program.residual_inputs and program.root in _forward_winners:
+        winner, was_light = _forward_winners[program.root]
+        # Beside a large backward pass, a small forward one is of no account.
+        after = None if was_light and not is_light else winner
     measure = functools.partial(measured, program, subject, device_type, after)
     choice = _on_a_new_thread(lambda: remembered(subject.replayed, device_type, measure))
-    if len(subject.results) < len(program.outputs):
-        is_shared = device_type == "cpu" and not is_small(subject.trace.require_graph())
-        _forward_winners[program.root] = choice.winner if is_shared else None
+    if device_type == "cpu" and len(subject.results) < len(program.outputs):
+        _forward_winners[program.root] = choice.winner, is_light
     return _Tuned(choice, subject)
 
 

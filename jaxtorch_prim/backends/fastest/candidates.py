@@ -90,8 +90,9 @@ class Xla:
     kernels: table.Operators | None = None
     # Those that the candidate before it has left there.
     before: table.Operators | None = None
-    # XLA fuses it with the caller's code, and drops the residuals that it can.
-    head_start: ClassVar[float] = 20e-6
+    # XLA fuses it with the caller's code, drops the residuals that it can, and wakes its threads
+    # once for the whole step.
+    head_start: ClassVar[float] = 40e-6
 
     def prefers_libtorch(self, node: Node) -> bool:
         return _is_large_among(self.kernels, node)

@@ -34,8 +34,8 @@ _VARIABLE, _DEFAULT_SECONDS = "JAXTORCH_PRIM_TUNING_SECONDS", 90
 _MOST_BYTES = 1 << 30
 # A candidate must be this much quicker than those before it, or noise would decide.
 _MARGIN = 0.97
-# Idle threads spin for a while, so XLA's and libtorch's hinder each other within one step. Timing a
-# program alone cannot show that.
+# A step that mixes XLA and libtorch pays the fixed costs of both, and their idle threads spin and
+# hinder each other. Timing a program alone cannot show that.
 _CHANGE_OF_THREADS = 2
 # Each candidate gets a first look. Those within this factor of the best are then timed in rounds.
 _FIRST_LOOK_SECONDS, _HOPELESS, _ROUNDS = 0.2, 3, 7

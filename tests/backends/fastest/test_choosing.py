@@ -242,11 +242,11 @@ def test_a_call_from_code_that_is_being_traced_does_not_wait_for_ever():
 
 
 @pytest.mark.skipif(DEVICE.type != "cpu", reason="only a CPU's threads hinder each other")
-@pytest.mark.parametrize(("size", "backward"), [(8, "graph"), (1 << 17, "xla")])
-def test_a_large_backward_pass_stays_on_the_threads_of_its_forward_pass(
-    size, backward, monkeypatch
+@pytest.mark.parametrize(("xla", "backward"), [(1.2e-3, "xla"), (2.5e-3, "graph")])
+def test_a_backward_pass_follows_its_forward_pass_unless_it_gains_much(
+    xla, backward, monkeypatch
 ):
-    times = iter([XLA_WINS] * 3 + [{"graph": 1e-3, "xla": 1.2e-3}] * 3)
+    times = iter([XLA_WINS] * 3 + [{"graph": 1e-3, "xla": xla}] * 3)
 
     def side_by_side(runs, *_):
         seconds = next(times)
@@ -254,5 +254,5 @@ def test_a_large_backward_pass_stays_on_the_threads_of_its_forward_pass(
 
     monkeypatch.setattr(timing, "side_by_side", side_by_side)
     f = fastest(lambda x: x.tanh().exp().sum())
-    text = f.explain(jax.grad(f), normal(size))
+    text = f.explain(jax.grad(f), normal(8))
     assert re.findall(r"Backend: (\w+), because", text) == ["xla", backward]
