@@ -243,9 +243,7 @@ def test_a_call_from_code_that_is_being_traced_does_not_wait_for_ever():
 
 @pytest.mark.skipif(DEVICE.type != "cpu", reason="only a CPU's threads hinder each other")
 @pytest.mark.parametrize(("xla", "backward"), [(1.2e-3, "xla"), (2.5e-3, "graph")])
-def test_a_backward_pass_follows_its_forward_pass_unless_it_gains_much(
-    xla, backward, monkeypatch
-):
+def test_a_backward_pass_follows_its_forward_pass_unless_it_gains_much(xla, backward, monkeypatch):
     times = iter([XLA_WINS] * 3 + [{"graph": 1e-3, "xla": xla}] * 3)
 
     def side_by_side(runs, *_):
